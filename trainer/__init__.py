@@ -1,0 +1,3 @@
+"""tunecrate: a reproducible appliance for fine-tuning language models."""
+
+__version__ = "1.0.0"
