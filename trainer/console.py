@@ -1,0 +1,82 @@
+"""Messages on stderr and results on stdout, without secrets and without anyone's terminal escapes."""
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+SECRET_NAME = re.compile(r"(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
+URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]+@")
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# GitHub Actions obeys these when it finds them in a job's log.
+RUNNER_COMMAND = re.compile(r"^(\s*):(?=:)|#(?=#\[)", re.MULTILINE)
+SHORTEST_SECRET = 6
+
+
+def redact(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return URL_PASSWORD.sub(r"\1:***@", text)
+
+
+def printable(text: str) -> str:
+    text = CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return RUNNER_COMMAND.sub(lambda match: match[0] + "\\", text)
+
+
+def warn(message: str) -> None:
+    """Print on any rank."""
+    print(printable(redact(message)), file=sys.stderr, flush=True)
+
+
+def say(message: str) -> None:
+    """Print once, however many ranks there are."""
+    if os.environ.get("RANK", "0") == "0":
+        warn(message)
+
+
+def notice(message: str) -> None:
+    say(f"note: {message}")
+
+
+def result(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(redact(text)), flush=True)
+
+
+def result_json(value: Any) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(redact(json.dumps(_finite(value))), flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def excerpt(text: str, limit: int = 100) -> str:
+    line = " ".join(text[: limit * 20].split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"

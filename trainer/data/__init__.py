@@ -1,0 +1,1 @@
+"""Rows to tokens: read, shape, render and mask, cache, sample."""

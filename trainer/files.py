@@ -1,0 +1,141 @@
+"""Writes that a power cut leaves whole or absent, and checksums."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from trainer.errors import UsageError
+
+BLOCK = 1 << 22
+
+
+def checksum(*paths: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network mounts can't sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def aside(path: Path, state: str = "partial") -> Path:
+    return path.with_name(f".{path.name}.{state}")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = aside(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that nobody ever finds half of it under its name."""
+    if path.is_dir() and not path.is_symlink():
+        doomed = aside(path, "removed")
+        shutil.rmtree(doomed, ignore_errors=True)
+        path.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(partial: Path, target: Path) -> None:
+    for path in (*partial.rglob("*"), partial):
+        sync(path)
+    remove(target)
+    partial.rename(target)
+    sync(target.parent)
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Fill the folder that this yields; it then takes `target`'s place in one rename."""
+    # A mount point can't be renamed onto, so its files move in one by one, with the config that marks a model last.
+    mounted = target.is_mount()
+    partial = aside(target / "model" if mounted else target)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if mounted:
+            for path in sorted(partial.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
+                sync(path)
+                path.replace(target / path.name)
+        else:
+            publish(partial, target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[bool]:
+    """Yield whether the lock was free. The kernel releases it when its holder dies, however it dies."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        free = True
+        with suppress(OSError):  # A file system without locks can't protect the folder, but can still hold it.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                free = False
+        yield free
+    finally:
+        os.close(descriptor)
+
+
+def existing_parent(path: Path) -> Path:
+    path = path.absolute()
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def require_writable(path: Path, flag: str) -> None:
+    try:
+        tempfile.TemporaryFile(dir=existing_parent(path)).close()
+    except OSError as error:
+        raise UsageError(
+            f"Can't write to {path} as user {os.getuid()}: {error.strerror}. Choose another {flag}, or mount a "
+            'writable volume there and run as its owner (docker run --user "$(id -u):$(id -g)"; fsGroup in Kubernetes).'
+        ) from None

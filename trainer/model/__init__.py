@@ -1,0 +1,1 @@
+"""Loading, scoring, generating from and saving a causal language model."""

@@ -1,0 +1,1 @@
+"""Typed settings, parsed once at the edge. Nothing here imports torch."""

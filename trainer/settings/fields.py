@@ -1,0 +1,97 @@
+"""How a setting is declared, and how text becomes its value."""
+
+import types
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from trainer import places
+
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0")
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
+    )
+
+
+def flag(default: Any, meaning: str, *aliases: str, free: bool = False, switch: Any = None, **limits: Any) -> Any:
+    """Declare a setting.
+
+    `free`: it can't change the weights, so it may differ between the starts of a run.
+    `switch`: the value that a bare `--name` or `--name true` stands for, in a setting that isn't a bool.
+    """
+    extra: dict[str, Any] = {"aliases": list(aliases), "free": free, "switch": switch}
+    return Field(default, description=meaning, json_schema_extra=extra, **limits)
+
+
+def extra_of(field: FieldInfo, key: str) -> Any:
+    assert isinstance(field.json_schema_extra, dict)
+    return field.json_schema_extra[key]
+
+
+def spellings(model: type[Group]) -> dict[str, str]:
+    """Every accepted name, mapped to the setting's own."""
+    aliases = {alias: name for name, field in model.model_fields.items() for alias in extra_of(field, "aliases")}
+    return aliases | {name: name for name in model.model_fields}
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    origin = get_origin(annotation)
+    if origin in (Union, types.UnionType):
+        for member in get_args(annotation):
+            yield from _kinds(member)
+    elif origin is Annotated:
+        yield from _kinds(get_args(annotation)[0])
+    else:
+        yield origin or annotation
+
+
+def has_kind(field: FieldInfo, kind: Any) -> bool:
+    return kind in _kinds(field.annotation)
+
+
+def choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for member in get_args(annotation) for choice in choices(member)]
+
+
+def read_value(field: FieldInfo, value: Any) -> Any:
+    """Bring text to the form that the setting's type validates. Only the type decides, never the text's looks."""
+    optional = has_kind(field, types.NoneType)
+    if has_kind(field, tuple):
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        split = [part for item in items for part in _split(item)]
+        return () if [str(item).lower() for item in split] == ["none"] else tuple(split)
+    if not isinstance(value, str):
+        return value
+    if optional and value == "":
+        return None
+    if has_kind(field, str):
+        return value
+    word = value.strip().lower()
+    if optional and word in ("none", "null", "auto") and word not in choices(field.annotation):
+        return None
+    if (switch := extra_of(field, "switch")) and word in TRUE + FALSE:
+        return switch if word in TRUE else None
+    return word
+
+
+def _split(item: Any) -> list[Any]:
+    if not isinstance(item, str) or (item and places.find_input(item)):
+        return [item]
+    text = item.strip()
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        inner = "{" + text[1:-1] + "}" if text[0] == "{" else "[" + text[1:-1] + "]"
+        try:
+            parsed = yaml.load(inner, yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError):
+            return [item]
+        return [f"{key}={name}" for key, name in parsed.items()] if isinstance(parsed, dict) else parsed
+    return [part.strip() for part in text.split(",") if part.strip()]

@@ -1,0 +1,127 @@
+"""Lay flags over a recipe over the defaults, and remember which came from where."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError
+
+from trainer import console, places
+from trainer.errors import UsageError, nearest
+from trainer.settings import arguments, recipes, shorthands
+from trainer.settings.commands import COMMANDS
+from trainer.settings.fields import Group, read_value
+
+S = TypeVar("S", bound=Group)
+
+PATH_SETTINGS = ("data", "eval_data", "chat_template", "prompt_template")
+# Setting the key makes these pointless or wrong where a lower layer set them.
+DISPLACES = {
+    "model": ("tokenizer", "revision"),
+    "data": ("eval_data", "eval_split", "dataset_config", "dataset_split", "dataset_revision", "dataset_type"),
+    "eval_data": ("val_set_size",),
+    "val_set_size": ("eval_data",),
+    "warmup_steps": ("warmup_ratio",),
+    "warmup_ratio": ("warmup_steps",),
+    "bf16": ("fp16",),
+    "fp16": ("bf16",),
+    "max_steps": ("num_train_epochs",),
+    "num_train_epochs": ("max_steps",),
+    "gradient_accumulation_steps": ("global_batch_size",),
+    "global_batch_size": ("gradient_accumulation_steps",),
+    "source_max_len": ("max_length",),
+    "recompute_layers": ("gradient_checkpointing",),
+    "gradient_checkpointing": ("recompute_layers",),
+    "chat_template": ("prompt_template",),
+    "prompt_template": ("chat_template",),
+}
+
+
+@dataclass(frozen=True)
+class Request(Generic[S]):
+    command: str
+    settings: S
+    typed: frozenset[str] = frozenset()  # Named on the command line.
+    from_recipe: frozenset[str] = frozenset()
+    recipe: str | None = None
+    argv: tuple[str, ...] = ()
+
+    def changed(self, **values: Any) -> "Request[S]":
+        return replace(self, settings=self.settings.model_copy(update=values))
+
+    def is_set(self, name: str) -> bool:
+        return getattr(self.settings, name) != type(self.settings).model_fields[name].default
+
+    def without(self, names: tuple[str, ...], reason: str, *, strict: bool = False) -> "Request[S]":
+        """These settings can't take effect: refuse a flag, and set a recipe's value aside unless `strict`."""
+        present = [name for name in names if self.is_set(name)]
+        for name in present:
+            if name in self.typed or strict:
+                origin = f"--{name}" if name in self.typed else f"The recipe's `{name}`"
+                raise UsageError(f"{origin} can't take effect: {reason}.")
+        if present:
+            console.notice(f"The recipe's {', '.join(present)} is set aside: {reason}.")
+        return self.changed(**{name: type(self.settings).model_fields[name].default for name in present})
+
+
+def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) -> Request[Any]:
+    flags = dict(flags)
+    recipe = flags.pop("recipe", None)
+    beneath = recipe_values(recipe) if recipe else {}
+    typed = _typed_layer(command, flags, beneath, None)
+    kept = _lay_over(beneath, typed)
+    if displaced := [name for name in beneath if name not in kept and name != "num_train_epochs"]:
+        console.notice(f"Your flags replace the recipe's {', '.join(displaced)}.")
+    settings = COMMANDS[command].settings(**kept)
+    return Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))
+
+
+def recipe_values(name: str) -> dict[str, Any]:
+    _, names = arguments.known_flags("sft")
+    del names["recipe"]
+    merged: dict[str, Any] = {}
+    for path, written in recipes.chain(name):
+        values: dict[str, Any] = {}
+        for key, value in written.items():
+            if key not in names:
+                raise UsageError(f"{path}: unknown setting `{key}`.{nearest(key, names)}")
+            if values.setdefault(names[key], value) != value:
+                raise UsageError(f"{path}: `{names[key]}` is set twice, once as `{key}`. Keep one.")
+        layer = _typed_layer("sft", values, merged, path)
+        merged = _lay_over(merged, layer | {key: _beside(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)})
+    return merged
+
+
+def _beside(recipe: Path, value: Any) -> Any:
+    """A recipe may name files that lie next to it."""
+    if isinstance(value, tuple):
+        return tuple(_beside(recipe, item) for item in value)
+    if recipe.parent != recipes.BUNDLED and places.find_input(value):
+        return value
+    return str(places.find_input(str(recipe.parent.absolute() / value)) or value)
+
+
+def _lay_over(beneath: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    differing = (name for name, value in layer.items() if value and value != beneath.get(name))
+    displaced = {other for name in differing for other in DISPLACES.get(name, ())}
+    return {name: value for name, value in beneath.items() if name not in displaced} | layer
+
+
+def _typed_layer(command: str, raw: dict[str, Any], beneath: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    spec = COMMANDS[command]
+    short = {name: value for name, value in raw.items() if name in shorthands.Shorthands.model_fields}
+    settings = _validate(spec.settings, {name: value for name, value in raw.items() if name not in short}, path)
+    layer = {name: getattr(settings, name) for name in raw if name not in short}
+    return shorthands.expand(_validate(shorthands.Shorthands, short, path), layer, beneath) if spec.takes_recipe else layer
+
+
+def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:
+    try:
+        return model(**{name: read_value(model.model_fields[name], value) for name, value in raw.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        place = f"{path}: `{name}`" if path else f"--{name}"
+        expected = problem["msg"].replace("Input should", "it should").split(", unable to")[0]
+        shown = "" if name == "wandb_api_key" else f" {problem['input']!r}"
+        raise UsageError(f"{place} can't be{shown}: {expected}.") from None

@@ -1,0 +1,148 @@
+"""What a training request must satisfy before any work starts. A flag takes effect or is refused."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from trainer import console, places
+from trainer.errors import UsageError
+from trainer.settings.commands import TrainSettings
+from trainer.settings.groups import AdapterSettings, DataSettings, RotationSettings
+from trainer.settings.request import Request
+
+D = TypeVar("D", bound=DataSettings)
+T = TypeVar("T", bound=TrainSettings)
+
+ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name != "use_lora")
+NEEDS_HELD_OUT = ("eval_steps", "eval_on_start", "eval_samples", "load_best_model_at_end", "per_device_eval_batch_size")
+EXCLUSIVE = (
+    ("bf16", "fp16"),
+    ("warmup_steps", "warmup_ratio"),
+    ("eval_data", "val_set_size"),
+    ("chat_template", "prompt_template"),
+    ("fsdp", "device_map"),
+    ("fsdp", "quantize"),
+)
+
+
+def check_lengths(request: Request[D]) -> Request[D]:
+    settings = request.settings
+    if settings.dataset_type == "s2s":
+        return request
+    request = request.without(("target_max_len",), "it applies with --dataset_type s2s")
+    if settings.source_max_len is None:
+        return request
+    if settings.max_length not in (None, settings.source_max_len):
+        raise UsageError("Without --dataset_type s2s, --source_max_len is --max_length. Give one of them.")
+    return request.changed(max_length=settings.source_max_len, source_max_len=None)
+
+
+def check_inputs(request: Request[T]) -> Request[T]:
+    settings = request.settings
+    for name in ("model", "data"):
+        if not getattr(settings, name):
+            raise UsageError(f"--{name} is missing. Give --model and --data, or a --recipe (see `tunecrate recipes`).")
+    for first, second in EXCLUSIVE:
+        if getattr(settings, first) and getattr(settings, second):
+            raise UsageError(f"--{first} and --{second} exclude each other. Give one of them.")
+    if settings.val_set_size > 1 and settings.val_set_size % 1:
+        raise UsageError(f"--val_set_size {settings.val_set_size} is neither a whole count nor a share below 1.")
+    if not settings.eval_data:
+        request = request.without(("eval_split",), "there is no --eval_data")
+    return check_lengths(request)
+
+
+def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    for rule in (check_inputs, _method, _optimizer, _validation, _machine, _trackers):
+        request = rule(request)
+    name = Path(request.recipe).stem if request.recipe else request.command
+    return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name).expanduser()))
+
+
+def _inapplicable(request: Request[TrainSettings], names: tuple[str, ...], reason: str, switch: str = "") -> Request[TrainSettings]:
+    """Refuse these even at their default value, unless a typed `switch` is what turned a recipe's values off."""
+    for name in names:
+        if name in request.typed and getattr(request.settings, name) not in (False, None, ()):
+            raise UsageError(f"--{name} can't take effect: {reason}.")
+    return request.without(names, reason, strict=switch not in request.typed)
+
+
+def _method(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    command, settings = request.command, request.settings
+    if command in ("lora", "int8"):
+        if not settings.use_lora and "use_lora" in request.typed | request.from_recipe:
+            raise UsageError(f"`{command}` always trains an adapter, so use_lora can't be false. For all weights use sft.")
+        request = request.changed(use_lora=True)
+    if command == "int8":
+        if settings.quantize == "nf4":
+            raise UsageError("`int8` loads the base in 8 bits. For nf4, use `tunecrate lora --quantize nf4`.")
+        if settings.quantize is None and "quantize" in request.typed:
+            console.notice("The base is not quantized, as asked: this is a plain LoRA run.")
+        else:
+            request = request.changed(quantize="int8")
+    if command == "dyntrain":
+        request = _inapplicable(request, ("use_lora", "fsdp"), "dyntrain trains whole, unsharded weights")
+        if not settings.train_non_linear_layers:
+            request = _inapplicable(request, ("non_linear_lr_scale",), "it needs --train_non_linear_layers")
+    else:
+        request = _inapplicable(request, tuple(RotationSettings.model_fields), "only `dyntrain` rotates weights")
+    if request.settings.use_lora:
+        if not settings.save_merged_model:
+            request = request.without(("save_dtype",), "an adapter is saved in float32 (add --save_merged_model)")
+        return request
+    if command == "sft" and settings.quantize:
+        raise UsageError("Quantized weights can't be trained directly. Add --use_lora, or use `dyntrain --quantize`.")
+    return _inapplicable(request, ADAPTER_ONLY, "this run trains no adapter (use `lora`, or --use_lora)", "use_lora")
+
+
+def _optimizer(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    settings = request.settings
+    if settings.max_steps and "num_train_epochs" in request.typed | request.from_recipe:
+        console.notice("max_steps sets the length of the run, so num_train_epochs doesn't.")
+    if settings.optim == "sgd":
+        request = request.without(("adam_beta1", "adam_beta2", "adam_epsilon"), "the optimizer is sgd")
+    if settings.lr_scheduler_type == "constant" and (settings.warmup_steps or settings.warmup_ratio):
+        request = request.changed(lr_scheduler_type="constant_with_warmup")
+    if settings.fsdp and "8bit" in settings.optim:
+        raise UsageError("8-bit AdamW can't be sharded. With --fsdp, use --optim adamw_torch_fused.")
+    return request
+
+
+def _validation(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    settings = request.settings
+    held_out = bool(settings.eval_data or settings.val_set_size)
+    if settings.do_eval is False:
+        return request.without((*NEEDS_HELD_OUT, "eval_prompt"), "do_eval is false")
+    if held_out:
+        return request
+    kept = ("eval_steps", "eval_on_start") if settings.eval_prompt else ()
+    names = tuple(name for name in ("do_eval", *NEEDS_HELD_OUT) if name not in kept)
+    return request.without(names, "nothing is held out (give --val_set_size or --eval_data)")
+
+
+def _machine(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    settings = request.settings
+    if settings.fsdp and settings.quantize:
+        raise UsageError("A quantized base can't be sharded. Drop --fsdp, or train over a 16-bit base with `lora`.")
+    if settings.recompute_layers is not None and settings.gradient_checkpointing is not None:
+        raise UsageError("--recompute_layers and --gradient_checkpointing exclude each other. Give one of them.")
+    if settings.fsdp:
+        request = request.without(("eval_samples", "eval_prompt"), "a sharded model doesn't generate (use `eval`)")
+    else:
+        request = request.without(("fsdp_transformer_layer_cls_to_wrap",), "it needs --fsdp")
+    if settings.nnodes == 1:
+        request = request.without(("master_addr",), "there is one node (give --nnodes)")
+    if (settings.node_rank or 0) >= settings.nnodes:
+        raise UsageError(f"--node_rank {settings.node_rank} needs --nnodes above it: nodes count from 0.")
+    if not settings.dry_run:
+        request = request.without(("device_memory",), "it asks a --dry_run about another card")
+    return request
+
+
+def _trackers(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    trackers = request.settings.report_to
+    if "wandb" not in trackers:
+        names = ("wandb_project", "wandb_watch", "wandb_log_model")
+        request = request.without(names, "W&B is off (add --report_to wandb)")
+    if "tensorboard" not in trackers:
+        request = request.without(("logging_dir",), "TensorBoard is off (add --report_to tensorboard)")
+    return request
