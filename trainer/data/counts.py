@@ -1,0 +1,59 @@
+"""Count everything that happens to rows on their way to tokens."""
+
+from typing import Any
+
+from trainer import console
+
+PLACES_KEPT = 3
+LABELS = {
+    "read": "rows read",
+    "examples": "examples",
+    "held_out": "of them held out",
+    "dropped": "rows dropped",
+    "bad": "  unreadable",
+    "no_answer": "  with nothing to train on",
+    "too_long": "  with no answer within max_length",
+    "cut": "rows cut by max_length",
+    "duplicated": "examples that repeat another",
+    "shared_with_eval": "held-out examples also in training",
+    "control_tokens": "rows with a control token in their text",
+    "reasoning_dropped": "rows whose reasoning the template drops",
+    "text_dropped": "rows whose text beside a tool call it drops",
+    "tools_dropped": "rows whose tool definitions it drops",
+    "system_folded": "system messages folded into the first user turn",
+    "empty_turn": "rows with an empty answer, kept as context",
+    "no_stop": "rows with an answer that it ends in no stop token",
+    "tokens": "tokens",
+    "trained_tokens": "tokens with a loss",
+}
+ALWAYS_SHOWN = ("read", "examples", "dropped", "cut", "duplicated", "shared_with_eval", "tokens", "trained_tokens")
+DROPS = ("bad", "no_answer", "too_long")
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.totals = dict.fromkeys(LABELS, 0)
+        self.places: dict[str, list[str]] = {}
+
+    def add(self, event: str, place: str) -> None:
+        self.totals[event] += 1
+        if event in DROPS:
+            self.totals["dropped"] += 1
+        if self.totals[event] <= PLACES_KEPT:
+            self.places.setdefault(event, []).append(place)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self.totals, "places": self.places}
+
+
+def describe(counts: dict[str, Any]) -> list[tuple[str, str, str]]:
+    def places(event: str) -> str:
+        known = counts["places"].get(event, [])
+        return "; ".join(known) + ("; …" if known and counts[event] > len(known) else "")
+
+    shown = (event for event in LABELS if counts.get(event) or event in ALWAYS_SHOWN)
+    return [(f"{counts[event]:,}", LABELS[event], places(event)) for event in shown]
+
+
+def summary(title: str, counts: dict[str, Any]) -> str:
+    return f"{title}:\n" + console.table([(number.rjust(13), *rest) for number, *rest in describe(counts)])

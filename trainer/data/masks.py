@@ -1,0 +1,146 @@
+"""Render a conversation, and find the characters that the assistant writes."""
+
+from typing import NamedTuple
+
+from trainer.data import marks
+from trainer.data.marks import Anchor
+from trainer.data.messages import Chat, Message
+from trainer.data.rows import BadRowError
+from trainer.data.template import ChatTemplate
+
+WAY_OUT = "Use a --chat_template that supports tools, such as qwen2_5"
+
+
+class Rendered(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]  # From the end of the generation prompt through the end-of-turn token.
+    events: list[str]  # Keys of `counts.LABELS`.
+
+
+def render(template: ChatTemplate, chat: Chat) -> Rendered:
+    events: list[str] = []
+    messages = fold_system(template, chat.messages, events)
+    text = template.render(messages, chat.tools)
+    tagged, anchors = _trace(template, Chat(messages, chat.tools), text)
+    own = _in_turn(anchors, len(messages))
+    _check_kept(messages, own, events)
+    if chat.tools and not template.shows_tools:
+        events.append("tools_dropped")
+    answers = []
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" or message.get("weight") == 0:
+            continue
+        if not own[index]:
+            events.append("empty_turn")
+            continue
+        before = next((turn[-1] for turn in reversed(own[:index]) if turn), None)
+        limit = next((turn[0].at for turn in own[index + 1 :] if turn), len(text))
+        start = _start(template, Chat(tagged[:index], chat.tools), text, before, own[index][0].at)
+        end, stops = _end(template, Chat(tagged[: index + 1], chat.tools), text, own[index][-1], limit)
+        answers.append((start, end))
+        if not stops:
+            events.append("no_stop")
+    return Rendered(text, answers, events)
+
+
+def fold_system(template: ChatTemplate, messages: list[Message], events: list[str]) -> list[Message]:
+    if template.takes_system or messages[0]["role"] != "system":
+        return messages
+    events.append("system_folded")
+    system, *rest = messages
+    if rest and rest[0]["role"] == "user":
+        joined = "\n\n".join(filter(None, (system["content"], rest[0]["content"])))
+        return [{**rest[0], "content": joined}, *rest[1:]]
+    return [{**system, "role": "user"}, *rest]
+
+
+def _trace(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Message], list[Anchor]]:
+    """Templates that inspect tool results or arguments get a second try with fewer marks."""
+    tagged = marks.tag(chat.messages)
+    for attempt in range(2):
+        if attempt:
+            sparse = marks.tag(chat.messages, arguments=False)
+            tagged = [plain if plain["role"] == "system" else new for plain, new in zip(chat.messages, sparse, strict=True)]
+        try:
+            untagged, anchors = marks.untag(template.render(tagged, chat.tools))
+        except BadRowError:
+            continue
+        if untagged == text:
+            return tagged, anchors
+    raise BadRowError(
+        "no loss mask can be established, because the chat template rewrites or inspects this row's text. "
+        "Use a --chat_template that writes messages as they are"
+    )
+
+
+def _in_turn(anchors: list[Anchor], count: int) -> list[list[Anchor]]:
+    """Each message's anchors within its own turn. A tool's name is often echoed later, beside its result."""
+    turns: list[list[Anchor]] = [[] for _ in range(count)]
+    latest = 0
+    for anchor in anchors:
+        if anchor.message >= latest:
+            turns[anchor.message].append(anchor)
+            latest = anchor.message
+    return turns
+
+
+def _check_kept(messages: list[Message], own: list[list[Anchor]], events: list[str]) -> None:
+    for index, (message, anchors) in enumerate(zip(messages, own, strict=True)):
+        role, kinds = message["role"], [anchor.kind for anchor in anchors]
+        if kinds.count(marks.CALL) < 2 * len(message.get("tool_calls", ())):
+            raise BadRowError(f"the chat template drops its tool calls. {WAY_OUT}")
+        thinks = role == "assistant" and marks.has_reasoning(message)
+        if thinks and marks.REASONING not in kinds:
+            events.append("reasoning_dropped")
+        visible = message["content"].rpartition("</think>")[2] if role == "assistant" else message["content"]
+        if marks.CONTENT in kinds or not visible.strip() or (role == "system" and index == 0):
+            continue
+        if "tool_calls" in message:
+            events.append("text_dropped")
+        elif role == "tool":
+            raise BadRowError(f"the chat template drops its tool results. {WAY_OUT}")
+        else:
+            raise BadRowError(f"the chat template drops or moves message {index + 1} ({role}). Use another --chat_template")
+
+
+def _tail(template: ChatTemplate, chat: Chat, after: Anchor | None, prompt: bool) -> str:
+    """What follows an anchor when the conversation ends here."""
+    text, anchors = marks.untag(template.render(chat.messages, chat.tools, prompt))
+    if after is None:
+        return text
+    turn = _in_turn(anchors, len(chat.messages))[after.message]
+    return text[turn[-1].at :] if turn else ""
+
+
+def _start(template: ChatTemplate, context: Chat, text: str, before: Anchor | None, first: int) -> int:
+    floor = before.at if before else 0
+    gap = text[floor:first]
+    follows_user = before and before.message == len(context.messages) - 1 and context.messages[-1]["role"] == "user"
+    if follows_user:
+        expected = template.opening
+    else:
+        expected = _tail(template, context, before, prompt=True) if template.prompts and context.messages else ""
+    if expected and gap.startswith(expected):
+        return floor + len(expected)
+    start = len(template.common(expected, gap))
+    header = gap.rfind(template.header) if template.header.strip() else -1
+    if header >= 0:
+        start = max(start, header + len(template.header))
+    elif not expected and gap.strip():
+        raise BadRowError("no loss mask can be established: the chat template doesn't show where an answer starts")
+    return floor + start
+
+
+def _end(template: ChatTemplate, so_far: Chat, text: str, last: Anchor, limit: int) -> tuple[int, bool]:
+    """Where the turn ends, and whether it ends in a stop token."""
+    gap = text[last.at : limit]
+    if found := [(at, at + len(stop)) for stop in template.stops if (at := gap.find(stop)) >= 0]:
+        end = min(found)[1]
+        if "tool_calls" not in so_far.messages[-1]:
+            return last.at + end, True
+    else:
+        end = len(gap)
+    if "tool_calls" in so_far.messages[-1]:  # A call may close with a token of its own.
+        closing = template.common(_tail(template, so_far, last, prompt=False), gap).rstrip()
+        return last.at + min(end, len(closing) or end), True
+    return last.at + len(template.common(template.closing, gap)), False

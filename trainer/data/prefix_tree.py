@@ -1,0 +1,134 @@
+"""Lay examples out as one flat row in which each shared prefix appears once, and cut a step into such rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from trainer.data.store import Tokens
+
+SHORTEST_SHARED = 4  # Below this, gathering a prefix's keys costs more than computing them again.
+KEY_COST = 1 / 16  # The memory of a gathered key, as a share of a computed token's.
+
+
+@dataclass(frozen=True)
+class FlatRow:
+    """Segment i holds tokens `query_edges[i:i+2]`, and attends to `keys[key_edges[i:i+2]]`: its prefix, then itself.
+
+    The hidden state at `sources[j]` predicts `targets[j]` for example `owners[j]`. One shared position can be the
+    source of several targets.
+    """
+
+    ids: np.ndarray
+    positions: np.ndarray
+    query_edges: list[int]
+    key_edges: list[int]
+    keys: np.ndarray
+    sources: np.ndarray
+    targets: np.ndarray
+    owners: np.ndarray
+
+
+def inputs_of(example: Tokens) -> np.ndarray:
+    """The last trained token, and all that follows it, predicts nothing."""
+    return example.ids[: len(example.trained) - 1 - int(example.trained[::-1].argmax())]
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    limit = min(len(first), len(second))
+    different = np.flatnonzero(first[:limit] != second[:limit])
+    length = int(different[0]) if len(different) else limit
+    return length if length >= SHORTEST_SHARED else 0
+
+
+def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
+    """Each example shares with the one before it, which in sorted order is the most that it shares with any."""
+    ids, positions, keys, sources, targets, owners = [], [], [], [], [], []
+    query_edges, key_edges = [0], [0]
+    previous = path = np.empty(0, dtype=np.int64)
+    for owner, example in enumerate(examples):
+        inputs = inputs_of(example)
+        shared = shared_length(previous, inputs) if share else 0
+        start, added = query_edges[-1], len(inputs) - shared
+        if added:
+            previous, path = inputs, np.concatenate([path[:shared], np.arange(start, start + added)])
+            ids.append(inputs[shared:])
+            positions.append(np.arange(shared, len(inputs)))
+            keys.append(path)
+            query_edges.append(start + added)
+            key_edges.append(key_edges[-1] + len(path))
+        trained = np.flatnonzero(example.trained)
+        sources.append(path[trained - 1])
+        targets.append(example.ids[trained])
+        owners.append(np.full(len(trained), owner))
+
+    def joined(parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(parts).astype(np.int64)
+
+    return FlatRow(
+        joined(ids), joined(positions), query_edges, key_edges, *map(joined, (keys, sources, targets, owners))
+    )
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Cuts examples into micro-batches of at most `tokens` computed tokens. A longer example goes alone."""
+
+    tokens: int
+    most_examples: int | None = None
+    share: bool = True
+    padded: bool = False
+
+    def split(self, examples: Sequence[Tokens], ranks: int = 1) -> list[list[list[int]]]:
+        """For each rank, its micro-batches, as positions in `examples`."""
+        inputs = [inputs_of(example) for example in examples]
+        order = list(range(len(examples)))
+        if self.padded:
+            order.sort(key=lambda index: -len(inputs[index]))
+        elif self.share:
+            order.sort(key=lambda index: inputs[index].astype(">i4").tobytes())
+        return [self._cut(part, inputs) for part in self._deal(order, inputs, ranks)]
+
+    def _shared(self, order: list[int], inputs: list[np.ndarray]) -> list[int]:
+        if self.padded or not self.share:
+            return [0] * len(order)
+        return [0, *(shared_length(inputs[first], inputs[second]) for first, second in pairwise(order))][: len(order)]
+
+    def _deal(self, order: list[int], inputs: list[np.ndarray], ranks: int) -> list[list[int]]:
+        """Runs of neighbours keep the most sharing; dealing the longest first balances better. Take the quicker."""
+        if ranks == 1:
+            return [order]
+
+        def costs(part: list[int]) -> list[int]:
+            return [len(inputs[index]) - shared for index, shared in zip(part, self._shared(part, inputs), strict=True)]
+
+        own = np.array(costs(order), dtype=float)
+        rank_of = np.minimum((np.cumsum(own) - own / 2) * ranks // own.sum(), ranks - 1)
+        neighbours = [[index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)]
+        loads, dealt_to = [0] * ranks, {}
+        for index in sorted(order, key=lambda index: -len(inputs[index])):
+            dealt_to[index] = rank = loads.index(min(loads))
+            loads[rank] += len(inputs[index])
+        dealt = [[index for index in order if dealt_to[index] == rank] for rank in range(ranks)]
+        return min(neighbours, dealt, key=lambda parts: max(sum(costs(part)) for part in parts))
+
+    def _cut(self, order: list[int], inputs: list[np.ndarray]) -> list[list[int]]:
+        """The cuts that repeat the fewest shared tokens, and among those the fewest."""
+        lengths, shared = [len(inputs[index]) for index in order], self._shared(order, inputs)
+        best: list[tuple[int, int, float, int]] = [(0, 0, 0, 0)] * (len(order) + 1)
+        for start in reversed(range(len(order))):
+            options, load = [], 0.0
+            for end in range(start + 1, min(len(order), start + (self.most_examples or len(order))) + 1):
+                reused = shared[end - 1] if end > start + 1 else 0
+                load += lengths[start] if self.padded else lengths[end - 1] - reused * (1 - KEY_COST)
+                if options and load > self.tokens:
+                    break
+                repeated, count, heaviest, _ = best[end]
+                options.append((repeated + shared[start], count + 1, max(heaviest, load), end))
+            best[start] = min(options)
+        batches, start = [], 0
+        while start < len(order):
+            batches.append(order[start : best[start][-1]])
+            start = best[start][-1]
+        return batches

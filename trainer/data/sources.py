@@ -1,0 +1,142 @@
+"""Turn what `--data` names into sources, each with a checksum of its content."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer import console, files, places
+from trainer.data import readers
+from trainer.data.decoding import open_bytes
+from trainer.data.rows import Row
+from trainer.errors import CommandError, UsageError, first_line, nearest
+from trainer.settings.groups import DataSettings
+
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+HELD_OUT_NAME = re.compile(r"(eval|test|dev|val|valid|validation)\b")
+TRAIN_SPLITS = ("train",)
+EVAL_SPLITS = ("validation", "eval", "test")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    checksum: str
+    dataset: Any = None  # A `datasets.Dataset`; otherwise `name` is a file.
+
+    def rows(self, is_header: Callable[[list[str]], bool], as_text: bool) -> Iterator[Row]:
+        if self.dataset is not None:
+            return readers.read_dataset(self.dataset)
+        return readers.read_file(Path(self.name), is_header, as_text)
+
+
+def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Spellings that mean the same from any working directory."""
+
+    def spell(name: str) -> str:
+        if path := places.find_input(name):
+            return str(path.absolute())
+        roots = (root for root in places.input_roots() if _glob(root, name))
+        return next((str(root.absolute() / name) for root in roots), name)
+
+    return tuple(map(spell, names))
+
+
+def find(
+    names: tuple[str, ...], settings: DataSettings, split: str | None, usual: tuple[str, ...], cache_dir: str | None
+) -> list[Source]:
+    sources = []
+    for name in names:
+        path = places.find_input(name)
+        if path and path.is_dir() and any((path / mark).exists() for mark in ("state.json", "dataset_dict.json")):
+            sources.append(_saved(path, split, usual))
+        elif path and path.is_dir():
+            sources += map(_file, _folder(path))
+        elif path:
+            sources.append(_file(path))
+        elif matches := next(filter(None, (_glob(root, name) for root in places.input_roots())), None):
+            sources += map(_file, matches)
+        elif HUB_ID.fullmatch(name) and not readers.format_of(Path(name)) and not name.startswith("."):
+            sources.append(_hub(name, settings, split, usual, cache_dir))
+        else:
+            raise _missing(name)
+    return sources
+
+
+def _glob(root: Path, pattern: str) -> list[Path]:
+    found = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (Path.glob refuses absolute patterns)
+    return sorted(path for name in found if (path := root / name).is_file())
+
+
+def _missing(name: str) -> UsageError:
+    roots = places.input_roots()
+    siblings = [path.name for root in roots for path in (root / name).parent.glob("*")] if len(name) < 250 else []
+    looked = " and ".join(str(root.absolute()) for root in roots)
+    mount = " Is its folder mounted at /data?" if len(roots) > 1 else ""
+    return UsageError(f"No data at '{name}' (looked under {looked}).{nearest(Path(name).name, siblings)}{mount}")
+
+
+def _file(path: Path) -> Source:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a regular file. A run reads its data again to resume, so save it to one.")
+    with open_bytes(path):
+        return Source(str(path), files.checksum(path))
+
+
+def _folder(folder: Path) -> list[Path]:
+    def hidden(path: Path) -> bool:
+        return any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
+
+    everything = sorted(path for path in folder.rglob("*") if path.is_file() and not hidden(path))
+    about = ("readme", "license", "dataset_info", "dataset_infos")
+    chosen = [path for path in everything if readers.format_of(path) and path.stem.lower() not in about]
+    if not chosen:
+        raise UsageError(f"{folder} holds no data file. The formats: {', '.join(readers.FORMATS)}.")
+    if skipped := sorted(set(everything) - set(chosen)):
+        names = console.excerpt(", ".join(path.name for path in skipped))
+        console.notice(f"{len(skipped)} file(s) in {folder} are not data, and are left out: {names}")
+    held_out = [path.name for path in chosen if HELD_OUT_NAME.match(path.name.lower())]
+    if held_out and len(held_out) < len(chosen):
+        console.notice(f"Every file in {folder} is read, {held_out[0]} too. To hold it out, use --eval_data.")
+    return chosen
+
+
+def _saved(folder: Path, split: str | None, usual: tuple[str, ...]) -> Source:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise UsageError(f"{folder} is not a whole saved data set ({first_line(error)}). Save it again.") from None
+    if isinstance(loaded, datasets.DatasetDict):
+        return _dataset(str(folder), loaded, split, usual)
+    if split:
+        raise UsageError(f"{folder} has no splits, so split '{split}' can't be chosen. Leave it out.")
+    return _dataset(str(folder), {usual[0]: loaded}, None, usual)
+
+
+def _hub(name: str, settings: DataSettings, split: str | None, usual: tuple[str, ...], cache_dir: str | None) -> Source:
+    import datasets
+
+    cache = str(Path(cache_dir, "datasets")) if cache_dir else None
+    try:
+        loaded = datasets.load_dataset(name, settings.dataset_config, revision=settings.dataset_revision, cache_dir=cache)
+    except (FileNotFoundError, ValueError) as error:
+        raise UsageError(
+            f"'{name}' is no local file, and the hub says: {first_line(error)} Check the name, dataset_config and "
+            "dataset_revision; a private or gated data set needs HF_TOKEN."
+        ) from None
+    except Exception as error:
+        raise CommandError(f"'{name}' is no local file, and the hub didn't give it: {first_line(error)}") from None
+    return _dataset(name, loaded, split, usual)
+
+
+def _dataset(name: str, splits: dict[str, Any], split: str | None, usual: tuple[str, ...]) -> Source:
+    split = split or next((option for option in usual if option in splits), usual[0])
+    if split not in splits:
+        flag = "--dataset_split" if usual == TRAIN_SPLITS else "--eval_split"
+        raise UsageError(f"{name} has no split '{split}'. Give {flag} with one of: {', '.join(splits)}.")
+    paths = [Path(entry["filename"]) for entry in splits[split].cache_files]
+    return Source(f"{name} ({split})", files.checksum(*paths), splits[split])
