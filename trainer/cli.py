@@ -87,7 +87,8 @@ def _report(error: Exception) -> int:
         error = CommandError(f"{type(error).__name__}: {first_line(error)}")
     message = str(error) if isinstance(error, Stopped) else f"error: {error}"
     # The ranks of a node all meet these two together, so one of them speaks.
-    if not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0":
+    speaks = not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0"
+    if speaks and str(error):
         console.warn(message)
         log_termination(console.redact(message))
     return error.exit_code

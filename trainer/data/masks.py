@@ -22,7 +22,7 @@ def render(template: ChatTemplate, chat: Chat) -> Rendered:
     messages = fold_system(template, chat.messages, events)
     text = template.render(messages, chat.tools)
     tagged, anchors = _trace(template, Chat(messages, chat.tools), text)
-    own = _in_turn(anchors, len(messages))
+    own = _in_turn(anchors, messages)
     _check_kept(messages, own, events)
     if chat.tools and not template.shows_tools:
         events.append("tools_dropped")
@@ -73,12 +73,15 @@ def _trace(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Message]
     )
 
 
-def _in_turn(anchors: list[Anchor], count: int) -> list[list[Anchor]]:
+def _in_turn(anchors: list[Anchor], messages: list[Message]) -> list[list[Anchor]]:
     """Each message's anchors within its own turn. A tool's name is often echoed later, beside its result."""
-    turns: list[list[Anchor]] = [[] for _ in range(count)]
+    turns: list[list[Anchor]] = [[] for _ in messages]
+    names_left = [2 * len(message.get("tool_calls", ())) for message in messages]
     latest = 0
     for anchor in anchors:
-        if anchor.message >= latest:
+        is_name = anchor.kind == marks.CALL
+        names_left[anchor.message] -= is_name
+        if anchor.message >= latest and not (is_name and names_left[anchor.message] < 0):
             turns[anchor.message].append(anchor)
             latest = anchor.message
     return turns
@@ -108,7 +111,7 @@ def _tail(template: ChatTemplate, chat: Chat, after: Anchor | None, prompt: bool
     text, anchors = marks.untag(template.render(chat.messages, chat.tools, prompt))
     if after is None:
         return text
-    turn = _in_turn(anchors, len(chat.messages))[after.message]
+    turn = _in_turn(anchors, chat.messages)[after.message]
     return text[turn[-1].at :] if turn else ""
 
 
@@ -134,13 +137,11 @@ def _start(template: ChatTemplate, context: Chat, text: str, before: Anchor | No
 def _end(template: ChatTemplate, so_far: Chat, text: str, last: Anchor, limit: int) -> tuple[int, bool]:
     """Where the turn ends, and whether it ends in a stop token."""
     gap = text[last.at : limit]
-    if found := [(at, at + len(stop)) for stop in template.stops if (at := gap.find(stop)) >= 0]:
-        end = min(found)[1]
-        if "tool_calls" not in so_far.messages[-1]:
-            return last.at + end, True
-    else:
-        end = len(gap)
-    if "tool_calls" in so_far.messages[-1]:  # A call may close with a token of its own.
-        closing = template.common(_tail(template, so_far, last, prompt=False), gap).rstrip()
-        return last.at + min(end, len(closing) or end), True
+    stop = min(((at, at + len(end)) for end in template.stops if (at := gap.find(end)) >= 0), default=None)
+    if "tool_calls" in so_far.messages[-1]:
+        closing = len(template.common(_tail(template, so_far, last, prompt=False), gap).rstrip())
+        if closing and (not stop or gap[closing : stop[0]].strip()):  # The call closes with a token of its own.
+            return last.at + closing, bool(template.stops)
+    if stop:
+        return last.at + stop[1], True
     return last.at + len(template.common(template.closing, gap)), False

@@ -58,11 +58,22 @@ def find(
             sources.append(_file(path))
         elif matches := next(filter(None, (_glob(root, name) for root in places.input_roots())), None):
             sources += map(_file, matches)
-        elif HUB_ID.fullmatch(name) and not readers.format_of(Path(name)) and not name.startswith("."):
+        elif _is_hub_id(name):
             sources.append(_hub(name, settings, split, usual, cache_dir))
         else:
             raise _missing(name)
     return sources
+
+
+def require_present(names: tuple[str, ...]) -> None:
+    """A quick look, before any library loads."""
+    for name in names:
+        if not (places.find_input(name) or _is_hub_id(name) or any(_glob(root, name) for root in places.input_roots())):
+            raise _missing(name)
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and not readers.format_of(Path(name)) and not name.startswith(".")
 
 
 def _glob(root: Path, pattern: str) -> list[Path]:

@@ -160,6 +160,7 @@ class MachineSettings(Group):
     node_rank: int | None = flag(None, "This node's number (unset: JOB_COMPLETION_INDEX).", free=True, ge=0)
     master_addr: str | None = flag(None, "Address of node 0 (unset: MASTER_ADDR).", free=True)
     master_port: int | None = flag(None, "Its port (unset: MASTER_PORT, else 29500).", free=True, ge=1, le=65535)
+    needs_gpu: bool = flag(False, "Refuse to start without a GPU, unless --model replaces the recipe's.", free=True)
     fsdp: Literal["full_shard", "shard_grad_op"] | None = flag(
         None, "Shard weights, gradients and optimizer state over the workers.", free=True, switch="full_shard"
     )

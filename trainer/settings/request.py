@@ -17,7 +17,7 @@ S = TypeVar("S", bound=Group)
 PATH_SETTINGS = ("data", "eval_data", "chat_template", "prompt_template")
 # Setting the key makes these pointless or wrong where a lower layer set them.
 DISPLACES = {
-    "model": ("tokenizer", "revision"),
+    "model": ("tokenizer", "revision", "needs_gpu"),
     "data": ("eval_data", "eval_split", "dataset_config", "dataset_split", "dataset_revision", "dataset_type"),
     "eval_data": ("val_set_size",),
     "val_set_size": ("eval_data",),
@@ -70,7 +70,7 @@ def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) 
     beneath = recipe_values(recipe) if recipe else {}
     typed = _typed_layer(command, flags, beneath, None)
     kept = _lay_over(beneath, typed)
-    if displaced := [name for name in beneath if name not in kept and name != "num_train_epochs"]:
+    if displaced := [name for name in beneath if name not in kept and name not in ("num_train_epochs", "needs_gpu")]:
         console.notice(f"Your flags replace the recipe's {', '.join(displaced)}.")
     settings = COMMANDS[command].settings(**kept)
     return Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))

@@ -1,0 +1,53 @@
+"""`--dry_run`: what a run would do and need."""
+
+from dataclasses import asdict
+
+from trainer import console
+from trainer.data import prefix_tree
+from trainer.engine import inputs, job as jobs, machine as machines
+from trainer.engine.job import Job
+from trainer.run import resume
+from trainer.settings.commands import TrainSettings
+from trainer.settings.request import Request
+
+SAMPLED_STEPS = 20
+
+
+def run(request: Request[TrainSettings], ranks: int) -> None:
+    request = inputs.with_absolute_paths(request)
+    request, machine = machines.choose(request, bool(request.settings.device_map), bool(request.settings.device_memory))
+    job = jobs.prepare(request, machine, ranks)
+    plan, sampler = job.plan, job.sampler
+    whole_epochs, rest = divmod(sampler.steps, sampler.steps_per_epoch)
+    lengths = job.dataset.train.lengths
+    last_epoch = (sampler.examples(sampler.steps - back) for back in range(rest))
+    tokens = whole_epochs * int(lengths.sum()) + sum(int(lengths[examples].sum()) for examples in last_epoch)
+    facts = {"steps": sampler.steps, "tokens": tokens, "tokens_saved": _share_saved(job, ranks), **asdict(plan)}
+    facts |= {"device_memory": plan.device_memory, "fits": plan.device_memory <= plan.capacity}
+    if job.settings.as_json:
+        return console.result_json({"settings": resume.dump(job.settings), **facts, "data": job.dataset.counts})
+    verdict = f"{'fits' if facts['fits'] else 'does NOT fit'} in {console.size(plan.capacity)}"
+    rows = [
+        ("Steps", f"{sampler.steps:,} of {sampler.batch} {'packed rows' if job.settings.packing else 'examples'}"),
+        ("Tokens", f"{tokens:,}, about {facts['tokens_saved']:.0%} of them never computed"),
+        ("Parameters", f"{plan.parameters:,}"),
+        ("Trainable", f"{plan.trainable_parameters:,} ({plan.active_parameters:,} at once)"),
+        ("Micro-batch", f"{plan.micro_batch_tokens:,} tokens, {plan.recompute_layers} layers recomputed"),
+        (f"Device memory ({plan.device})", f"{console.size(plan.device_memory)} per worker: {verdict}"),
+        *((f"  {use}", console.size(size)) for use, size in plan.memory.items() if size),
+        ("Host memory", f"{console.size(plan.host_memory)} per worker"),
+        ("Disk", f"up to {console.size(plan.disk)}; a checkpoint writes {console.size(plan.checkpoint)}"),
+    ]
+    return console.result(console.table(rows))
+
+
+def _share_saved(job: Job, ranks: int) -> float:
+    share = job.settings.share_prefixes
+    splitter = prefix_tree.Splitter(job.plan.micro_batch_tokens, job.most_examples, share)
+    real = computed = 0
+    for step in range(1, min(job.sampler.steps, SAMPLED_STEPS) + 1):
+        examples = [job.dataset.train[index] for index in job.sampler.examples(step)]
+        real += sum(len(example.ids) for example in examples)
+        for batches in splitter.split(examples, ranks):
+            computed += sum(len(prefix_tree.flatten([examples[i] for i in batch], share).ids) for batch in batches)
+    return 1 - computed / real

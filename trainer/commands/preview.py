@@ -1,0 +1,61 @@
+"""`preview`: the tokens that a run would train on."""
+
+import itertools
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from trainer import console
+from trainer.data.store import Tokens
+from trainer.engine import inputs
+from trainer.settings import rules
+from trainer.settings.commands import PreviewSettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+GREEN, DIM, PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+BINS, BAR_WIDTH = 8, 40
+
+
+def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
+    request, source, config = inputs.locate_model(rules.check_inputs(request))
+    request, dataset, _ = inputs.prepare_data(request, source, config)
+    settings, examples = request.settings, dataset.train
+    shown = range(min(settings.limit or len(examples), len(examples)))
+    if settings.as_json:
+        for index in shown:
+            console.result_json({"input_ids": examples[index].ids.tolist(), "labels": examples[index].labels})
+        return console.say(dataset.summary())
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")
+    for index in shown:
+        example = examples[index]
+        console.result(f"\n--- example {index + 1}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
+        print(_marked(example, dataset.formatter.tokenizer, coloured))
+    return console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
+
+
+def _marked(example: Tokens, tokenizer: Any, coloured: bool) -> str:
+    pieces, end, decoded = [], 0, ""
+    for trained, group in itertools.groupby(example.trained):
+        end += len(list(group))
+        # Decoding a piece alone would lose its leading space with some tokenizers.
+        so_far = tokenizer.decode(example.ids[:end], clean_up_tokenization_spaces=False)
+        if end < len(example.ids):
+            so_far = so_far.rstrip("\ufffd")  # The rest of this character comes with the next token.
+        text, decoded = console.printable(console.redact(so_far[len(decoded) :])), so_far
+        pieces.append(f"{GREEN if trained else DIM}{text}{PLAIN}" if coloured else f"⟦{text}⟧" if trained else text)
+    return "".join(pieces)
+
+
+def _histogram(lengths: np.ndarray) -> str:
+    low, width = int(lengths.min()), -(-(int(lengths.max()) - int(lengths.min()) + 1) // BINS)
+    counts = np.bincount((lengths - low) // width)
+    return console.table(
+        [
+            (f"{low + index * width:>7,} to {low + (index + 1) * width - 1:,}", f"{count:>9,}", "█" * -(-count * BAR_WIDTH // counts.max()))
+            for index, count in enumerate(counts)
+        ]
+    )

@@ -1,0 +1,42 @@
+"""Score examples without training on them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from trainer.data.prefix_tree import Splitter
+from trainer.data.store import Examples, Tokens
+from trainer.engine import sharding
+from trainer.engine.ranks import Ranks
+from trainer.model.scorer import Scorer
+
+EXAMPLES_AT_ONCE = 256
+FILLER = [Tokens(np.zeros(2, dtype=np.int32), np.array([False, True]))]
+
+
+def rounds(splitter: Splitter, examples: list[Tokens], ranks: Ranks) -> list[list[int]]:
+    """This rank's micro-batches, with empty ones added so that all ranks have equally many."""
+    split = splitter.split(examples, ranks.size)
+    return split[ranks.rank] + [[]] * (max(map(len, split)) - len(split[ranks.rank]))
+
+
+@torch.no_grad()
+def score(scorer: Scorer, examples: Examples, splitter: Splitter, ranks: Ranks, between: Callable[[], None]) -> np.ndarray:
+    """For each example: its summed loss, its rightly guessed tokens, and its trained tokens."""
+    scores = torch.zeros(len(examples), 2, dtype=torch.float64)
+    was_training = scorer.training
+    scorer.eval()
+    try:
+        for start in range(0, len(examples), EXAMPLES_AT_ONCE):
+            chunk = [examples[index] for index in range(start, min(len(examples), start + EXAMPLES_AT_ONCE))]
+            for chosen in rounds(splitter, chunk, ranks):
+                between()
+                if chosen:
+                    scores[[start + index for index in chosen]] = scorer([chunk[index] for index in chosen], True)
+                elif hasattr(scorer, "reshard"):  # The others need this rank's shards.
+                    scorer(FILLER, True)
+    finally:
+        scorer.train(was_training)
+        sharding.reshard(scorer)
+    return np.column_stack([ranks.sum(scores).numpy(), examples.index["trained"]])

@@ -1,0 +1,128 @@
+"""Everything that a run decides before it loads a weight. `--dry_run` stops here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer import console
+from trainer.data import tokenizer as tokenizers
+from trainer.data.dataset import Dataset
+from trainer.data.prefix_tree import Splitter
+from trainer.data.sampler import Sampler
+from trainer.engine import inputs, plan
+from trainer.engine.machine import Machine
+from trainer.errors import UsageError
+from trainer.methods import groups
+from trainer.model import load, structure
+from trainer.model.scorer import PADDED, Route
+from trainer.model.source import ModelSource
+from trainer.settings.commands import TrainSettings
+from trainer.settings.request import Request
+
+DEFAULT_BATCH = 8
+LARGEST_FOR_A_CPU = 3 * 10**9
+OVERFLOW_IN_FP16 = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request[TrainSettings]  # With every choice filled in.
+    machine: Machine
+    source: ModelSource
+    config: Any
+    dataset: Dataset
+    sampler: Sampler
+    token_rows: list[int]
+    plan: plan.Plan
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self.request.settings
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.dataset.formatter.tokenizer
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return tokenizers.stop_ids(self.tokenizer, self.dataset.formatter.template)
+
+    @property
+    def rotates(self) -> bool:
+        return self.request.command == "dyntrain"
+
+    @property
+    def evaluates(self) -> bool:
+        return len(self.dataset.held_out) > 0 and self.settings.do_eval is not False
+
+    @property
+    def most_examples(self) -> int | None:
+        return None if self.settings.packing else self.settings.per_device_train_batch_size
+
+    def splitter(self, route: Route, most_examples: int | None) -> Splitter:
+        assert self.settings.micro_batch_tokens
+        return splitter(route, self.config, self.settings.max_length, self.settings.micro_batch_tokens, most_examples)
+
+
+def splitter(route: Route, config: Any, max_length: int | None, tokens: int, most_examples: int | None) -> Splitter:
+    switch = structure.rope_switch(config)
+    if route.rule is None or (switch and (max_length or 0) > switch):
+        most_examples = 1  # Full logits must stay small; and a long example would change its neighbours' angles.
+    return Splitter(tokens, most_examples, route.share, route.backend == PADDED)
+
+
+def implied_batch(settings: TrainSettings, ranks: int) -> int:
+    return (settings.per_device_train_batch_size or DEFAULT_BATCH) * (settings.gradient_accumulation_steps or 1) * ranks
+
+
+def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Job:
+    request = _batch(request, ranks)
+    request, source, config = inputs.locate_model(request)
+    skeleton = load.skeleton(source)
+    _refuse_hopeless(request, machine, skeleton)
+    request, dataset, token_rows = inputs.prepare_data(request, source, config)
+    console.say(dataset.summary())
+    settings = request.settings
+    assert settings.max_length
+    sampler = Sampler(dataset.train.lengths, settings, settings.max_length)
+    load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
+    if request.command == "dyntrain":
+        request = request.changed(**groups.choose(groups.find(skeleton), settings, settings.seed, sampler.steps))
+    layers = len(structure.blocks(skeleton))
+    if (settings.recompute_layers or 0) > layers:
+        raise UsageError(f"--recompute_layers {settings.recompute_layers} is more than the model's {layers} layers.")
+    chosen = plan.make(request, machine, ranks, skeleton, config, dataset, sampler, token_rows)
+    request = request.changed(micro_batch_tokens=chosen.micro_batch_tokens, recompute_layers=chosen.recompute_layers)
+    return Job(request, machine, source, config, dataset, sampler, token_rows, chosen)
+
+
+def _batch(request: Request[TrainSettings], ranks: int) -> Request[TrainSettings]:
+    """Examples are dealt to ranks and micro-batches by their tokens, so any global batch is met exactly."""
+    settings = request.settings
+    total, accumulation = settings.global_batch_size, settings.gradient_accumulation_steps
+    if total is None:
+        return request.changed(global_batch_size=implied_batch(settings, ranks))
+    if accumulation is None or "global_batch_size" not in request.typed | request.from_recipe:
+        return request
+    if settings.per_device_train_batch_size is None:
+        return request.changed(per_device_train_batch_size=-(-total // (accumulation * ranks)))
+    if implied_batch(settings, ranks) != total:
+        raise UsageError(
+            f"global_batch_size {total} is not per_device_train_batch_size {settings.per_device_train_batch_size} x "
+            f"gradient_accumulation_steps {accumulation} x {ranks} device(s). Leave one of the three out."
+        )
+    return request
+
+
+def _refuse_hopeless(request: Request[TrainSettings], machine: Machine, skeleton: Any) -> None:
+    settings, parameters = request.settings, structure.count(skeleton)
+    if settings.fp16 and skeleton.config.model_type in OVERFLOW_IN_FP16:
+        raise UsageError("Gemma 3's activations overflow in fp16. Use --bf16, or --fp16 false for fp32.")
+    if parameters > LARGEST_FOR_A_CPU and not (machine.has_gpu or settings.use_cpu or settings.dry_run):
+        raise no_gpu(f"{settings.model} has {parameters / 1e9:.1f} billion parameters")
+
+
+def no_gpu(need: str) -> UsageError:
+    return UsageError(
+        f"No GPU is visible, and {need}. With Docker, add --gpus all; in Kubernetes, ask for nvidia.com/gpu. "
+        "To run on the CPU, give a small --model, or insist with --use_cpu."
+    )

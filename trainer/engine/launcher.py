@@ -1,0 +1,120 @@
+"""Start this node's workers, pass signals on to them, and bring their exit code back."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import CommandError, Stopped, UsageError
+from trainer.settings.groups import MachineSettings
+from trainer.signals import StopRequest
+
+# After one worker fails, the others get this long to notice and record it.
+FAILURE_GRACE_SECONDS = 10
+DEFAULT_PORT = 29500
+LAUNCHER = "TUNECRATE_LAUNCHER"
+PR_SET_PDEATHSIG = 1
+
+
+class WorkersEndedError(CommandError):
+    """The workers have said why already."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__("")
+        self.exit_code = exit_code
+
+
+def die_with_launcher() -> None:
+    """Workers run in sessions of their own, and must not outlive a launcher that was killed."""
+    if launcher := os.environ.pop(LAUNCHER, None):
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(launcher):
+            os._exit(1)
+
+
+def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop: StopRequest) -> None:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+    environments = _environments(settings, workers)
+    stop.defer()
+    # torch would answer a signal by killing the workers 30 s later. It gets one that nobody sends.
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGUSR2"
+    with tempfile.TemporaryDirectory() as logs:
+        context: Any = start_processes(
+            "tunecrate",
+            sys.executable,
+            {rank: ("-P", "-m", "trainer", *argv) for rank in environments},
+            environments,
+            DefaultLogsSpecs(log_dir=logs),
+        )
+        processes = [handler.proc for handler in context.subprocess_handlers.values()]
+        try:
+            codes = _watch(processes, stop)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+    # A worker that a stop signal caught before it had its handlers has lost nothing.
+    codes = [Stopped.exit_code if code == -signal.SIGTERM else code for code in codes]
+    if any(code < 0 for code in codes) and not {2, 3} & set(codes):
+        number = next(-code for code in codes if code < 0)
+        raise CommandError(f"A worker was killed by {signal.Signals(number).name}. The same command resumes.")
+    if any(codes):
+        raise WorkersEndedError(next((code for code in (2, 3, 1) if code in codes), max(codes)))
+
+
+def _watch(processes: list[Any], stop: StopRequest) -> list[int]:
+    """The exit codes of the workers that ended by themselves."""
+    told, deadline = False, None
+    while True:
+        codes = [code for process in processes if (code := process.poll()) is not None]
+        if len(codes) == len(processes) or (deadline and time.monotonic() > deadline):
+            return codes
+        stopped = [code for code in codes if code in (Stopped.exit_code, -signal.SIGTERM)]
+        if not deadline and any(code not in (0, *stopped) for code in codes):
+            deadline = time.monotonic() + FAILURE_GRACE_SECONDS
+        if not told and (stop.reason or stopped):
+            told = True
+            for process in processes:
+                with suppress(ProcessLookupError):
+                    process.send_signal(signal.SIGTERM)
+        time.sleep(0.05)
+
+
+def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
+    node, address, port = 0, "127.0.0.1", settings.master_port
+    shared = {LAUNCHER: str(os.getpid())}
+    if settings.nnodes > 1:
+        index = os.environ.get("JOB_COMPLETION_INDEX", "")
+        address = settings.master_addr or os.environ.get("MASTER_ADDR", "")
+        if not address or (settings.node_rank is None and not index.isdigit()):
+            raise UsageError("--nnodes needs --master_addr (or MASTER_ADDR) and --node_rank (or JOB_COMPLETION_INDEX).")
+        node = int(index) if settings.node_rank is None else settings.node_rank
+        if node >= settings.nnodes:
+            raise UsageError(f"This is node {node}, but --nnodes is {settings.nnodes}. Make it the Job's completions.")
+        port = port or int(os.environ.get("MASTER_PORT", DEFAULT_PORT))
+    elif not port:
+        with socket.create_server((address, 0)) as probe:
+            port = probe.getsockname()[1]
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // workers))}
+    if address in ("127.0.0.1", "localhost") and sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # A container without a network can't resolve its own name.
+    shared |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+    package_root = str(Path(__file__).resolve().parents[2])
+    shared["PYTHONPATH"] = os.pathsep.join(filter(None, (package_root, os.environ.get("PYTHONPATH"))))
+    shared |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(workers * settings.nnodes)}
+    return {
+        rank: shared | {"RANK": str(node * workers + rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(workers)}
+        for rank in range(workers)
+    }
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,159 @@
+"""The training loop: step, evaluate, save, and stop when asked."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from trainer import console
+from trainer.engine import evaluation, sharding
+from trainer.engine.optimizer import LossScale
+from trainer.engine.step import Stepper
+from trainer.errors import CommandError, Stopped, TrainingError
+from trainer.model.generate import Generator
+from trainer.run.checkpoints import Checkpoints, Part
+from trainer.run.journal import Journal
+from trainer.signals import StopRequest
+
+EVAL_PROMPT_TOKENS = 100
+
+
+@dataclass
+class Progress:
+    """All of a run's state that isn't a tensor."""
+
+    step: int = 0
+    evaluated_step: int = -1
+    best_step: int | None = None
+    best_loss: float | None = None
+    loss_scale: LossScale | None = None
+
+
+class Loop:
+    def __init__(self, stepper: Stepper, checkpoints: Checkpoints, journal: Journal, stop: StopRequest) -> None:
+        self.stepper, self.checkpoints, self.journal, self.stop = stepper, checkpoints, journal, stop
+        self.job, self.ranks, self.settings = stepper.job, stepper.ranks, stepper.job.settings
+        self.progress = Progress(loss_scale=LossScale() if self.settings.fp16 else None)
+        self._first_step = self._saved_step = 0
+        self._saved_at = time.monotonic()
+
+    def resume(self, step: int) -> None:
+        state = self.checkpoints.state(step)
+        self.progress = Progress(**state | {"loss_scale": state["loss_scale"] and LossScale(**state["loss_scale"])})
+        self.stepper.method.load_state_dict(self.checkpoints.open(step, "weights"))
+        self.stepper.optimizer.load_state_dict(self.checkpoints.open(step, "optimizer"))
+        self._first_step = self._saved_step = step
+
+    def train(self) -> None:
+        progress, steps = self.progress, self.job.sampler.steps
+        try:
+            self._evaluate_if_due()  # A stop may have cut this one short.
+            while progress.step < steps:
+                line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
+                progress.step += 1
+                self.journal.stepped(line, logged=progress.step % self.settings.logging_steps == 0 or progress.step == steps)
+                self._evaluate_if_due()
+                if self._save_is_due():
+                    self._save()
+            self.check_stop()
+        except Stopped:
+            self._save()
+            raise
+        self._save()
+
+    def check_stop(self) -> None:
+        """Between micro-batches. Every rank calls it equally often, and all get the same answer."""
+        settings, step, reason = self.settings, self.progress.step, self.stop.reason
+        # The run's own limits wait for one step, so that starting again always gets somewhere.
+        if not reason and self._first_step < step < self.job.sampler.steps:
+            if settings.max_runtime and self.journal.runtime() >= settings.max_runtime:
+                reason = "max_runtime"
+            elif step == settings.stop_at_step:
+                reason = "stop_at_step"
+        if self.ranks.any(bool(reason)):
+            reason = next(filter(None, self.ranks.gather(reason)))
+            raise Stopped(f"Stopped by {reason} at step {step} of {self.job.sampler.steps}. The same command resumes.")
+
+    def _evaluate_if_due(self) -> None:
+        progress, settings = self.progress, self.settings
+        step, every = progress.step, self.job.sampler.steps_per_epoch if settings.eval_steps in (None, -1) else settings.eval_steps
+        due = settings.eval_on_start if step == 0 else step == self.job.sampler.steps or (every and step % every == 0)
+        if not due or progress.evaluated_step == step or not (self.job.evaluates or settings.eval_prompt):
+            return
+        offloads = self.job.rotates and self.job.machine.has_gpu
+        if offloads:
+            self.stepper.optimizer.offload(to_host=True)
+        line = {"step": step, **self._evaluate()}
+        if offloads:
+            self.stepper.optimizer.offload(to_host=False)
+        self.journal.evaluated(line)
+        progress.evaluated_step = step
+        if settings.load_best_model_at_end and step and line["eval_loss"] < (progress.best_loss or math.inf):
+            progress.best_step, progress.best_loss = step, line["eval_loss"]
+            self._save()
+
+    def _evaluate(self) -> dict[str, Any]:
+        job, scorer, found = self.job, self.stepper.scorer, {}
+        if job.evaluates:
+            splitter = job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
+            loss, right, tokens = evaluation.score(scorer, job.dataset.held_out, splitter, self.ranks, self.check_stop).sum(0)
+            if not math.isfinite(loss):
+                raise TrainingError(f"Training diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate.")
+            found = {"eval_loss": float(loss / tokens), "eval_accuracy": float(right / tokens)}
+        if self.settings.eval_prompt:
+            prompt = job.dataset.formatter.prompt_ids(self.settings.eval_prompt, as_text=job.dataset.is_plain_text)
+            found["generation"] = self.generate([prompt], EVAL_PROMPT_TOKENS)[0]
+        return found
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
+        def leave_if_asked() -> None:
+            if self.stop.reason:
+                raise Stopped
+
+        generator = Generator(self.stepper.scorer, self.job.tokenizer, self.job.stop_ids, leave_if_asked)
+        try:
+            answers = [answer.text for answer in generator.answer(prompts, max_new_tokens)]
+        except Stopped:  # Ranks may be at different tokens, so they agree on it below.
+            answers = []
+        if self.ranks.any(not answers):
+            self.check_stop()
+        return answers
+
+    def _save_is_due(self) -> bool:
+        settings = self.settings
+        if settings.save_steps and self.progress.step % settings.save_steps == 0:
+            return True
+        return self.ranks.any(0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at)
+
+    def _save(self) -> None:
+        progress, method = self.progress, self.stepper.method
+        if progress.step == self._saved_step:
+            return
+        weights = method.state_dict()
+        shards = [shard for shard in map(sharding.local, weights.values()) if shard.numel()]
+        if self.ranks.any(not all(torch.stack(shard.aminmax()).isfinite().all() for shard in shards)):
+            raise TrainingError(f"Training diverged: step {progress.step} left weights that are not finite, and they are not saved. Lower --learning_rate.")
+        parts = {"weights": weights, "optimizer": self.stepper.optimizer.state_dict()}
+        self.journal.sync()  # A checkpoint must never be ahead of the metrics.
+        self.checkpoints.save(progress.step, asdict(progress), {name: _part(tensors) for name, tensors in parts.items()}, method.finished_files())
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self.journal.saved(progress.step)
+        self.prune()
+
+    def prune(self) -> None:
+        self.checkpoints.prune(self.settings.save_total_limit, self.progress.best_step)
+
+    def load_best(self) -> None:
+        best = self.progress.best_step
+        if best is None or best == self.progress.step:
+            return
+        if damage := self.ranks.on_leader(lambda: self.checkpoints.damage(best)):
+            raise CommandError(f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again.")
+        self.stepper.method.load_state_dict(self.checkpoints.open(best, "weights"))
+        console.say(f"Delivering the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
+
+
+def _part(tensors: dict[str, torch.Tensor]) -> Part:
+    return Part({name: sharding.local(value) for name, value in tensors.items()}, any(map(sharding.is_sharded, tensors.values())))

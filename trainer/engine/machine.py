@@ -1,0 +1,140 @@
+"""The device, the precision, and a description of both for the record."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from trainer import __version__, console
+from trainer.errors import UsageError
+from trainer.settings.groups import ComputeSettings
+from trainer.settings.request import Request
+
+C = TypeVar("C", bound=ComputeSettings)
+
+PACKAGES = ("torch", "transformers", "tokenizers", "peft", "trl", "datasets", "bitsandbytes", "flash-attn", "numpy")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: list[torch.device]  # Several only where one worker spreads the model.
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def memory(self) -> int:
+        """What this worker may use: the total, not what is free now, so that a plan repeats."""
+        if self.has_gpu:
+            return sum(torch.cuda.get_device_properties(device).total_memory for device in self.devices)
+        return host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+    def peak_memory(self) -> int:
+        return sum(map(torch.cuda.max_memory_allocated, self.devices)) if self.has_gpu else peak_host_memory()
+
+    def flush(self) -> None:
+        if self.has_gpu:
+            torch.cuda.empty_cache()
+        with suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def visible_gpus(settings: ComputeSettings) -> int:
+    return 0 if settings.use_cpu else torch.cuda.device_count()
+
+
+def devices_for(settings: ComputeSettings, spread: bool = False) -> list[torch.device]:
+    gpus, local_rank = visible_gpus(settings), int(os.environ.get("LOCAL_RANK", "0"))
+    if not gpus:
+        return [torch.device("cpu")]
+    if local_rank >= gpus:
+        raise UsageError(f"There are more workers on this node than its {gpus} GPU(s). Lower --nproc.")
+    return [torch.device("cuda", index) for index in (range(gpus) if spread else [local_rank])]
+
+
+def select(device: torch.device) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read once, at cuBLAS's first use.
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) -> tuple[Request[C], Machine]:
+    """Step a recipe's GPU settings down to what is here, and refuse flags that can't be met."""
+    gpus, devices = visible_gpus(request.settings), devices_for(request.settings, spread)
+    modern = assume_gpu or (bool(gpus) and torch.cuda.get_device_capability(devices[0])[0] >= 8)
+    if not gpus and not assume_gpu:
+        halves = tuple(name for name in ("bf16", "fp16") if name not in request.typed and getattr(request.settings, name))
+        kernels = ("attn_implementation",) if request.settings.attn_implementation in ("flash_attention_2", "varlen") else ()
+        request = request.without((*halves, "tf32", *kernels), "there is no GPU")
+    elif not modern:
+        request = request.without(("bf16", "tf32") if request.settings.bf16 else ("tf32",), "this GPU lacks it (try --fp16)")
+    settings = request.settings
+    if settings.bf16 and settings.fp16:
+        raise UsageError("--bf16 and --fp16 exclude each other. Give one of them.")
+    bf16 = modern and not settings.fp16 if settings.bf16 is None else settings.bf16
+    dtype = torch.bfloat16 if bf16 else torch.float16 if settings.fp16 else torch.float32
+    return request.changed(bf16=bf16), Machine(devices, dtype)
+
+
+def configure(machine: Machine, settings: ComputeSettings) -> None:
+    select(machine.device)
+    torch.use_deterministic_algorithms(settings.deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if machine.has_gpu:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+    elif not settings.use_cpu and os.environ.get("TUNECRATE_FLAVOR") == "cuda":
+        console.notice("No GPU is visible, so this runs on the CPU. With Docker, add --gpus all.")
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, which must then zero every page of the next one."""
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
+        libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def host_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min(limits)
+
+
+def peak_host_memory() -> int:
+    with suppress(OSError, IndexError):  # getrusage would count the parent's memory at the time of the fork.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def environment(machine: Machine, ranks: int) -> dict[str, Any]:
+    """Everything outside the settings on which a run's bits depend."""
+    packages = {"tunecrate": __version__, "python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    processor = platform.machine()
+    with suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
+    hardware: dict[str, Any] = {"cpu": f"{processor} ({torch.backends.cpu.get_cpu_capability()})", "ranks": ranks}
+    if machine.has_gpu:
+        hardware |= {"gpus": [torch.cuda.get_device_name(device) for device in machine.devices], "cuda": torch.version.cuda}
+    else:
+        hardware["threads"] = torch.get_num_threads()
+    return {"packages": packages, "image": os.environ.get("TUNECRATE_IMAGE"), "hardware": hardware}

@@ -1,0 +1,77 @@
+"""FSDP2, and reading a tensor the same way whether it is sharded or not."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.engine.machine import Machine
+from trainer.engine.ranks import Ranks
+from trainer.errors import UsageError
+from trainer.model import attention, probe, structure
+from trainer.model.scorer import PADDED, Route, Scorer
+from trainer.settings.commands import TrainSettings
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_rows(tensor: Any) -> slice | None:
+    """The rows of the whole that this rank holds. FSDP cuts as `torch.chunk` does."""
+    if not is_sharded(tensor):
+        return None
+    rows = -(-len(tensor) // tensor.device_mesh.size())
+    start = min(len(tensor), rows * tensor.device_mesh.get_local_rank())
+    return slice(start, min(len(tensor), start + rows))
+
+
+def route_before_sharding(model: Any, settings: TrainSettings, machine: Machine, insist: bool) -> Route:
+    """No GPU holds the whole model, so the check runs on the CPU, straight from the files."""
+    asked = settings.attn_implementation
+    on_cpu = settings.model_copy(update={"attn_implementation": asked and (PADDED if asked == PADDED else "sdpa")})
+    route = probe.choose_route(model, on_cpu, torch.device("cpu"), model.dtype, insist)
+    if route.backend == PADDED:
+        return route
+    available = attention.candidates(machine.device, machine.dtype)
+    if insist and asked not in available:
+        raise UsageError(f"--attn_implementation {asked} can't run on this machine. Leave it out.")
+    return replace(route, backend=asked if asked and asked in available else available[0])
+
+
+def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ranks: Ranks) -> None:
+    """Block by block, so that a rank never holds more than its shards and one block."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    units = list(structure.blocks(scorer.model).values())
+    if wanted := settings.fsdp_transformer_layer_cls_to_wrap:
+        found = [module for module in scorer.model.modules() if type(module).__name__ in wanted.split(",")]
+        if not found:
+            raise UsageError(f"The model has no {wanted} to shard by. Its layers are {type(units[0]).__name__}.")
+        units = found[::-1]
+    mesh = init_device_mesh(scorer.device.type, (ranks.size,))
+    # Casting a block's inputs would round the RoPE tables.
+    policy = MixedPrecisionPolicy(param_dtype=scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for unit in (*units, scorer):
+        for parameter in unit.parameters():
+            if not is_sharded(parameter):
+                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
+        reshards = settings.fsdp == "full_shard" and unit is not scorer
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
+
+
+def reshard(scorer: Scorer) -> None:
+    """A forward pass without a backward one leaves parameters gathered."""
+    for module in scorer.modules():
+        if hasattr(type(module), "reshard"):
+            module.reshard()  # type: ignore[operator]

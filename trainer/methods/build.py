@@ -1,0 +1,60 @@
+"""Turn a job into a model on its device, with the method that trains it."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from trainer import console
+from trainer.engine import sharding
+from trainer.engine.job import Job
+from trainer.engine.ranks import Ranks
+from trainer.errors import UsageError
+from trainer.methods.adapter import Adapter
+from trainer.methods.base import Method
+from trainer.methods.rotation import Rotation
+from trainer.model import adapters, lean, load, probe, structure
+from trainer.model.scorer import Scorer
+
+
+def build(job: Job, ranks: Ranks, masters_folder: Path) -> tuple[Method, Scorer]:
+    settings, machine = job.settings, job.machine
+    held_as = machine.dtype if settings.use_lora else torch.float32
+    if job.rotates or settings.fsdp:
+        model = load.mapped(job.source, machine.dtype)
+    else:
+        model = load.load(job.source, held_as, "auto" if len(machine.devices) > 1 else machine.device, settings.quantize)
+    load.grow_vocabulary(model, len(job.tokenizer))
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        console.notice("The loss is the labels' alone: the router's load-balancing term is not added.")
+    method: Method | None = None
+    if job.rotates:
+        method = Rotation(model, settings, machine.dtype, machine.devices, masters_folder, ranks)
+    insist = "attn_implementation" in job.request.typed
+    if settings.fsdp:
+        route = sharding.route_before_sharding(model, settings, machine, insist)
+    else:
+        route = probe.choose_route(model, settings, machine.device, machine.dtype, insist)
+    torch.manual_seed(settings.seed)
+    if settings.use_lora:
+        method = Adapter(adapters.attach(model, settings, job.token_rows, settings.fused_layers and not settings.quantize), job.source)
+    if settings.fused_layers:
+        lean.slim(model)
+    _recompute(model, settings.recompute_layers or 0)
+    method = method or Method(model)
+    scorer = Scorer(model, route, machine.device, machine.dtype)
+    if settings.fsdp:
+        sharding.shard(scorer, settings, held_as, ranks)
+        method.collect()
+    return method, scorer.train()
+
+
+def _recompute(model: Any, layers: int) -> None:
+    """The model's own switch takes all layers or none, and sends gradients below the lowest one that trains."""
+    for block in list(structure.blocks(model).values())[:layers]:
+        if not hasattr(block, "gradient_checkpointing"):
+            raise UsageError("This model's layers can't be recomputed. Give --gradient_checkpointing false.")
+        block.gradient_checkpointing = True  # type: ignore[assignment]
+        block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)  # type: ignore[assignment]

@@ -1,0 +1,107 @@
+"""Linear layers whose weight is either trainable in fp32 or frozen in a compact form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer.model import structure
+from trainer.model.lean import compute_dtype
+
+BLOCK = {"int8": 256, "nf4": 64}
+BYTES = {None: 2.0, "int8": 1 + 4 / BLOCK["int8"], "nf4": 0.5 + 4 / BLOCK["nf4"]}
+
+
+class Packed:
+    """A frozen matrix, in 16 bits, blockwise int8 or nf4."""
+
+    def __init__(self, master: Tensor, quantize: str | None, half: torch.dtype) -> None:
+        self.shape, self.quantize = master.shape, quantize
+        if quantize is None:
+            self.codes = master.to(half, copy=True)
+            return
+        flat = master.float().flatten()
+        blocks = functional.pad(flat, (0, -len(flat) % BLOCK[quantize])).view(-1, BLOCK[quantize])
+        if quantize == "int8":
+            # Evenly spaced levels suit weights better than bitsandbytes' code for Adam's moments, and unpack faster.
+            self.scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+            self.codes = (blocks / self.scales).round_().to(torch.int8)
+        else:
+            from bitsandbytes.functional import quantize_4bit
+
+            self.codes, self.state = quantize_4bit(blocks, blocksize=BLOCK["nf4"], quant_type="nf4")
+            self.scales = self.state.absmax
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + (self.scales.nbytes if self.quantize else 0)
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        if self.quantize is None:
+            return self.codes.to(dtype)
+        if self.quantize == "int8":
+            blocks = self.codes.to(dtype).mul_(self.scales)
+        else:
+            from bitsandbytes.functional import dequantize_4bit
+
+            blocks = dequantize_4bit(self.codes, self.state).to(dtype)
+        return blocks.flatten()[: self.shape.numel()].view(self.shape)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Keeps nothing for the backward pass: the weight is unpacked again, and its own gradient is never needed."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: "RotatingLinear") -> Tensor:
+        ctx.layer = layer
+        return inputs @ layer.matrix(inputs.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return upstream @ ctx.layer.matrix(upstream.dtype), None
+
+
+class RotatingLinear(nn.Module):
+    def __init__(self, original: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.in_features, self.out_features = structure.features(original)
+        self.transposed, self.compute_dtype = not isinstance(original, nn.Linear), dtype
+        self.live = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.bias = original.bias
+        self.packed: Packed | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's weight without calling the layer."""
+        return self.packed.unpack(self.compute_dtype) if self.packed else self.live
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        weight = self.packed.unpack(dtype) if self.packed else self.live
+        return weight.T if self.transposed else weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(compute_dtype(inputs))
+        if not self.packed:
+            return functional.linear(inputs, self.matrix(inputs.dtype), self.bias)
+        output = _FrozenProduct.apply(inputs, self)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+class NarrowHead(nn.Module):
+    """A frozen head that stays in 16 bits while the model computes in fp32."""
+
+    is_plain_linear = True
+
+    def __init__(self, original: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias, self.compute_dtype = original.weight, original.bias, dtype
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight.to(inputs.dtype), self.bias)
+
+
+def ends_can_stay_narrow(model: Any, stored: torch.dtype, compute: torch.dtype) -> bool:
+    """An embedding class that scales its output would do so in the narrow type."""
+    plain = type(model.get_input_embeddings()) is nn.Embedding and type(model.get_output_embeddings()) is nn.Linear
+    return plain and stored.itemsize < compute.itemsize

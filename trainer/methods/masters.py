@@ -1,0 +1,54 @@
+"""The fp32 weights of groups that are not active, in files."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from trainer import files
+from trainer.engine.ranks import Ranks
+from trainer.model import tensor_files
+from trainer.run.checkpoints import StoredFile
+
+
+class Masters:
+    """A group that has never trained is read from the base's own files. A file, once written, never changes:
+    a newer version replaces its name, so a checkpoint can hold it by a hard link.
+    """
+
+    def __init__(self, folder: Path, originals: dict[str, Tensor], ranks: Ranks) -> None:
+        self.folder, self.originals, self.ranks = folder, originals, ranks
+        self.stored: dict[int, StoredFile] = {}
+        self._base_files = tensor_files.MappedFiles()
+
+    def _path(self, group: int) -> Path:
+        return self.folder / f"group-{group:04}.safetensors"
+
+    def read(self, group: int, name: str) -> Tensor:
+        return tensor_files.read(self._path(group))[name] if group in self.stored else self.originals[name]
+
+    def release(self, name: str) -> None:
+        self._base_files.release([self.originals[name]])
+
+    def write(self, group: int, tensors: dict[str, Tensor]) -> None:
+        path = self._path(group)
+
+        def store() -> str:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            checksum = tensor_files.write(files.aside(path), tensors)
+            files.aside(path).replace(path)
+            return checksum
+
+        self.stored[group] = StoredFile(path, self.ranks.on_leader(store))
+
+    def adopt(self, linked: list[StoredFile]) -> None:
+        """Become what a checkpoint holds."""
+
+        def link() -> None:
+            files.remove(self.folder)
+            self.folder.mkdir(parents=True)
+            for file in linked:
+                files.link_or_copy(file.path, self.folder / file.path.name)
+
+        self.ranks.on_leader(link)
+        numbers = {int(file.path.stem.removeprefix("group-")): file.checksum for file in linked}
+        self.stored = {group: StoredFile(self._path(group), checksum) for group, checksum in numbers.items()}

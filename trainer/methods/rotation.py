@@ -1,0 +1,183 @@
+"""Train all weights, a few groups at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from trainer.engine.ranks import Ranks
+from trainer.methods import groups, schedule
+from trainer.methods.base import Method
+from trainer.methods.frozen import NarrowHead, Packed, RotatingLinear, ends_can_stay_narrow
+from trainer.methods.masters import Masters
+from trainer.model import export, structure
+from trainer.run.checkpoints import Saved, StoredFile
+from trainer.settings.commands import TrainSettings
+
+ALWAYS = "always"
+
+
+class Rotation(Method):
+    """Takes a model whose weights are views of their files, and moves it to its devices tensor by tensor."""
+
+    def __init__(
+        self, model: Any, settings: TrainSettings, dtype: torch.dtype, devices: list[torch.device], folder: Path, ranks: Ranks
+    ) -> None:
+        self.model, self.settings, self.dtype = model.requires_grad_(False), settings, dtype
+        self.groups = groups.find(model)
+        self.masters = Masters(folder, {name: value.data for name, value in export.stored_tensors(model).items()}, ranks)
+        self.active: set[int] = set()
+        stored = self.masters.originals[self.groups[0].parameters[0]].dtype
+        self._half = next(kind for kind in (dtype, stored, torch.bfloat16) if kind.itemsize == 2)
+        self._group_of = {name: number for number, group in enumerate(self.groups) for name in group.parameters}
+        cards = self._spread(devices)
+        self._devices = [devices[cards[group.block]] for group in self.groups]
+        self.rotations = schedule.Rotations(
+            [group.size for group in self.groups],
+            groups.budget_of(settings),
+            settings.churn_percent,
+            settings.seed,
+            [cards[group.block] for group in self.groups],
+        )
+        self.parameters = dict(model.named_parameters())
+        self._total = structure.count(model)
+        self._always = self._place_the_rest(devices, cards)
+        self._layers: dict[str, RotatingLinear] = {}
+        for number, group in enumerate(self.groups):
+            for name in group.linears:
+                self._layers[f"{name}.weight"] = layer = RotatingLinear(model.get_submodule(name), dtype)
+                model.set_submodule(name, layer)
+                self.parameters[f"{name}.weight"] = layer.live
+            self._freeze(number)
+
+    def _spread(self, devices: list[torch.device]) -> list[int]:
+        blocks = list(structure.blocks(self.model).values())
+        if len(devices) == 1:
+            return [0] * len(blocks)
+        sizes = [structure.count(block) for block in blocks]
+        memories = [torch.cuda.get_device_properties(device).total_memory for device in devices]
+        cards = schedule.place(sizes, memories, reserved=structure.count(self.model) - sum(sizes))
+        for block, card in zip(blocks, cards, strict=True):
+            block.register_forward_pre_hook(
+                lambda _, args, kwargs, to=devices[card]: send_to_device((args, kwargs), to), with_kwargs=True
+            )
+        blocks[-1].register_forward_hook(lambda _, __, output: send_to_device(output, devices[0]))
+        return cards
+
+    def _place_the_rest(self, devices: list[torch.device], cards: list[int]) -> int:
+        """Embeddings, head, norms and buffers. Returns how many of those parameters train."""
+        model, trains = self.model, self.settings.train_non_linear_layers
+        homes = {f"{name}.": devices[card] for name, card in zip(structure.blocks(model), cards, strict=True)}
+
+        def home(name: str) -> torch.device:
+            return next((device for prefix, device in homes.items() if name.startswith(prefix)), devices[0])
+
+        for name, buffer in model.named_buffers():
+            buffer.data = buffer.data.to(home(name))
+        narrow = [] if trains else self._keep_ends_narrow()
+        rest = {name: value for name, value in self.parameters.items() if name not in self._group_of}
+        for name, value in rest.items():
+            dtype = value.dtype if id(value) in narrow else torch.float32 if trains else self.dtype
+            value.data = value.data.to(home(name), dtype, copy=True)
+            value.requires_grad_(trains)
+            self.masters.release(name)
+            if not trains:
+                del self.parameters[name]
+        return sum(value.numel() for value in rest.values()) if trains else 0
+
+    def _keep_ends_narrow(self) -> list[int]:
+        """Frozen embeddings that were stored in 16 bits gain nothing from being held in 32."""
+        model = self.model
+        if not ends_can_stay_narrow(model, model.get_input_embeddings().weight.dtype, self.dtype):
+            return []
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding.register_forward_hook(lambda _, __, output: output.to(self.dtype))
+        model.set_output_embeddings(NarrowHead(head, self.dtype))
+        return [id(embedding.weight), id(head.weight)]
+
+    def _freeze(self, number: int) -> None:
+        for name in self.groups[number].parameters:
+            value, master = self.parameters[name], self.masters.read(number, name)
+            value.requires_grad_(False).grad = None
+            if layer := self._layers.get(name):
+                value.data = torch.empty(0, device=self._devices[number])
+                layer.packed = Packed(master.to(self._devices[number]), self.settings.quantize, self._half)
+            else:
+                value.data = master.to(self._devices[number], self.dtype, copy=True)
+            self.masters.release(name)
+        self.active.discard(number)
+
+    def _activate(self, number: int) -> None:
+        for name in self.groups[number].parameters:
+            if layer := self._layers.get(name):
+                layer.packed = None
+            value = self.parameters[name]
+            value.data = self.masters.read(number, name).to(self._devices[number], torch.float32, copy=True)
+            value.requires_grad_(True)
+            self.masters.release(name)
+        self.active.add(number)
+
+    def _interval(self, step: int) -> int:
+        assert self.settings.reshuffle_steps
+        return (step - 1) // self.settings.reshuffle_steps
+
+    def begin_step(self, step: int) -> list[nn.Parameter]:
+        wanted = self.rotations.active(self._interval(step)).keys()
+        retired = []
+        for number in sorted(self.active - wanted):
+            members = {name: self.parameters[name] for name in self.groups[number].parameters}
+            self.masters.write(number, dict(members))
+            self._freeze(number)
+            retired += members.values()
+        for number in sorted(wanted - self.active):
+            self._activate(number)
+        return retired
+
+    def rate_group(self, name: str) -> str:
+        return str(self._group_of.get(name, ALWAYS))
+
+    def rate_factor(self, group: str, step: int) -> float:
+        if group == ALWAYS:
+            return self.settings.non_linear_lr_scale
+        since = self.rotations.active(self._interval(step)).get(int(group))
+        if not since:  # The first groups have the run's own warm-up.
+            return 1.0
+        age = step - since * (self.settings.reshuffle_steps or 1)
+        return min(1.0, age / ((self.settings.rotation_warmup_steps or 0) + 1))
+
+    def metrics(self, step: int) -> dict[str, float]:
+        interval = self._interval(step)
+        reached = [number for number, first in self.rotations.first_turn.items() if first <= interval]
+        return {
+            "active_parameters": self._always + sum(self.groups[number].size for number in self.active),
+            "trained_share": (self._always + sum(self.groups[number].size for number in reached)) / self._total,
+        }
+
+    def finished_files(self) -> list[StoredFile]:
+        return [file for number, file in sorted(self.masters.stored.items()) if number not in self.active]
+
+    def load_state_dict(self, saved: Saved) -> None:
+        touched = self.active | self.masters.stored.keys()
+        self.masters.adopt(saved.linked)
+        for number in sorted(touched | self.masters.stored.keys()):
+            self._freeze(number)
+        for number in sorted({self._group_of[name] for name in saved.names if name in self._group_of}):
+            self._activate(number)
+        super().load_state_dict(saved)
+
+    def export(self, folder: Path | None, dtype: torch.dtype) -> None:
+        live, previous = self.state_dict(), []
+
+        def master(name: str) -> Tensor:
+            if previous:
+                self.masters.release(previous.pop())
+            previous.append(name)
+            return live[name] if name in live else self.masters.read(self._group_of.get(name, -1), name)
+
+        if folder:
+            export.write_weights(folder, self.model, self.masters.originals, master, dtype)
+
+    def frozen_bytes(self) -> int:
+        return sum(layer.packed.nbytes for layer in self._layers.values() if layer.packed)

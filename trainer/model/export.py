@@ -1,0 +1,114 @@
+"""Write a model folder that plain `from_pretrained` loads."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from trainer import files
+from trainer.errors import TrainingError
+from trainer.model import tensor_files
+from trainer.model.source import WEIGHTS, WEIGHTS_INDEX
+
+SHARD_BYTES = 5 * 10**9
+
+
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """Parameters and persistent buffers by name, with tied ones once, under the name that transformers expects."""
+    tensors = model.state_dict(keep_vars=True)
+    copies = {name for name, origin in model.all_tied_weights_keys.items() if tensors.get(name) is tensors.get(origin)}
+    return {name: tensor for name, tensor in tensors.items() if name not in copies}
+
+
+def write_weights(
+    folder: Path | None, model: Any, shapes: Mapping[str, Tensor], produce: Callable[[str], Tensor], dtype: torch.dtype
+) -> None:
+    """Write under the names of the base's own files, asking `produce` for one tensor at a time.
+
+    Without a folder the same tensors are asked for in the same order, which a rank needs to take part in gathering.
+    """
+    protected = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+
+    def blank(name: str, like: Tensor) -> Tensor:
+        cast = like.is_floating_point() and not any(part in name for part in protected)
+        return torch.empty(like.shape, dtype=dtype if cast else like.dtype, device="meta")
+
+    blanks = {name: blank(name, like) for name, like in shapes.items()}
+
+    def checked(name: str) -> Tensor:
+        tensor = produce(name).detach()
+        if tensor.numel() and tensor.is_floating_point():
+            extremes = torch.stack(tensor.aminmax()).to(blanks[name].dtype)
+            if not extremes.isfinite().all():
+                raise TrainingError(f"{name} is not finite in {blanks[name].dtype}, so no model is written.")
+        return tensor
+
+    layout, own_names = revert_weight_conversion(model, blanks), {id(like): name for name, like in blanks.items()}
+    fetch: Callable[[str], Tensor] = lambda name: checked(own_names[id(layout[name])])  # noqa: E731
+    if any(id(like) not in own_names for like in layout.values()):  # Stored in other pieces, as fused experts are.
+        layout = revert_weight_conversion(model, {name: checked(name).to("cpu", blanks[name].dtype) for name in blanks})
+        fetch = layout.__getitem__
+    shards = _shards(layout)
+    for name, shard in shards.items():
+        if folder:
+            tensor_files.write(folder / name, shard, fetch)
+        else:
+            for key in tensor_files.write_order(shard):
+                fetch(key)
+    if folder and len(shards) > 1:
+        places = {key: name for name, shard in shards.items() for key in shard}
+        total = sum(like.nbytes for like in layout.values())
+        files.write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    if folder:
+        config = copy.deepcopy(model.config)
+        for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+            part.dtype = dtype
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.save_pretrained(folder)
+        if model.is_remote_code():
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(model, folder, config=config)
+
+
+def _shards(layout: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = [{}]
+    used = 0
+    for name in sorted(layout):
+        if used and used + layout[name].nbytes > SHARD_BYTES:
+            shards.append({})
+            used = 0
+        shards[-1][name] = layout[name]
+        used += layout[name].nbytes
+    if len(shards) == 1:
+        return {WEIGHTS: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[int]) -> None:
+    """The tokenizer, its chat template, and a generation config that stops where the training data does."""
+    tokenizer.save_pretrained(folder)
+    generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
+    known = generation.eos_token_id
+    stops = list(dict.fromkeys([*stop_ids, *(known if isinstance(known, list) else [] if known is None else [known])]))
+    generation.eos_token_id = stops or None
+    generation._from_model_config = False
+    if tokenizer.pad_token_id is not None:
+        generation.pad_token_id = tokenizer.pad_token_id
+    generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses configs that many bases have.
+
+
+def weights_sha256(folder: Path) -> str:
+    """Of the safetensors files, joined in name order."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            while block := file.read(files.BLOCK):
+                digest.update(block)
+    return digest.hexdigest()

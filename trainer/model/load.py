@@ -1,0 +1,103 @@
+"""Load a causal language model: onto its device, as views of its files, or as shapes alone."""
+
+import logging
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from trainer import console
+from trainer.errors import UsageError, first_line
+from trainer.model import tensor_files
+from trainer.model.source import ModelSource
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    """What the files hold, which configs often misstate."""
+    with source.loading("weights"):
+        totals = tensor_files.bytes_by_dtype(source.weight_files())
+    floats = [dtype for dtype in totals if dtype.is_floating_point]
+    return max(floats, key=totals.__getitem__) if floats else source.config().dtype or torch.float32
+
+
+def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
+    """Parameters have shapes and no values; buffers are real."""
+    config = source.config()
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{source.name} is stored quantized. Give its 16-bit original, with --quantize if need be.")
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+    except ValueError as error:
+        raise UsageError(f"{source.name} is not a causal language model: {first_line(error)}") from None
+    model.tie_weights()
+    return model
+
+
+def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, quantize: str | None = None) -> Any:
+    """`device` may be "auto", which spreads the layers over the GPUs."""
+    source.weight_files()
+    options: dict[str, Any] = {} if str(device) == "cpu" and not quantize else {"device_map": _device_map(device)}
+    if quantize == "int8":
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # It warns of a cast on each call.
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    elif quantize == "nf4":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
+        )
+    if getattr(source.config().get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA would leave the cap out.
+    with source.loading("weights"):
+        model, found = AutoModelForCausalLM.from_pretrained(
+            source.name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options, **source.options
+        )
+    if wrong := sorted(found["missing_keys"]) + sorted(entry[0] for entry in found["mismatched_keys"]):
+        raise UsageError(
+            f"{len(wrong)} weights of {source.name} are missing or have another shape than its config says, such as "
+            f"{wrong[0]}. They would start from random values. Copy or download the model again."
+        )
+    if unused := sorted(found["unexpected_keys"]):
+        console.notice(f"{len(unused)} stored tensors have no place in the model and are left out, such as {unused[0]}.")
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
+    return model
+
+
+def _device_map(device: torch.device | str) -> Any:
+    return "auto" if device == "auto" else {"": device}
+
+
+def mapped(source: ModelSource, compute: torch.dtype) -> Any:
+    """Weights stay in their files, in their stored type. Constants such as Gemma's scale are made for `compute`."""
+    model = load(source, stored_dtype(source), "cpu")
+    stored = model.state_dict().keys()
+    for name, buffer in skeleton(source, compute).named_buffers():
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
+    return model
+
+
+def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
+    """`module.to(dtype)` would also round buffers, such as the RoPE frequencies."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point() and not hasattr(parameter, "device_mesh"):
+            parameter.data = parameter.data.to(dtype)
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """New rows start near the mean of the old, so that they disturb no prediction, and apart from each other."""
+    known = model.get_input_embeddings().weight.shape[0]
+    if size <= known:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    generator = torch.Generator().manual_seed(0)
+    modules = (model.get_input_embeddings(), model.get_output_embeddings())
+    for weight in {id(module.weight): module.weight.data for module in modules}.values():
+        if not weight.is_meta:
+            sample = weight[: known : max(1, known // 4096)].float().cpu()
+            noise = torch.randn(size - known, weight.shape[1], generator=generator)
+            weight[known:] = (sample.mean(0) + 0.1 * sample.std(0) * noise).to(weight)

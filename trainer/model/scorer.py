@@ -1,0 +1,99 @@
+"""Run a model on a micro-batch of examples, and get the loss on their trained tokens."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer.data import prefix_tree
+from trainer.data.store import Tokens
+from trainer.model import attention, head
+
+PADDED = "padded"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a model is run. `probe.choose_route` decides."""
+
+    backend: str  # A key of `attention.BACKENDS`, or PADDED.
+    stock_attention: str
+    rule: head.LogitRule | None  # None: only the model itself can make its logits.
+    share: bool = False
+
+
+@dataclass
+class Batch:
+    inputs: dict[str, Any]
+    sources: Tensor  # Positions in the flattened output.
+    targets: Tensor
+    owners: np.ndarray
+
+
+class _HeadReachedError(Exception):
+    """Carries the hidden states out of the model's forward pass, before it makes any logits."""
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: Any, route: Route, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.route, self.device, self.dtype = model, route, device, dtype
+        self.computed_tokens = 0
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+
+    def forward(self, examples: Sequence[Tokens], per_example: bool = False) -> Tensor:
+        """The summed loss; or, with `per_example`, each example's summed loss and count of right guesses."""
+        batch = self.batch(examples)
+        self.computed_tokens += batch.inputs["input_ids"].numel()
+        rule = self.route.rule
+        with self.autocast():
+            if rule is None:
+                logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float()
+                if not per_example:
+                    return functional.cross_entropy(logits, batch.targets, reduction="sum")
+                scores = head.scores_of(logits, batch.targets)
+            else:
+                arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
+                if not per_example:
+                    return head.summed_loss(*arguments).to(self.device)
+                scores = head.token_scores(*arguments)
+        totals = torch.zeros(len(examples), 2, dtype=torch.float64)
+        return totals.index_add_(0, torch.from_numpy(batch.owners), scores.to("cpu", torch.float64))
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """What the head would receive at each position that predicts a trained token."""
+
+        def leave(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            raise _HeadReachedError(arguments[0])
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(leave):
+            try:
+                self.model(**batch.inputs)
+            except _HeadReachedError as reached:
+                states = reached.args[0].flatten(0, 1)
+                return states.index_select(0, batch.sources.to(states.device))
+        raise AssertionError("The model never called its head.")
+
+    def batch(self, examples: Sequence[Tokens]) -> Batch:
+        row = prefix_tree.flatten(examples, self.route.share)
+        if self.route.backend != PADDED:
+            layout = attention.Layout(row, self.route.backend)
+            inputs = {"input_ids": self._send(row.ids[None]), "position_ids": self._send(row.positions[None])}
+            return Batch({**inputs, "flat_layout": layout, "use_cache": False}, self._send(row.sources), self._send(row.targets), row.owners)
+        lengths = np.diff(row.query_edges)
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(real.shape, dtype=np.int64)
+        ids[real] = row.ids
+        inputs = {"input_ids": self._send(ids), "attention_mask": self._send(real.astype(np.int64))}
+        sources = np.flatnonzero(real)[row.sources]
+        return Batch({**inputs, "use_cache": False}, self._send(sources), self._send(row.targets), row.owners)
+
+    def _send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)

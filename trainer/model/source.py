@@ -1,0 +1,146 @@
+"""Where a model comes from: a folder, or a hub repository pinned to one commit."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer import files, places
+from trainer.errors import CommandError, UsageError, first_line
+from trainer.settings.groups import ModelSettings
+
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # An absolute path, or a hub id.
+    commit: str | None = None
+    cache_dir: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.commit, "cache_dir": self.cache_dir, "trust_remote_code": self.trust_remote_code}
+
+    def file(self, name: str) -> Path | None:
+        if self.is_local:
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        known = try_to_load_from_cache(self.name, name, self.cache_dir, self.commit) if _is_commit(self.commit) else None
+        if known is not None:
+            return Path(known) if isinstance(known, str) else None
+        with _hub_errors(self.name):
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.cache_dir))
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be. Empty if the weights aren't safetensors."""
+        if single := self.file(WEIGHTS):
+            return [single]
+        index = self.file(WEIGHTS_INDEX)
+        names = sorted(set(files.read_json(index)["weight_map"].values())) if index else []
+        shards = {name: self.file(name) for name in names}
+        if missing := [name for name, path in shards.items() if path is None]:
+            raise UsageError(f"{self.name} lacks {missing[0]}. Copy or download the model again.")
+        return [path for path in shards.values() if path]
+
+    def checksum(self) -> str | None:
+        """Of a local model. A hub model's commit does the same job."""
+        if not self.is_local:
+            return None
+        folder = Path(self.name)
+        return files.checksum(folder / "config.json", *(self.weight_files() or sorted(folder.glob("pytorch_model*.bin"))))
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        if not self.file("config.json"):
+            if self.file("adapter_config.json"):
+                raise UsageError(f"{self.name} is an adapter. Fold it into its base with `tunecrate merge` first.")
+            mend = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."
+            raise UsageError(f"{self.name} has no config.json. {mend}")
+        with self.loading("config"):
+            return AutoConfig.from_pretrained(self.name, **self.options)
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.loading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 or not hasattr(tokenizer, "backend_tokenizer"):
+            raise UsageError(f"{self.name} has no tokenizer that `tokenizers` can run. Give one with --tokenizer.")
+        return tokenizer
+
+    @contextmanager
+    def loading(self, part: str) -> Iterator[None]:
+        from safetensors import SafetensorError
+
+        try:
+            yield
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(f"{self.name} brings its own code. If you trust it, add --trust_remote_code.") from None
+            passing = isinstance(error, OSError) and (not self.is_local or error.errno)
+            mend = " Name another with --tokenizer." if part == "tokenizer" and not passing else ""
+            kind = CommandError if passing else UsageError
+            raise kind(f"Can't load the {part} of {self.name}: {first_line(error).rstrip('.')}.{mend}") from None
+
+
+def locate(name: str, settings: ModelSettings, revision: str | None = None, marker: str = "config.json") -> ModelSource:
+    """`marker` is a small file whose download shows which commit `revision` is."""
+    cache_dir = str(Path(settings.cache_dir, "hub")) if settings.cache_dir else None
+    if path := local_folder(name):
+        if revision:
+            raise UsageError(f"--revision can't take effect: {path} is a folder, not a hub model.")
+        return ModelSource(str(path), None, cache_dir, settings.trust_remote_code)
+    if not HUB_ID.fullmatch(name) or places.find_input(name):
+        raise UsageError(f"'{name}' is neither a folder nor a hub id. Check the path, and that its volume is mounted.")
+    if not _is_commit(revision):
+        unpinned = ModelSource(name, revision, cache_dir)
+        found = next(filter(None, map(unpinned.file, dict.fromkeys((marker, "config.json", "adapter_config.json")))), None)
+        if not found:
+            raise UsageError(f"{name} has no {marker}, so it isn't in transformers' format.")
+        revision = found.parent.name
+    return ModelSource(name, revision, cache_dir, settings.trust_remote_code)
+
+
+def local_folder(name: str) -> Path | None:
+    path = places.find_input(name) or places.outputs() / name
+    return Path(os.path.abspath(path)) if os.path.isdir(path) else None  # noqa: PTH100, PTH112
+
+
+def _is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors, get_token
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        token = "The token in use has no access yet" if get_token() else "Set HF_TOKEN (docker run -e HF_TOKEN)"
+        raise UsageError(f"{name} is gated. {token}, and accept its licence at https://huggingface.co/{name}.") from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"{name} has no such revision. Check --revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UsageError(f"'{name}' is no folder here and no model on the hub. Check it; a private one needs HF_TOKEN.") from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) in (401, 403):
+            raise UsageError(f"The hub refuses '{name}'. Check the name; a gated or private model needs HF_TOKEN.") from None
+        raise CommandError(f"'{name}' is no folder here, isn't in the cache, and the hub can't be reached.") from None

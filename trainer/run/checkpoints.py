@@ -1,0 +1,159 @@
+"""Checkpoints: written aside, synced, checksummed, and published by one rename."""
+
+import errno
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer import console, files
+from trainer.engine.ranks import Ranks
+from trainer.errors import CommandError
+from trainer.model import tensor_files
+
+MANIFEST, STATE = "manifest.json", "state.json"
+NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    path: Path
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Part:
+    tensors: dict[str, Tensor]
+    sharded: bool  # Each rank writes its own rows; otherwise the leader writes for all.
+
+
+class Saved:
+    """A part as it was saved, by any number of ranks."""
+
+    def __init__(self, paths: list[Path], linked: list[StoredFile]) -> None:
+        self._shards = [tensor_files.read(path) for path in paths]
+        self.names, self.linked = list(self._shards[0]), linked
+
+    def read(self, name: str, rows: slice | None = None) -> Tensor:
+        pieces = [shard[name] for shard in self._shards]
+        if pieces[0].ndim == 0 or (len(pieces) == 1 and rows is None):
+            return pieces[0]
+        rows = rows or slice(0, sum(map(len, pieces)))
+        wanted, offset = [], 0
+        for piece in pieces:
+            wanted.append(piece[max(0, rows.start - offset) : max(0, rows.stop - offset)])
+            offset += len(piece)
+        return torch.cat(wanted)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder, self.ranks = folder, ranks
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        return sorted(int(match[1]) for path in self.folder.glob("step-*") if (match := NAME.fullmatch(path.name)))
+
+    def state(self, step: int) -> dict[str, Any]:
+        return files.read_json(self.path(step) / STATE)
+
+    def open(self, step: int, part: str) -> Saved:
+        folder = self.path(step)
+        listed = files.read_json(folder / MANIFEST)["files"]
+        linked = [StoredFile(folder / name, checksum) for name, checksum in listed.items() if name.startswith("group-")]
+        return Saved([folder / name for name in sorted(listed) if name.startswith(f"{part}.")], linked)
+
+    def save(self, step: int, state: dict[str, Any], parts: dict[str, Part], linked: list[StoredFile]) -> None:
+        partial = files.aside(self.path(step))
+        sizes = (sum(value.nbytes for value in part.tensors.values()) * (self.ranks.size if part.sharded else 1) for part in parts.values())
+        needed = sum(sizes)
+        try:
+            self.ranks.on_leader(lambda: self._begin(partial, needed))
+            written = self.ranks.gather(self._write_parts(partial, parts))
+            checksums = {name: checksum for found in written for name, checksum in found.items()}
+            self.ranks.on_leader(lambda: self._publish(partial, step, state, checksums, linked))
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise self._full(needed) from None
+            raise
+
+    def _begin(self, partial: Path, needed: int) -> None:
+        self.folder.mkdir(exist_ok=True)
+        if needed > shutil.disk_usage(self.folder).free > 0:  # Some network mounts report no free space at all.
+            raise self._full(needed)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+
+    def _full(self, needed: int) -> CommandError:
+        return CommandError(
+            f"The disk is full: a checkpoint needs {console.size(needed)} in {self.folder}, which has "
+            f"{console.size(shutil.disk_usage(self.folder.parent).free)} free. Earlier checkpoints are sound. "
+            "Make room, then run the same command."
+        )
+
+    def _write_parts(self, partial: Path, parts: dict[str, Part]) -> dict[str, str]:
+        checksums = {}
+        for name, part in parts.items():
+            if part.sharded or self.ranks.is_leader:
+                path = partial / (f"{name}.{self.ranks.rank:05}.safetensors" if part.sharded else f"{name}.safetensors")
+                checksums[path.name] = tensor_files.write(path, part.tensors)
+                files.sync(path)
+        return checksums
+
+    def _publish(self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str], linked: list[StoredFile]) -> None:
+        for file in linked:
+            files.link_or_copy(file.path, partial / file.path.name)
+        files.write_json(partial / STATE, state)
+        listed = checksums | {file.path.name: file.checksum for file in linked} | {STATE: files.checksum(partial / STATE)}
+        files.write_json(partial / MANIFEST, {"files": listed, "checksum": files.fingerprint([step, listed])})
+        files.publish(partial, self.path(step))
+
+    def damage(self, step: int) -> str | None:
+        folder = self.path(step)
+        try:
+            manifest = files.read_json(folder / MANIFEST)
+            if manifest["checksum"] != files.fingerprint([step, manifest["files"]]):
+                return f"{MANIFEST} is damaged"
+            changed = (name for name, checksum in manifest["files"].items() if files.checksum(folder / name) != checksum)
+            return next((f"{name} is damaged" for name in changed), None)
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, KeyError, TypeError):
+            return f"{MANIFEST} is damaged"
+
+    def newest_sound(self) -> int | None:
+        """Says what it passes over. Steps are pure, so any earlier checkpoint, or none, leads to the same bits."""
+        fell_back = False
+        for step in reversed(self.steps()):
+            damage = self.damage(step)
+            best = None if damage else self.state(step)["best_step"]
+            # Behind a damaged checkpoint, the best may have been pruned for a better one that training will find again.
+            if best not in (None, step) and (self.path(best).exists() or not fell_back) and self.damage(best):
+                console.notice(f"Checkpoint step-{step} can't be used: the best one before it, step-{best}, is damaged.")
+            elif damage:
+                console.notice(f"Checkpoint step-{step} can't be used: {damage}. Going back to the one before.")
+                fell_back = True
+            else:
+                return step
+        return None
+
+    def discard_after(self, step: int) -> None:
+        """Also clears what an interrupted save or removal left behind."""
+        for later in reversed(self.steps()):
+            if later > step:
+                files.remove(self.path(later))
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def prune(self, keep: int, best: int | None) -> None:
+        if keep and self.ranks.is_leader:
+            for step in self.steps()[:-keep]:
+                if step != best:
+                    files.remove(self.path(step))

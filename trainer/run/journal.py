@@ -1,0 +1,96 @@
+"""Everything that a run tells the world while it trains: record, metrics, progress, trackers, report."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from trainer import console, files
+from trainer.run import metrics, report
+from trainer.run.display import Display
+from trainer.run.folder import Record, RunFolder
+from trainer.run.metrics import Line
+from trainer.run.trackers import Trackers
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Journal:
+    """Every rank keeps one, and the leader's writes."""
+
+    def __init__(self, folder: RunFolder, record: Record, writes: bool, started: float) -> None:
+        self.folder, self.record, self.writes, self._started = folder, record, writes, started
+        self._display: Display | None = None
+        self._trackers = Trackers(folder)
+        self.tokens = self.computed_tokens = 0
+        self.step_seconds = 0.0
+
+    def runtime(self) -> float:
+        return time.monotonic() - self._started
+
+    def open(self, step: int, evaluated_step: int, environment: dict[str, Any]) -> None:
+        starts = self.record["starts"]
+        if starts and "outcome" not in starts[-1]:
+            reached = max((line["step"] for line in metrics.read(self.folder.metrics)), default=step)
+            starts[-1] |= {"outcome": "killed", "last_step": reached}
+        starts.append({"started": now(), "first_step": step, **environment})
+        self.record |= {"status": "running", "step": step, **environment}
+        self.record.pop("weights_sha256", None)
+        if self.writes:
+            self.folder.write(self.record)
+            metrics.rewind(self.folder.metrics, step, evaluated_step)
+            self._trackers.start(self.record["settings"]["report_to"])
+
+    def stepped(self, line: Line, logged: bool) -> None:
+        self.tokens += line["tokens"]
+        self.computed_tokens += line["computed_tokens"]
+        self.step_seconds += line["seconds"]
+        if self.writes:
+            if logged:
+                metrics.append(self.folder.metrics, line)
+            self._shown(line["step"] - 1).stepped(line, logged)
+
+    def evaluated(self, line: Line) -> None:
+        if self.writes:
+            metrics.append(self.folder.metrics, line)
+            self._shown(line["step"]).evaluated(line)
+
+    def _shown(self, step: int) -> Display:
+        self._display = self._display or Display(step, self.record["steps"])
+        return self._display
+
+    def sync(self) -> None:
+        if self.writes:
+            files.sync(self.folder.metrics)
+
+    def saved(self, step: int) -> None:
+        self.note(step=step)
+
+    def note(self, **facts: Any) -> None:
+        self.record |= facts
+        if self.writes:
+            self.folder.write(self.record)
+
+    def end_display(self) -> None:
+        if self._display:
+            self._display.close()
+
+    def close(self, status: str, step: int, **facts: Any) -> None:
+        self.end_display()
+        self.record["starts"][-1] |= {"ended": now(), "outcome": status, "last_step": step, "seconds": round(self.runtime(), 1), **facts}
+        self.record["status"] = status
+        if not self.writes:
+            return
+        try:
+            # The report comes first: once the record says finished, no later start would write it.
+            files.write_text(self.folder.report, console.redact(report.render(self.record, metrics.read(self.folder.metrics))))
+            self.folder.write(self.record)
+        except OSError:
+            with suppress(OSError):
+                self.folder.write(self.record)
+            if status == "finished":
+                raise
+        finally:
+            self._trackers.close(hurry=status != "finished")

@@ -1,0 +1,42 @@
+"""metrics.jsonl: one line per logged step or evaluation."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainer import files
+
+Line = dict[str, Any]
+
+
+def position(line: Line) -> tuple[int, int]:
+    """Lines are in this order: a step's training line, then its evaluation."""
+    return line["step"], int("loss" not in line)
+
+
+def parse(data: bytes) -> list[Line]:
+    """A line that a kill cut short is not a line."""
+    lines = []
+    for text in data.split(b"\n")[:-1]:
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            lines.append(line)
+    return lines
+
+
+def read(path: Path) -> list[Line]:
+    return parse(path.read_bytes()) if path.exists() else []
+
+
+def rewind(path: Path, step: int, evaluated_step: int) -> None:
+    """Drop what came after a checkpoint, since it is about to happen again."""
+    kept = [line for line in read(path) if position(line) <= (step, int(evaluated_step == step))]
+    files.write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
+
+
+def append(path: Path, line: Line) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")

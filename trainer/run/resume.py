@@ -1,0 +1,103 @@
+"""May this command continue that run? And with which of the run's earlier choices?"""
+
+from typing import Any
+
+from trainer import console
+from trainer.errors import UsageError
+from trainer.run.folder import Record
+from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import extra_of
+from trainer.settings.request import Request
+
+# Filled in by the first start where the user left them unset, and repeated by every later one.
+CHOICES = (
+    "revision",
+    "max_length",
+    "template_date",
+    "global_batch_size",
+    "micro_batch_tokens",
+    "max_instant_params",
+    "reshuffle_steps",
+    "rotation_warmup_steps",
+    "bf16",
+)
+BY_CONTENT = ("data", "chat_template", "prompt_template", "tokenizer")
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
+EVALUATION = ("eval_steps", "do_eval")  # They affect the weights only by picking the best.
+
+
+def dump(settings: TrainSettings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude={"overwrite", "dry_run", "as_json"})
+
+
+def settings_of(record: Record, key: str = "settings") -> TrainSettings:
+    """A setting that is newer than the record takes its default, which is the behaviour from before it existed."""
+    return TrainSettings(**{name: value for name, value in record[key].items() if name in TrainSettings.model_fields})
+
+
+def refusal(folder: str | None, differences: list[str]) -> UsageError:
+    return UsageError(
+        f"{folder} holds a run that differs from this command: {'; '.join(differences)}. Nothing was changed. "
+        "Undo that to resume, choose another --output_dir, or start again with --overwrite."
+    )
+
+
+def compare_settings(request: Request[TrainSettings], record: Record, batch: int, ranks: int | None) -> list[str]:
+    """`batch` is the global batch that the request implies on today's ranks."""
+    now = dump(request.settings)
+    asked, resolved = dump(settings_of(record, "requested")), dump(settings_of(record))
+    fields = TrainSettings.model_fields
+    watched = [name for name in now if not extra_of(fields[name], "free") and name not in BY_CONTENT]
+    watched += [name for name in EVALUATION if resolved["load_best_model_at_end"]]
+    changed = [name for name in watched if console.redact(str(now[name])) not in (str(asked[name]), str(resolved[name]))]
+    excused = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
+    regrouped = ranks != record["starts"][0]["hardware"]["ranks"]
+    if batch == resolved["global_batch_size"]:
+        excused |= {*BATCH} if regrouped else {*BATCH[1:]}
+    if any(start.get("out_of_memory") for start in record["starts"]):
+        excused.add("micro_batch_tokens")
+    differences = [f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in excused]
+    if (request.command == "dyntrain") != (record["command"] == "dyntrain"):
+        differences.insert(0, f"the command was {record['command']}")
+    return differences
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value in (None, []) else console.excerpt(str(value), 80)
+
+
+def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:
+    settings, earlier = request.settings, settings_of(record)
+    choices = {name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name == "revision"}
+    recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
+    if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:
+        choices["recompute_layers"] = earlier.recompute_layers
+    if ranks != record["starts"][0]["hardware"]["ranks"] and settings.global_batch_size:
+        choices |= {"gradient_accumulation_steps": None, "per_device_train_batch_size": earlier.per_device_train_batch_size}
+    return request.changed(**choices)
+
+
+def compare_inputs(record: Record, data: dict[str, Any], model_checksum: str | None) -> list[str]:
+    before, differences = record["data"], compare_sources(record["data"]["sources"], data["sources"])
+    if not differences and before["tokens_checksum"] != data["tokens_checksum"]:
+        differences.append("the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed")
+    if record["settings"]["load_best_model_at_end"] and before["held_out_checksum"] != data["held_out_checksum"]:
+        differences.append("eval_data, which picks the best model, has changed")
+    if record["model"]["checksum"] != model_checksum:
+        differences.append(f"the model's files are not those of {record['model']['name']} as the run began")
+    return differences
+
+
+def compare_sources(before: list[dict[str, str]], now: list[dict[str, str]]) -> list[str]:
+    if len(before) != len(now):
+        return [f"the data had {len(before)} source(s) and has {len(now)}"]
+    pairs = zip(before, now, strict=True)
+    return [f"the data in {new['name']} has changed" for old, new in pairs if old["checksum"] != new["checksum"]]
+
+
+def compare_environment(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def flat(environment: dict[str, Any]) -> dict[str, Any]:
+        return {**environment["packages"], **environment["hardware"], "image": environment["image"], "attention": environment.get("attention")}
+
+    old, new = flat(before), flat(now)
+    return [f"{name} was {old.get(name)} and is {new.get(name)}" for name in old | new if old.get(name) != new.get(name)]

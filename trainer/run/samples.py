@@ -1,0 +1,37 @@
+"""A few held-out prompts, answered before and after training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainer import console
+from trainer.engine.job import Job
+
+Generate = Callable[[list[list[int]], int], list[str]]
+MOST_TOKENS = 256
+
+
+def answer(job: Job, known: list[dict[str, Any]], moment: str, generate: Generate) -> list[dict[str, Any]]:
+    """`known`, with the model's present answers under the key `moment`."""
+    held_out, tokenizer = job.dataset.held_out, job.tokenizer
+    chosen = np.flatnonzero(held_out.index["answer_start"])[: job.settings.eval_samples]
+    if not len(chosen):
+        return known
+    spans = [(held_out[index].ids.tolist(), *held_out.index[index][["answer_start", "answer_end"]]) for index in chosen]
+    room = min(MOST_TOKENS, max(int(end - start) for _, start, end in spans) * 3 // 2 + 8)
+    answers = generate([ids[:start] for ids, start, _ in spans], room)
+    earlier = {sample["prompt"]: sample for sample in known}
+    samples = []
+    for (ids, start, end), text in zip(spans, answers, strict=True):
+        prompt, reference = (tokenizer.decode(part, skip_special_tokens=True).strip() for part in (ids[:start], ids[start:end]))
+        samples.append(earlier.get(prompt, {}) | {"prompt": prompt, "reference": reference, moment: text})
+    return samples
+
+
+def show(samples: list[dict[str, Any]]) -> None:
+    for sample in samples:
+        prompt = " ".join(sample["prompt"].split())
+        rows = [("prompt", prompt if len(prompt) <= 160 else "…" + prompt[-159:])]
+        rows += [(key, console.excerpt(sample[key], 160)) for key in ("reference", "before", "after") if key in sample]
+        console.say("\n" + console.table([(f"  {key}", text) for key, text in rows]))

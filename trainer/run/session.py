@@ -1,0 +1,225 @@
+"""One start of a run: check it against the folder, load, train, deliver, and say how it ended."""
+
+import os
+import shlex
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer import console, files
+from trainer.engine import inputs, job as jobs, machine as machines, ranks as rank_groups
+from trainer.engine.job import Job
+from trainer.engine.loop import Loop
+from trainer.engine.optimizer import Optimizer
+from trainer.engine.ranks import Ranks
+from trainer.engine.step import Stepper
+from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
+from trainer.methods.build import build
+from trainer.run import delivery, follower, metrics, resume, samples
+from trainer.run.checkpoints import Checkpoints
+from trainer.run.folder import FORMAT_VERSION, Record, RunFolder
+from trainer.run.journal import Journal
+from trainer.run.trackers import Trackers
+from trainer.settings.commands import TrainSettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+
+def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest, started: float) -> None:
+    began = time.time()
+    device = machines.devices_for(request.settings)[0]
+    machines.select(device)
+    try:
+        with rank_groups.joined(device) as ranks, ExitStack() as held:
+            stop.farewell = folder.farewell if ranks.size > 1 else None
+            record = ranks.on_leader(lambda: _claim(request, folder, ranks, held))
+            if ranks.any(not folder.path.is_dir()):
+                raise UsageError(f"Not every node sees {folder.path}. Put --output_dir on a volume that they share.")
+            _train(request, folder, record, ranks, stop, started)
+    except LostPeerError:
+        with suppress(OSError):
+            if folder.farewell.stat().st_mtime >= began - 1:
+                raise Stopped("Another rank was stopped at once. The same command resumes.") from None
+        raise
+    except (RuntimeError, MemoryError) as error:
+        if _is_out_of_memory(error):
+            raise _out_of_memory(request.settings, error) from None
+        raise
+
+
+def _claim(request: Request[TrainSettings], folder: RunFolder, ranks: Ranks, held: ExitStack) -> Record | None:
+    settings = request.settings
+    folder.refuse_foreign_files()
+    if settings.model_dir:
+        delivery.refuse_occupied(Path(settings.model_dir), "--model_dir")
+    held.enter_context(folder.locked())
+    record = None if settings.overwrite else folder.read()
+    if record and record["status"] == "failed" and record["step"] == 0:
+        return None  # It holds nothing to lose, and mending it takes other settings.
+    if record:
+        _require_same_settings(request, record, ranks.size)
+    return record
+
+
+def _require_same_settings(request: Request[TrainSettings], record: Record, ranks: int) -> None:
+    batch = request.settings.global_batch_size or jobs.implied_batch(request.settings, ranks)
+    if differences := resume.compare_settings(request, record, batch, ranks):
+        raise resume.refusal(request.settings.output_dir, differences)
+
+
+def _train(
+    asked: Request[TrainSettings], folder: RunFolder, earlier: Record | None, ranks: Ranks, stop: StopRequest, started: float
+) -> None:
+    request = resume.with_choices(asked, earlier, ranks.size) if earlier else asked
+    if request.settings.fsdp and ranks.size == 1:
+        console.notice("--fsdp is not needed: there is one worker, and nothing to shard.")
+        request = request.changed(fsdp=None, fsdp_transformer_layer_cls_to_wrap=None)
+    request, machine = machines.choose(request, spread=bool(request.settings.device_map))
+    machines.configure(machine, request.settings)
+    job = jobs.prepare(request, machine, ranks.size)
+    record = _record(asked, job, earlier, ranks.on_leader(job.source.checksum))
+    console.say(_overview(job, ranks))
+    method, scorer = build(job, ranks, folder.masters)
+    optimizer = Optimizer(method, job.settings, job.sampler.steps, ranks)
+    stepper = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), ranks)
+    checkpoints, journal = Checkpoints(folder.checkpoints, ranks), Journal(folder, record, ranks.is_leader, started)
+    loop = Loop(stepper, checkpoints, journal, stop)
+    step = ranks.on_leader(lambda: checkpoints.newest_sound() if earlier else folder.clear())
+    environment = machines.environment(machine, ranks.size) | {"attention": scorer.route.backend}
+    if step:
+        loop.resume(step)
+        console.say(f"Resuming from step {step} of {job.sampler.steps}.")
+        if earlier and (changes := resume.compare_environment(earlier["starts"][-1], environment)):
+            console.notice(f"The run goes on, but not bit for bit as it would have: {'; '.join(changes)}.")
+    machine.flush()
+    machines.keep_freed_memory()
+    stop.defer()
+    ranks.on_leader(lambda: _tidy(folder, checkpoints, step or 0))
+    journal.open(loop.progress.step, loop.progress.evaluated_step, environment)
+    try:
+        _train_and_deliver(loop, folder)
+    except BaseException as error:
+        status = "stopped" if isinstance(error, Stopped) else "failed"
+        facts = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
+        journal.close(status, loop.progress.step, peak_memory=machine.peak_memory(), **facts)
+        raise
+    journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
+    ranks.barrier()
+    _summarise(job, journal, folder)
+
+
+def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
+    checkpoints.discard_after(step)
+    for path in (folder.model, folder.merged):  # A result exists only while the run is finished.
+        files.remove(path)
+
+
+def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
+    job, journal, ranks = loop.job, loop.journal, loop.ranks
+    loop.prune()
+    if job.settings.eval_samples and loop.progress.step == 0:
+        journal.note(samples=samples.answer(job, [], "before", loop.generate))
+    loop.train()
+    journal.end_display()
+    loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
+    loop.load_best()
+    if job.settings.eval_samples:
+        journal.note(samples=samples.answer(job, journal.record.get("samples", []), "after", loop.generate))
+    checksum = delivery.write_model(job, loop.stepper.method, folder, ranks)
+    ranks.on_leader(lambda: delivery.write_copies(job.settings, folder))
+    if ranks.is_leader:
+        files.remove(folder.masters)
+    journal.record |= {"weights_sha256": checksum, "best_step": loop.progress.best_step}
+
+
+def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, model_checksum: str | None) -> Record:
+    data = job.dataset.record()
+    if earlier and (differences := resume.compare_inputs(earlier, data, model_checksum)):
+        raise resume.refusal(job.settings.output_dir, differences)
+    first: Record = {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "starts": []}
+    record = earlier or first | {"command": asked.command, "recipe": asked.recipe, "requested": resume.dump(asked.settings)}
+    return record | {
+        "steps": job.sampler.steps,
+        "settings": resume.dump(job.settings),
+        "model": {"name": job.source.name, "revision": job.source.commit, "checksum": model_checksum},
+        "data": data,
+        "plan": asdict(job.plan),
+    }
+
+
+def _overview(job: Job, ranks: Ranks) -> str:
+    plan, unit = job.plan, "packed rows" if job.settings.packing else "examples"
+    text = (
+        f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
+        f"{job.sampler.steps:,} steps of {job.sampler.batch} {unit}, on {ranks.size} x {job.machine.device.type} in "
+        f"{str(job.machine.dtype).removeprefix('torch.')}: {plan.micro_batch_tokens:,} tokens at a time, "
+        f"{plan.recompute_layers} layers recomputed, about {console.size(plan.device_memory)} of memory."
+    )
+    if plan.device_memory > plan.capacity:
+        text += f"\nnote: The device has {console.size(plan.capacity)}, so this may not fit. --dry_run shows what takes it."
+    return text
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def _out_of_memory(settings: TrainSettings, error: BaseException) -> TrainingError:
+    smaller = "--quantize nf4" if settings.use_lora else "--optim adamw_8bit, --fsdp, or `lora` or `dyntrain`"
+    return TrainingError(
+        f"Out of memory ({first_line(error)[:160]}). The last checkpoint is kept, and the run resumes from it with a "
+        "lower --micro_batch_tokens or with --gradient_checkpointing. For a new run, also try a lower --max_length, "
+        f"or {smaller}. --dry_run shows the plan."
+    )
+
+
+def _summarise(job: Job, journal: Journal, folder: RunFolder) -> None:
+    samples.show(journal.record.get("samples", []))
+    peak, machine = job.machine.peak_memory(), job.machine
+    rows = [("Run time", console.duration(journal.runtime())), ("Peak memory", f"{console.size(peak)} ({peak / machine.memory():.0%} of the {'GPU' if machine.has_gpu else 'host'})")]
+    if journal.tokens:
+        saved = max(0.0, 1 - journal.computed_tokens / journal.tokens)
+        rows.append(("Speed", f"{journal.tokens / journal.step_seconds:,.0f} tokens/s, {saved:.0%} of them never computed"))
+    if losses := [line["eval_loss"] for line in metrics.read(folder.metrics) if "eval_loss" in line]:
+        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses[:: max(1, len(losses) - 1)])))
+    console.say("\n" + console.table(rows))
+    _show_result(job.settings, folder, journal.record)
+
+
+def _show_result(settings: TrainSettings, folder: RunFolder, record: Record) -> None:
+    if settings.as_json:
+        facts: dict[str, Any] = {name: record[name] for name in ("status", "step", "weights_sha256")}
+        return console.result_json(facts | {"model": str(folder.model), "report": str(folder.report)})
+    run = shlex.quote(str(folder.path))
+    held_out = settings.eval_data or settings.val_set_size
+    rows = [("Result", str(folder.model)), ("Report", str(folder.report))]
+    rows.append(("Next", f"tunecrate eval --model {run} " + ("--compare" if held_out else "--prompt 'YOUR QUESTION'")))
+    if settings.save_merged_model:
+        rows.insert(1, ("Merged", str(folder.merged)))
+    elif settings.use_lora:
+        rows.append(("", f"tunecrate merge --adapter {run} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
+    return console.result(console.table(rows))
+
+
+def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record: Record, ranks: int) -> None:
+    """Say so, if this is the command that finished here. Also catch up on extras that it lacks."""
+    _require_same_settings(request, record, max(ranks, rank_groups.world_size()))
+    request, source, config = inputs.locate_model(resume.with_choices(request, record, ranks))
+    _, dataset, _ = inputs.prepare_data(request, source, config)
+    if differences := resume.compare_inputs(record, dataset.record(), source.checksum()):
+        raise resume.refusal(request.settings.output_dir, differences)
+    console.say(f"This run has already finished, at step {record['step']}. --overwrite starts it again.")
+    settings = request.settings
+    is_first = not settings.node_rank and all(os.environ.get(name, "0") == "0" for name in ("RANK", "JOB_COMPLETION_INDEX"))
+    behind = [name for name in settings.report_to if follower.is_behind(name, folder)]
+    if (behind or settings.save_merged_model or settings.model_dir) and is_first:
+        with folder.locked():
+            delivery.write_copies(settings, folder, only_missing=True)
+            trackers = Trackers(folder)
+            trackers.start(list(behind))
+            trackers.close(hurry=False)
+    _show_result(settings, folder, record)

@@ -1,0 +1,63 @@
+"""Each tracker follows metrics.jsonl from a process of its own, so that none can slow or stop training."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+from trainer import console
+from trainer.run.folder import RunFolder
+
+# How long the end of a start waits for trackers. What they miss, the next start sends.
+WAIT_SECONDS = {"hurry": 10, "finish": 30, "upload": 600}
+
+
+class Trackers:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._running: dict[str, tuple[subprocess.Popen[str], threading.Thread]] = {}
+
+    def start(self, names: list[str]) -> None:
+        root = str(Path(__file__).resolve().parents[2])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, (root, os.environ.get("PYTHONPATH"))))}
+        for name in dict.fromkeys(names):
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trainer.run.follower", name, str(self.folder.path.absolute())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env=environment,
+                start_new_session=True,  # Ctrl+C is for the run; it then tells the trackers.
+            )
+            relay = threading.Thread(target=_relay, args=(name, process.stdout), daemon=True)
+            relay.start()
+            self._running[name] = process, relay
+
+    def close(self, hurry: bool) -> None:
+        """Closing its input tells a follower to send the rest and leave. So does our death."""
+        if not self._running:
+            return
+        uploads = self.folder.require()["settings"]["wandb_log_model"]
+        deadline = time.monotonic() + WAIT_SECONDS["hurry" if hurry else "upload" if uploads else "finish"]
+        for process, _ in self._running.values():
+            assert process.stdin
+            process.stdin.close()
+        for name, (process, relay) in self._running.items():
+            try:
+                process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+                console.notice(f"{name} is too slow to wait for. Run the same command to send it the rest.")
+            relay.join(1)
+        self._running.clear()
+
+
+def _relay(name: str, messages: IO[str]) -> None:
+    with messages:
+        for message in messages:
+            console.notice(f"{name}: {message.rstrip()}")
