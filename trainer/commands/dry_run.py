@@ -4,7 +4,9 @@ from dataclasses import asdict
 
 from trainer import console
 from trainer.data import prefix_tree
-from trainer.engine import inputs, job as jobs, machine as machines
+from trainer.engine import inputs
+from trainer.engine import job as jobs
+from trainer.engine import machine as machines
 from trainer.engine.job import Job
 from trainer.run import resume
 from trainer.settings.commands import TrainSettings

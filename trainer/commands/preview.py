@@ -32,7 +32,9 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
     console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")
     for index in shown:
         example = examples[index]
-        console.result(f"\n--- example {index + 1}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
+        console.result(
+            f"\n--- example {index + 1}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained"
+        )
         print(_marked(example, dataset.formatter.tokenizer, coloured))
     return console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
 
@@ -55,7 +57,11 @@ def _histogram(lengths: np.ndarray) -> str:
     counts = np.bincount((lengths - low) // width)
     return console.table(
         [
-            (f"{low + index * width:>7,} to {low + (index + 1) * width - 1:,}", f"{count:>9,}", "█" * -(-count * BAR_WIDTH // counts.max()))
+            (
+                f"{low + index * width:>7,} to {low + (index + 1) * width - 1:,}",
+                f"{count:>9,}",
+                "█" * -(-count * BAR_WIDTH // counts.max()),
+            )
             for index, count in enumerate(counts)
         ]
     )

@@ -20,4 +20,6 @@ def run(request: Request[RecipesSettings], _stop: StopRequest) -> None:
     resolved = TrainSettings(**values).model_dump(mode="json", include=set(values))
     if settings.as_json:
         return console.result_json(resolved)
-    return console.result(yaml.safe_dump({name: resolved[name] for name in values}, sort_keys=False, allow_unicode=True).rstrip())
+    return console.result(
+        yaml.safe_dump({name: resolved[name] for name in values}, sort_keys=False, allow_unicode=True).rstrip()
+    )

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from trainer import console, files, places
+from trainer import console, files, places, processes
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
@@ -17,7 +17,7 @@ from trainer.signals import StopRequest
 
 def run(request: Request[TrainSettings], stop: StopRequest) -> None:
     started = time.monotonic()
-    launcher.die_with_launcher()
+    processes.die_with_parent()
     request = rules.check_training(request)
     settings = request.settings
     if not settings.needs_gpu:  # Otherwise a missing GPU is the likelier mistake, and is named first.

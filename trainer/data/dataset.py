@@ -17,7 +17,15 @@ from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
 
-NOT_IN_KEY = {"data", "dataset_config", "dataset_split", "dataset_revision", "chat_template", "noresize", "template_date"}
+NOT_IN_KEY = {
+    "data",
+    "dataset_config",
+    "dataset_split",
+    "dataset_revision",
+    "chat_template",
+    "noresize",
+    "template_date",
+}
 
 
 @dataclass
@@ -74,9 +82,10 @@ def prepare(
     cache_dir: str | None,
     eval_data: tuple[str, ...] = (),
     eval_split: str | None = None,
+    usual_splits: tuple[str, ...] = sources.TRAIN_SPLITS,
 ) -> Dataset:
     """Gives `tokenizer` ChatML if the data turns out to need a template."""
-    train = sources.find(settings.data, settings, settings.dataset_split, sources.TRAIN_SPLITS, cache_dir)
+    train = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
     held_out = sources.find(eval_data, settings, eval_split, sources.EVAL_SPLITS, cache_dir)
     _refuse_idle_hub_flags(settings, train, held_out, eval_split)
     sides = {"train": train, "eval": held_out} if held_out else {"train": train}
@@ -106,7 +115,9 @@ def prepare(
     return dataset
 
 
-def _refuse_idle_hub_flags(settings: DataSettings, train: list[Source], held_out: list[Source], eval_split: str | None) -> None:
+def _refuse_idle_hub_flags(
+    settings: DataSettings, train: list[Source], held_out: list[Source], eval_split: str | None
+) -> None:
     checks = (
         ("dataset_split", settings.dataset_split, train),
         ("eval_split", eval_split, held_out),
@@ -128,7 +139,8 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
             # Names count too, because the stored counts cite them.
             "data": {side: [(source.name, source.checksum) for source in found] for side, found in sides.items()},
             "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, templates],
-            "settings": chosen | {"prompt_template": settings.prompt_template and prompts.load(settings.prompt_template)},
+            "settings": chosen
+            | {"prompt_template": settings.prompt_template and prompts.load(settings.prompt_template)},
             "templates": [bool(settings.chat_template), str(settings.template_date) if is_dated else None],
         }
     )

@@ -89,7 +89,9 @@ class Encoder:
             raise BadRowError(TOO_LARGE)
         rendered = Rendered(typed, [], []) if isinstance(example, Passage) else self.formatter.render(example)
         if not rendered.text.isascii() and SURROGATE.search(rendered.text):
-            raise BadRowError("it holds half of a \\u surrogate pair, as when an emoji is cut in two. Remove that escape")
+            raise BadRowError(
+                "it holds half of a \\u surrogate pair, as when an emoji is cut in two. Remove that escape"
+            )
         if self._control.search(typed):
             self.counts.add("control_tokens", place)
         return rendered

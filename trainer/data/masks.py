@@ -60,7 +60,9 @@ def _trace(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Message]
     for attempt in range(2):
         if attempt:
             sparse = marks.tag(chat.messages, arguments=False)
-            tagged = [plain if plain["role"] == "system" else new for plain, new in zip(chat.messages, sparse, strict=True)]
+            tagged = [
+                plain if plain["role"] == "system" else new for plain, new in zip(chat.messages, sparse, strict=True)
+            ]
         try:
             untagged, anchors = marks.untag(template.render(tagged, chat.tools))
         except BadRowError:
@@ -103,7 +105,9 @@ def _check_kept(messages: list[Message], own: list[list[Anchor]], events: list[s
         elif role == "tool":
             raise BadRowError(f"the chat template drops its tool results. {WAY_OUT}")
         else:
-            raise BadRowError(f"the chat template drops or moves message {index + 1} ({role}). Use another --chat_template")
+            raise BadRowError(
+                f"the chat template drops or moves message {index + 1} ({role}). Use another --chat_template"
+            )
 
 
 def _tail(template: ChatTemplate, chat: Chat, after: Anchor | None, prompt: bool) -> str:

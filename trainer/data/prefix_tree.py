@@ -105,7 +105,9 @@ class Splitter:
 
         own = np.array(costs(order), dtype=float)
         rank_of = np.minimum((np.cumsum(own) - own / 2) * ranks // own.sum(), ranks - 1)
-        neighbours = [[index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)]
+        neighbours = [
+            [index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)
+        ]
         loads, dealt_to = [0] * ranks, {}
         for index in sorted(order, key=lambda index: -len(inputs[index])):
             dealt_to[index] = rank = loads.index(min(loads))

@@ -92,7 +92,9 @@ def _read_parquet(path: Path) -> Iterator[Row]:
 
 def read_dataset(dataset: Any) -> Iterator[Row]:
     batches = dataset.with_format(None).iter(ARROW_BATCH)
-    return arrow_rows([dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)] for batch in batches)
+    return arrow_rows(
+        [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)] for batch in batches
+    )
 
 
 def arrow_rows(batches: Iterable[list[dict[str, Any]]]) -> Iterator[Row]:

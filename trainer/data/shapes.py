@@ -55,7 +55,9 @@ class Pair:
 
     def as_chat(self) -> Chat:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return Chat([*system, {"role": "user", "content": self.question}, {"role": "assistant", "content": self.output}])
+        return Chat(
+            [*system, {"role": "user", "content": self.question}, {"role": "assistant", "content": self.output}]
+        )
 
 
 Example = Chat | Pair | Passage
@@ -133,7 +135,9 @@ class Shaper:
     def _detect(self, names: tuple[str, ...]) -> Layout | None:
         folded = {name.strip().lower(): name for name in names}
         asked = {meaning: folded[name] for name, meaning in self.renamed.items() if name in folded}
-        columns = {MEANINGS[name]: folded[name] for name in reversed(MEANINGS) if name in folded and name not in self.renamed}
+        columns = {
+            MEANINGS[name]: folded[name] for name in reversed(MEANINGS) if name in folded and name not in self.renamed
+        }
         columns |= asked
         for shape, needed, optional in SHAPES:
             wanted = not self.dataset_type or shape in ALLOWED[self.dataset_type]
@@ -192,16 +196,28 @@ def _example(shape: str, parts: dict[str, Any]) -> Example:
         return _choice(as_text(asked, "question"), parts, system)
     if isinstance(asked, list):  # A prompt and a completion that are themselves messages.
         context = [message | {"weight": 0} for message in read_messages(asked, "prompt")]
-        answer = parts["output"] if isinstance(parts["output"], list) else [{"role": "assistant", "content": parts["output"]}]
+        answer = (
+            parts["output"]
+            if isinstance(parts["output"], list)
+            else [{"role": "assistant", "content": parts["output"]}]
+        )
         return _chat(context + read_messages(answer, "completion"), system, parts)
-    pair = Pair(as_text(asked, "prompt"), as_text(parts.get("input"), "input"), as_text(parts["output"], "output"), system)
+    pair = Pair(
+        as_text(asked, "prompt"), as_text(parts.get("input"), "input"), as_text(parts["output"], "output"), system
+    )
     history = structured(parts.get("history"), "history")
     if not history and not read_tools(parts.get("tools")):
         return pair
-    if not isinstance(history or [], list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history or ()):
+    if not isinstance(history or [], list) or not all(
+        isinstance(turn, list) and len(turn) == 2 for turn in history or ()
+    ):
         raise BadRowError("`history` must be a list of [question, answer] pairs")
     turns = [*(history or ()), (pair.question, pair.output)]
-    messages = [{"role": role, "content": text} for turn in turns for role, text in zip(("user", "assistant"), turn, strict=True)]
+    messages = [
+        {"role": role, "content": text}
+        for turn in turns
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
     return _chat(read_messages(messages, "history"), system, parts)
 
 

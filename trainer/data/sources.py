@@ -133,7 +133,9 @@ def _hub(name: str, settings: DataSettings, split: str | None, usual: tuple[str,
 
     cache = str(Path(cache_dir, "datasets")) if cache_dir else None
     try:
-        loaded = datasets.load_dataset(name, settings.dataset_config, revision=settings.dataset_revision, cache_dir=cache)
+        loaded = datasets.load_dataset(
+            name, settings.dataset_config, revision=settings.dataset_revision, cache_dir=cache
+        )
     except (FileNotFoundError, ValueError) as error:
         raise UsageError(
             f"'{name}' is no local file, and the hub says: {first_line(error)} Check the name, dataset_config and "

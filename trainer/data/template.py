@@ -26,7 +26,9 @@ class ChatTemplate:
     `stops` are the strings that end an answer; where there are none, `closing` follows each answer.
     """
 
-    def __init__(self, sources: dict[str, str], variables: dict[str, Any], controls: Iterable[str], today: date) -> None:
+    def __init__(
+        self, sources: dict[str, str], variables: dict[str, Any], controls: Iterable[str], today: date
+    ) -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
@@ -55,7 +57,9 @@ class ChatTemplate:
             except Exception as error:
                 failure = failure or error
         assert failure
-        raise BadRowError(f"the chat template refuses it ({first_line(failure)}). Mend it, or use another --chat_template")
+        raise BadRowError(
+            f"the chat template refuses it ({first_line(failure)}). Mend it, or use another --chat_template"
+        )
 
     def _show(self, message: Message, arguments_as_text: bool) -> Message:
         if len(message) == 2 and not self._needs_parts:

@@ -67,6 +67,14 @@ def chat_template(tokenizer: Any, today: date) -> ChatTemplate | None:
     return ChatTemplate(sources, tokenizer.special_tokens_map, tokenizer.get_added_vocab(), today)
 
 
+def usable_template(tokenizer: Any) -> ChatTemplate | None:
+    """For callers that need no loss mask, and so must not refuse a template for lack of one."""
+    try:
+        return chat_template(tokenizer, date.today())
+    except UsageError:
+        return None
+
+
 def stop_ids(tokenizer: Any, template: ChatTemplate | None) -> list[int]:
     """The single tokens that end an answer, the template's first."""
     encoded = [tokenizer(stop, add_special_tokens=False)["input_ids"] for stop in (template.stops if template else ())]

@@ -22,7 +22,9 @@ def rounds(splitter: Splitter, examples: list[Tokens], ranks: Ranks) -> list[lis
 
 
 @torch.no_grad()
-def score(scorer: Scorer, examples: Examples, splitter: Splitter, ranks: Ranks, between: Callable[[], None]) -> np.ndarray:
+def score(
+    scorer: Scorer, examples: Examples, splitter: Splitter, ranks: Ranks, between: Callable[[], None]
+) -> np.ndarray:
     """For each example: its summed loss, its rightly guessed tokens, and its trained tokens."""
     scores = torch.zeros(len(examples), 2, dtype=torch.float64)
     was_training = scorer.training

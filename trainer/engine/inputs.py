@@ -13,16 +13,21 @@ from trainer.model import source as model_sources
 from trainer.model import structure
 from trainer.model.source import ModelSource
 from trainer.settings.commands import TrainSettings
+from trainer.settings.groups import DataSettings
 from trainer.settings.request import Request
 
 T = TypeVar("T", bound=TrainSettings)
+D = TypeVar("D", bound=DataSettings)
 DEFAULT_MAX_LENGTH = 2048
 
 
 def with_absolute_paths(request: Request[T]) -> Request[T]:
     """The record must mean the same from any working directory."""
     settings = request.settings
-    changes: dict[str, Any] = {"data": sources.absolute(settings.data), "eval_data": sources.absolute(settings.eval_data)}
+    changes: dict[str, Any] = {
+        "data": sources.absolute(settings.data),
+        "eval_data": sources.absolute(settings.eval_data),
+    }
     for name in ("model", "tokenizer"):
         if (given := getattr(settings, name)) and (folder := model_sources.local_folder(given)):
             changes[name] = str(folder)
@@ -39,14 +44,16 @@ def locate_model(request: Request[T]) -> tuple[Request[T], ModelSource, Any]:
     return request.changed(revision=source.commit), source, source.config()
 
 
-def fit_length(request: Request[Any], config: Any) -> Request[Any]:
+def fit_length(request: Request[D], config: Any) -> Request[D]:
     """Learned positions end at the model's limit. Rotary ones go on, though the model has never seen them."""
     settings, limit = request.settings, structure.position_limit(config)
     if limit and (settings.max_length or 0) > limit and not structure.is_rotary(config):
         request = request.without(("max_length",), f"the model has {limit} positions")
     sides = (settings.source_max_len or 0) + (settings.target_max_len or 0)
     default = min(max(DEFAULT_MAX_LENGTH, sides), limit or 1 << 30)
-    return request.changed(max_length=request.settings.max_length or default, template_date=settings.template_date or date.today())
+    return request.changed(
+        max_length=request.settings.max_length or default, template_date=settings.template_date or date.today()
+    )
 
 
 def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple[Request[T], Dataset, list[int]]:
@@ -60,7 +67,14 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
     dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, settings.eval_data, settings.eval_split)
-    request = _check_use(request, dataset)
+    request = check_use(request, dataset)
+    if dataset.is_plain_text:
+        request = request.without(("eval_samples",), "the data is plain text")
+    if settings.val_set_size >= max(2, len(dataset.train) / 2) and "val_set_size" in request.from_recipe:
+        console.notice(
+            f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples, so a tenth is held out."
+        )
+        request = request.changed(val_set_size=0.1)
     if request.settings.val_set_size:
         dataset.hold_out(request.settings.val_set_size, settings.seed)
     limit = structure.position_limit(config)
@@ -68,7 +82,9 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
         console.notice(f"The longest example has {dataset.train.longest} tokens, and the model was made for {limit}.")
     rows = list(range(config.get_text_config().vocab_size, len(tokenizer)))
     if rows and settings.noresize:
-        raise UsageError(f"The tokenizer has {len(rows)} more tokens than the model has rows, and --noresize forbids adding them.")
+        raise UsageError(
+            f"The tokenizer has {len(rows)} more tokens than the model has rows, and --noresize forbids adding them."
+        )
     if _uses_chatml(tokenizer) and not knows_chatml:
         added = tokenizer.get_added_vocab()
         rows = sorted({*rows, *(added[token] for token in tokenizers.CHATML_TOKENS if token in added)})
@@ -79,19 +95,18 @@ def _uses_chatml(tokenizer: Any) -> bool:
     return any(tokenizers.CHATML_TOKENS[1] in text for text in tokenizers.template_sources(tokenizer).values())
 
 
-def _check_use(request: Request[T], dataset: Dataset) -> Request[T]:
+def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
     settings, formatter = request.settings, dataset.formatter
     if not {"pair", "choice"} & set(dataset.shapes):
         request = request.without(("prompt_template",), "the data has no prompt and answer pairs")
     if dataset.is_plain_text:
-        request = request.without(("system_prompt", "eval_samples"), "the data is plain text")
+        request = request.without(("system_prompt",), "the data is plain text")
         if settings.chat_template:
             console.notice("The data is plain text, so the chat template is only saved with the result.")
     elif formatter.template and formatter.prompt_template is None:
         split = [stop for stop in formatter.template.stops if len(formatter.tokenizer.tokenize(stop)) > 1]
         if split:
-            console.notice(f"The template ends answers in {split[0]}, which is not one token here, so generation won't stop on it.")
-    if settings.val_set_size >= max(2, len(dataset.train) / 2) and "val_set_size" in request.from_recipe:
-        console.notice(f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples, so a tenth is held out.")
-        request = request.changed(val_set_size=0.1)
+            console.notice(
+                f"The template ends answers in {split[0]}, which is not one token here, so generation won't stop on it."
+            )
     return request

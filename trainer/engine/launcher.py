@@ -1,6 +1,5 @@
 """Start this node's workers, pass signals on to them, and bring their exit code back."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -8,9 +7,9 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from trainer import processes
 from trainer.errors import CommandError, Stopped, UsageError
 from trainer.settings.groups import MachineSettings
 from trainer.signals import StopRequest
@@ -18,8 +17,6 @@ from trainer.signals import StopRequest
 # After one worker fails, the others get this long to notice and record it.
 FAILURE_GRACE_SECONDS = 10
 DEFAULT_PORT = 29500
-LAUNCHER = "TUNECRATE_LAUNCHER"
-PR_SET_PDEATHSIG = 1
 
 
 class WorkersEndedError(CommandError):
@@ -28,15 +25,6 @@ class WorkersEndedError(CommandError):
     def __init__(self, exit_code: int) -> None:
         super().__init__("")
         self.exit_code = exit_code
-
-
-def die_with_launcher() -> None:
-    """Workers run in sessions of their own, and must not outlive a launcher that was killed."""
-    if launcher := os.environ.pop(LAUNCHER, None):
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(launcher):
-            os._exit(1)
 
 
 def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop: StopRequest) -> None:
@@ -50,15 +38,15 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
         context: Any = start_processes(
             "tunecrate",
             sys.executable,
-            {rank: ("-P", "-m", "trainer", *argv) for rank in environments},
+            {rank: tuple(processes.python("trainer", *argv)[1:]) for rank in environments},
             environments,
             DefaultLogsSpecs(log_dir=logs),
         )
-        processes = [handler.proc for handler in context.subprocess_handlers.values()]
+        children = [handler.proc for handler in context.subprocess_handlers.values()]
         try:
-            codes = _watch(processes, stop)
+            codes = _watch(children, stop)
         finally:
-            for process in processes:
+            for process in children:
                 process.kill()
                 process.wait()
     # A worker that a stop signal caught before it had its handlers has lost nothing.
@@ -70,19 +58,19 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
         raise WorkersEndedError(next((code for code in (2, 3, 1) if code in codes), max(codes)))
 
 
-def _watch(processes: list[Any], stop: StopRequest) -> list[int]:
+def _watch(children: list[Any], stop: StopRequest) -> list[int]:
     """The exit codes of the workers that ended by themselves."""
     told, deadline = False, None
     while True:
-        codes = [code for process in processes if (code := process.poll()) is not None]
-        if len(codes) == len(processes) or (deadline and time.monotonic() > deadline):
+        codes = [code for process in children if (code := process.poll()) is not None]
+        if len(codes) == len(children) or (deadline and time.monotonic() > deadline):
             return codes
         stopped = [code for code in codes if code in (Stopped.exit_code, -signal.SIGTERM)]
         if not deadline and any(code not in (0, *stopped) for code in codes):
             deadline = time.monotonic() + FAILURE_GRACE_SECONDS
         if not told and (stop.reason or stopped):
             told = True
-            for process in processes:
+            for process in children:
                 with suppress(ProcessLookupError):
                     process.send_signal(signal.SIGTERM)
         time.sleep(0.05)
@@ -90,7 +78,7 @@ def _watch(processes: list[Any], stop: StopRequest) -> list[int]:
 
 def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
     node, address, port = 0, "127.0.0.1", settings.master_port
-    shared = {LAUNCHER: str(os.getpid())}
+    shared = processes.child_environment()
     if settings.nnodes > 1:
         index = os.environ.get("JOB_COMPLETION_INDEX", "")
         address = settings.master_addr or os.environ.get("MASTER_ADDR", "")
@@ -107,8 +95,6 @@ def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str
     if address in ("127.0.0.1", "localhost") and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # A container without a network can't resolve its own name.
     shared |= {name: os.environ.get(name, value) for name, value in defaults.items()}
-    package_root = str(Path(__file__).resolve().parents[2])
-    shared["PYTHONPATH"] = os.pathsep.join(filter(None, (package_root, os.environ.get("PYTHONPATH"))))
     shared |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(workers * settings.nnodes)}
     return {
         rank: shared | {"RANK": str(node * workers + rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(workers)}

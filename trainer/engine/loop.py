@@ -53,7 +53,9 @@ class Loop:
             while progress.step < steps:
                 line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
                 progress.step += 1
-                self.journal.stepped(line, logged=progress.step % self.settings.logging_steps == 0 or progress.step == steps)
+                self.journal.stepped(
+                    line, logged=progress.step % self.settings.logging_steps == 0 or progress.step == steps
+                )
                 self._evaluate_if_due()
                 if self._save_is_due():
                     self._save()
@@ -78,7 +80,10 @@ class Loop:
 
     def _evaluate_if_due(self) -> None:
         progress, settings = self.progress, self.settings
-        step, every = progress.step, self.job.sampler.steps_per_epoch if settings.eval_steps in (None, -1) else settings.eval_steps
+        step, every = (
+            progress.step,
+            self.job.sampler.steps_per_epoch if settings.eval_steps in (None, -1) else settings.eval_steps,
+        )
         due = settings.eval_on_start if step == 0 else step == self.job.sampler.steps or (every and step % every == 0)
         if not due or progress.evaluated_step == step or not (self.job.evaluates or settings.eval_prompt):
             return
@@ -98,9 +103,13 @@ class Loop:
         job, scorer, found = self.job, self.stepper.scorer, {}
         if job.evaluates:
             splitter = job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
-            loss, right, tokens = evaluation.score(scorer, job.dataset.held_out, splitter, self.ranks, self.check_stop).sum(0)
+            loss, right, tokens = evaluation.score(
+                scorer, job.dataset.held_out, splitter, self.ranks, self.check_stop
+            ).sum(0)
             if not math.isfinite(loss):
-                raise TrainingError(f"Training diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate.")
+                raise TrainingError(
+                    f"Training diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
+                )
             found = {"eval_loss": float(loss / tokens), "eval_accuracy": float(right / tokens)}
         if self.settings.eval_prompt:
             prompt = job.dataset.formatter.prompt_ids(self.settings.eval_prompt, as_text=job.dataset.is_plain_text)
@@ -134,10 +143,17 @@ class Loop:
         weights = method.state_dict()
         shards = [shard for shard in map(sharding.local, weights.values()) if shard.numel()]
         if self.ranks.any(not all(torch.stack(shard.aminmax()).isfinite().all() for shard in shards)):
-            raise TrainingError(f"Training diverged: step {progress.step} left weights that are not finite, and they are not saved. Lower --learning_rate.")
+            raise TrainingError(
+                f"Training diverged: step {progress.step} left weights that are not finite, and they are not saved. Lower --learning_rate."
+            )
         parts = {"weights": weights, "optimizer": self.stepper.optimizer.state_dict()}
         self.journal.sync()  # A checkpoint must never be ahead of the metrics.
-        self.checkpoints.save(progress.step, asdict(progress), {name: _part(tensors) for name, tensors in parts.items()}, method.finished_files())
+        self.checkpoints.save(
+            progress.step,
+            asdict(progress),
+            {name: _part(tensors) for name, tensors in parts.items()},
+            method.finished_files(),
+        )
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self.journal.saved(progress.step)
         self.prune()
@@ -150,10 +166,15 @@ class Loop:
         if best is None or best == self.progress.step:
             return
         if damage := self.ranks.on_leader(lambda: self.checkpoints.damage(best)):
-            raise CommandError(f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again.")
+            raise CommandError(
+                f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again."
+            )
         self.stepper.method.load_state_dict(self.checkpoints.open(best, "weights"))
         console.say(f"Delivering the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
 
 
 def _part(tensors: dict[str, torch.Tensor]) -> Part:
-    return Part({name: sharding.local(value) for name, value in tensors.items()}, any(map(sharding.is_sharded, tensors.values())))
+    return Part(
+        {name: sharding.local(value) for name, value in tensors.items()},
+        any(map(sharding.is_sharded, tensors.values())),
+    )

@@ -78,11 +78,17 @@ def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) 
     gpus, devices = visible_gpus(request.settings), devices_for(request.settings, spread)
     modern = assume_gpu or (bool(gpus) and torch.cuda.get_device_capability(devices[0])[0] >= 8)
     if not gpus and not assume_gpu:
-        halves = tuple(name for name in ("bf16", "fp16") if name not in request.typed and getattr(request.settings, name))
-        kernels = ("attn_implementation",) if request.settings.attn_implementation in ("flash_attention_2", "varlen") else ()
+        halves = tuple(
+            name for name in ("bf16", "fp16") if name not in request.typed and getattr(request.settings, name)
+        )
+        kernels = (
+            ("attn_implementation",) if request.settings.attn_implementation in ("flash_attention_2", "varlen") else ()
+        )
         request = request.without((*halves, "tf32", *kernels), "there is no GPU")
     elif not modern:
-        request = request.without(("bf16", "tf32") if request.settings.bf16 else ("tf32",), "this GPU lacks it (try --fp16)")
+        request = request.without(
+            ("bf16", "tf32") if request.settings.bf16 else ("tf32",), "this GPU lacks it (try --fp16)"
+        )
     settings = request.settings
     if settings.bf16 and settings.fp16:
         raise UsageError("--bf16 and --fp16 exclude each other. Give one of them.")
@@ -134,7 +140,10 @@ def environment(machine: Machine, ranks: int) -> dict[str, Any]:
         processor = Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
     hardware: dict[str, Any] = {"cpu": f"{processor} ({torch.backends.cpu.get_cpu_capability()})", "ranks": ranks}
     if machine.has_gpu:
-        hardware |= {"gpus": [torch.cuda.get_device_name(device) for device in machine.devices], "cuda": torch.version.cuda}
+        hardware |= {
+            "gpus": [torch.cuda.get_device_name(device) for device in machine.devices],
+            "cuda": torch.version.cuda,
+        }
     else:
         hardware["threads"] = torch.get_num_threads()
     return {"packages": packages, "image": os.environ.get("TUNECRATE_IMAGE"), "hardware": hardware}

@@ -103,7 +103,9 @@ class Optimizer:
             if key == "step":
                 count = saved.read(entry).clone()
                 on_device = self.inner.defaults.get("fused")
-                value = int(count) if not count.is_floating_point() else count.to(parameter.device if on_device else "cpu")
+                value = (
+                    int(count) if not count.is_floating_point() else count.to(parameter.device if on_device else "cpu")
+                )
             elif sharding.is_sharded(parameter):
                 value = torch.zeros_like(parameter)
                 sharding.local(value).copy_(saved.read(entry, sharding.local_rows(parameter)))
@@ -120,4 +122,6 @@ def _build(groups: list[dict[str, Any]], settings: OptimizerSettings) -> torch.o
         from bitsandbytes.optim import AdamW8bit
 
         return AdamW8bit(groups, betas=betas, eps=settings.adam_epsilon)
-    return torch.optim.AdamW(groups, betas=betas, eps=settings.adam_epsilon, fused=settings.optim == "adamw_torch_fused" or None)
+    return torch.optim.AdamW(
+        groups, betas=betas, eps=settings.adam_epsilon, fused=settings.optim == "adamw_torch_fused" or None
+    )

@@ -59,15 +59,35 @@ class _Activations:
     def __init__(self, model: Any, settings: TrainSettings, rotates: bool, width: int) -> None:
         blocks = list(structure.blocks(model).values())
         text = model.config.get_text_config()
-        self.layers, self.hidden, self.vocabulary = len(blocks), model.get_input_embeddings().weight.shape[1], text.vocab_size
+        self.layers, self.hidden, self.vocabulary = (
+            len(blocks),
+            model.get_input_embeddings().weight.shape[1],
+            text.vocab_size,
+        )
         block = max(blocks, key=structure.count, default=nn.Identity())
         shapes = [structure.features(module) for module in block.modules() if isinstance(module, structure.LINEAR)]
-        norms = sum("Norm" in type(module).__name__ and module.weight.numel() >= self.hidden for module in block.modules() if getattr(module, "weight", None) is not None)
+        norms = sum(
+            "Norm" in type(module).__name__ and module.weight.numel() >= self.hidden
+            for module in block.modules()
+            if getattr(module, "weight", None) is not None
+        )
         # Each projection out of the residual stream is kept once; so is what goes into each projection back.
-        outward = sum(outputs for inputs, outputs in shapes if inputs == self.hidden) - self.hidden * (sum(shape == (self.hidden,) * 2 for shape in shapes) > 0)
+        outward = sum(outputs for inputs, outputs in shapes if inputs == self.hidden) - self.hidden * (
+            sum(shape == (self.hidden,) * 2 for shape in shapes) > 0
+        )
         inward = sum(inputs for inputs, outputs in shapes if outputs == self.hidden != inputs)
-        experts = (getattr(text, "num_experts_per_tok", None) or 0) * 4 * (getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0))
-        kept = outward + experts + 2 * self.hidden + inward * (1 if rotates else 2) + (0 if rotates else norms * self.hidden)
+        experts = (
+            (getattr(text, "num_experts_per_tok", None) or 0)
+            * 4
+            * (getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0))
+        )
+        kept = (
+            outward
+            + experts
+            + 2 * self.hidden
+            + inward * (1 if rotates else 2)
+            + (0 if rotates else norms * self.hidden)
+        )
         if settings.use_lora and (settings.lora_dropout or settings.use_dora):
             kept += 2 * sum(inputs + outputs * settings.use_dora for inputs, outputs in shapes)
         self.block = kept * width + norms * self.hidden * 4
@@ -113,21 +133,44 @@ def make(
     def memory(tokens: int, recomputed: int) -> dict[str, int]:
         computed = max(longest, min(tokens, step_tokens))
         logits = min(computed, head.rows_at_once(activations.vocabulary, kind)) * activations.vocabulary * 4
-        varying = {"activations": activations.bytes(computed, recomputed) + copies, "loss": logits * (1 if kind == "cpu" else 2) + head_matrix}
+        varying = {
+            "activations": activations.bytes(computed, recomputed) + copies,
+            "loss": logits * (1 if kind == "cpu" else 2) + head_matrix,
+        }
         return {name: int(value) for name, value in (fixed | varying).items()}
 
-    tokens, recomputed = _choose(settings, kind, activations.layers, lambda *choice: sum(memory(*choice).values()) <= USABLE_SHARE * capacity)
+    tokens, recomputed = _choose(
+        settings, kind, activations.layers, lambda *choice: sum(memory(*choice).values()) <= USABLE_SHARE * capacity
+    )
     usage = memory(tokens, recomputed)
     if kind == "cpu" and not rotates:  # While it loads, the process holds the files as well as the weights.
-        usage["loading"] = max(0, int(fixed["libraries"] + fixed["weights"] + parameters * stored.itemsize * (stored.itemsize != width or bool(settings.quantize))) - sum(usage.values()))
+        usage["loading"] = max(
+            0,
+            int(
+                fixed["libraries"]
+                + fixed["weights"]
+                + parameters * stored.itemsize * (stored.itemsize != width or bool(settings.quantize))
+            )
+            - sum(usage.values()),
+        )
     masters = 4 * weights.trainable * rotates
     checkpoint = int((4 + moments) * weights.active)
-    kept = (settings.save_total_limit or (sampler.steps // settings.save_steps if settings.save_steps else 1)) + 1 + settings.load_best_model_at_end
+    kept = (
+        (settings.save_total_limit or (sampler.steps // settings.save_steps if settings.save_steps else 1))
+        + 1
+        + settings.load_best_model_at_end
+    )
     full_size = parameters * (getattr(torch, settings.save_dtype) if settings.save_dtype else stored).itemsize
     result = 4 * weights.trainable + full_size * settings.save_merged_model if settings.use_lora else full_size
-    host = sum(usage.values()) if kind == "cpu" else int(LIBRARIES["cuda"] + 4 * max(matrix, weights.largest_active) + moments * weights.active * rotates)
+    host = (
+        sum(usage.values())
+        if kind == "cpu"
+        else int(LIBRARIES["cuda"] + 4 * max(matrix, weights.largest_active) + moments * weights.active * rotates)
+    )
     disk = kept * (checkpoint + masters) + result
-    return Plan(parameters, weights.trainable, weights.active, tokens, recomputed, kind, capacity, usage, host, checkpoint, disk)
+    return Plan(
+        parameters, weights.trainable, weights.active, tokens, recomputed, kind, capacity, usage, host, checkpoint, disk
+    )
 
 
 def _largest_step(dataset: Dataset, sampler: Sampler) -> int:
@@ -137,7 +180,11 @@ def _largest_step(dataset: Dataset, sampler: Sampler) -> int:
 
 def _choose(settings: TrainSettings, kind: str, layers: int, fits: Any) -> tuple[int, int]:
     most, fewest = MICRO_BATCH_TOKENS[kind]
-    sizes = [settings.micro_batch_tokens] if settings.micro_batch_tokens else [most >> shift for shift in range((most // fewest).bit_length())]
+    sizes = (
+        [settings.micro_batch_tokens]
+        if settings.micro_batch_tokens
+        else [most >> shift for shift in range((most // fewest).bit_length())]
+    )
     if settings.recompute_layers is not None:
         counts = [settings.recompute_layers]
     elif settings.gradient_checkpointing is not None:
@@ -157,13 +204,22 @@ def _weights(
     largest = max(parameter.numel() for parameter in model.parameters())
     if rotates:
         sizes = [group.size for group in groups.find(model)]
-        active, rest, trains = min(groups.budget_of(settings), sum(sizes)), total - sum(sizes), settings.train_non_linear_layers
+        active, rest, trains = (
+            min(groups.budget_of(settings), sum(sizes)),
+            total - sum(sizes),
+            settings.train_non_linear_layers,
+        )
         rest_width = stored.itemsize if frozen.ends_can_stay_narrow(model, stored, dtype) else dtype.itemsize
         packed = (sum(sizes) - active) * frozen.BYTES[settings.quantize] + (0 if trains else rest * rest_width)
         return _Weights(sum(sizes) + rest * trains, active + rest * trains, packed, max(sizes), trains)
     if not settings.use_lora:
         return _Weights(total, total, 0, largest, True)
-    linear = sum(module.weight.numel() for block in structure.blocks(model).values() for module in block.modules() if isinstance(module, structure.LINEAR))
+    linear = sum(
+        module.weight.numel()
+        for block in structure.blocks(model).values()
+        for module in block.modules()
+        if isinstance(module, structure.LINEAR)
+    )
     base = (total - linear) * dtype.itemsize + linear * QUANTIZED_BYTES.get(settings.quantize or "", dtype.itemsize)
     plain = settings.model_copy(update={"use_dora": False})  # DoRA measures the weights, and a skeleton has none.
     adapters.attach(model, plain, token_rows, use_lean=False)

@@ -31,8 +31,14 @@ class Adapter(Method):
         tensors = get_peft_model_state_dict(self.wrapped, state_dict=trained, save_embedding_layers=False)
         tensor_files.write(folder / adapters.WEIGHTS, tensors)
         config = copy.copy(self.wrapped.peft_config["default"])
-        config.inference_mode, config.base_model_name_or_path, config.revision = True, self.source.name, self.source.commit
-        files.write_text(folder / adapters.CONFIG, json.dumps(config.to_dict(), indent=1, sort_keys=True, default=sorted))
+        config.inference_mode, config.base_model_name_or_path, config.revision = (
+            True,
+            self.source.name,
+            self.source.commit,
+        )
+        files.write_text(
+            folder / adapters.CONFIG, json.dumps(config.to_dict(), indent=1, sort_keys=True, default=sorted)
+        )
         self._read_back(folder / adapters.WEIGHTS, tensors)
 
     def _read_back(self, path: Path, written: dict[str, torch.Tensor]) -> None:

@@ -25,7 +25,9 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> tuple[Method, Scorer]
     if job.rotates or settings.fsdp:
         model = load.mapped(job.source, machine.dtype)
     else:
-        model = load.load(job.source, held_as, "auto" if len(machine.devices) > 1 else machine.device, settings.quantize)
+        model = load.load(
+            job.source, held_as, "auto" if len(machine.devices) > 1 else machine.device, settings.quantize
+        )
     load.grow_vocabulary(model, len(job.tokenizer))
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         console.notice("The loss is the labels' alone: the router's load-balancing term is not added.")
@@ -39,7 +41,10 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> tuple[Method, Scorer]
         route = probe.choose_route(model, settings, machine.device, machine.dtype, insist)
     torch.manual_seed(settings.seed)
     if settings.use_lora:
-        method = Adapter(adapters.attach(model, settings, job.token_rows, settings.fused_layers and not settings.quantize), job.source)
+        method = Adapter(
+            adapters.attach(model, settings, job.token_rows, settings.fused_layers and not settings.quantize),
+            job.source,
+        )
     if settings.fused_layers:
         lean.slim(model)
     _recompute(model, settings.recompute_layers or 0)

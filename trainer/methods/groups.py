@@ -32,7 +32,9 @@ def find(model: Any) -> list[Group]:
         parts: dict[str, dict[str, nn.Parameter]] = {}
         for name, parameter in block.named_parameters():
             owner = name.rpartition(".")[0]
-            if id(parameter) not in seen and (parameter.ndim > 1 or isinstance(block.get_submodule(owner), structure.LINEAR)):
+            if id(parameter) not in seen and (
+                parameter.ndim > 1 or isinstance(block.get_submodule(owner), structure.LINEAR)
+            ):
                 seen.add(id(parameter))
                 parts.setdefault(owner.split(".")[0] if "." in owner else "", {})[f"{prefix}.{name}"] = parameter
         for members in parts.values():

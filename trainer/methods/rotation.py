@@ -23,11 +23,19 @@ class Rotation(Method):
     """Takes a model whose weights are views of their files, and moves it to its devices tensor by tensor."""
 
     def __init__(
-        self, model: Any, settings: TrainSettings, dtype: torch.dtype, devices: list[torch.device], folder: Path, ranks: Ranks
+        self,
+        model: Any,
+        settings: TrainSettings,
+        dtype: torch.dtype,
+        devices: list[torch.device],
+        folder: Path,
+        ranks: Ranks,
     ) -> None:
         self.model, self.settings, self.dtype = model.requires_grad_(False), settings, dtype
         self.groups = groups.find(model)
-        self.masters = Masters(folder, {name: value.data for name, value in export.stored_tensors(model).items()}, ranks)
+        self.masters = Masters(
+            folder, {name: value.data for name, value in export.stored_tensors(model).items()}, ranks
+        )
         self.active: set[int] = set()
         stored = self.masters.originals[self.groups[0].parameters[0]].dtype
         self._half = next(kind for kind in (dtype, stored, torch.bfloat16) if kind.itemsize == 2)

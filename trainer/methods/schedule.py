@@ -9,7 +9,9 @@ import numpy as np
 class Rotations:
     """Each cycle is a seeded order of all groups. A group's turn comes once per cycle."""
 
-    def __init__(self, sizes: Sequence[int], budget: int, churn_percent: float, seed: int, cards: Sequence[int] = ()) -> None:
+    def __init__(
+        self, sizes: Sequence[int], budget: int, churn_percent: float, seed: int, cards: Sequence[int] = ()
+    ) -> None:
         assert max(sizes) <= budget
         self.sizes, self.budget, self.churn, self.seed = sizes, budget, churn_percent / 100, seed
         self.cards = cards or [0] * len(sizes)

@@ -26,7 +26,9 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
     targets = _matching(model, settings.lora_target_modules, adaptable, "lora_target_modules")
     whole = _matching(model, settings.lora_modules_to_save, (nn.Module,), "lora_modules_to_save")
     tied = structure.is_tied(model)
-    ends = [structure.name_of(model, module) for module in (model.get_input_embeddings(), model.get_output_embeddings())]
+    ends = [
+        structure.name_of(model, module) for module in (model.get_input_embeddings(), model.get_output_embeddings())
+    ]
     if token_rows and set(ends) & targets:
         raise UsageError(
             "Added tokens train rows of the embeddings and the head, so those can't be LoRA targets too. "
@@ -71,12 +73,18 @@ def _matching(model: Any, names: tuple[str, ...], kinds: tuple[type, ...], flag:
     for wanted in names:
         if wanted == "all-linear":
             inside = tuple(f"{block}." for block in structure.blocks(model))
-            matches = {name for name, module in modules.items() if isinstance(module, structure.LINEAR) and name.startswith(inside)}
+            matches = {
+                name
+                for name, module in modules.items()
+                if isinstance(module, structure.LINEAR) and name.startswith(inside)
+            }
         else:
             matches = {name for name in modules if f".{name}".endswith(f".{wanted}")}
         if not matches:
             known = sorted({name.rpartition(".")[2] for name in modules if not name[-1].isdigit()})
-            raise UsageError(f"--{flag}: the model has no '{wanted}'.{nearest(wanted, known)} Its modules: {', '.join(known)}.")
+            raise UsageError(
+                f"--{flag}: the model has no '{wanted}'.{nearest(wanted, known)} Its modules: {', '.join(known)}."
+            )
         found |= matches
     return found
 
@@ -116,7 +124,10 @@ def _plain_name(key: str) -> str:
 
 def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) -> None:
     """Grow the base as it was grown for training."""
-    ends = {f"{structure.name_of(model, end)}.weight" for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+    ends = {
+        f"{structure.name_of(model, end)}.weight"
+        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
     stored = [len(tensor) for key, tensor in weights.items() if _plain_name(key) in ends]
     if stored and stored[0] < model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(stored[0])
@@ -148,9 +159,13 @@ def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -
     loaded = {id(parameter) for name, parameter in parameters.items() if name not in set(absent)}
     missing = [key for key in absent if id(parameters.get(key)) not in loaded]
     if outcome.unexpected_keys:
-        raise UsageError(f"{mismatch}: {len(outcome.unexpected_keys)} tensors have no place, such as {outcome.unexpected_keys[0]}. {mend}")
+        raise UsageError(
+            f"{mismatch}: {len(outcome.unexpected_keys)} tensors have no place, such as {outcome.unexpected_keys[0]}. {mend}"
+        )
     if missing:
         raise UsageError(f"{mismatch}: it lacks {len(missing)} tensors, such as {missing[0]}. {mend}")
     if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
-        raise UsageError(f"The adapter {source.name} has values that are not finite, in {broken[0]}. Use an earlier one.")
+        raise UsageError(
+            f"The adapter {source.name} has values that are not finite, in {broken[0]}. Use an earlier one."
+        )
     return wrapped.eval().requires_grad_(False)

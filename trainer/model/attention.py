@@ -16,7 +16,14 @@ from trainer.data.prefix_tree import FlatRow
 
 NAME = "tunecrate"
 # Keyword arguments that reach an attention function without changing what it computes.
-HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
+HARMLESS = {
+    "position_ids",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
 
 
 class UnsupportedAttentionError(Exception):
@@ -51,7 +58,9 @@ class Layout:
         """Causal from the bottom right: the queries are the last of the keys."""
         key = (queries, keys, window, like.device, like.dtype)
         if key not in self._kept:
-            behind = torch.arange(keys - queries, keys, device=like.device)[:, None] - torch.arange(keys, device=like.device)
+            behind = torch.arange(keys - queries, keys, device=like.device)[:, None] - torch.arange(
+                keys, device=like.device
+            )
             hidden = (behind < 0) | (behind >= (window or keys))
             self._kept[key] = like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
         return self._kept[key]
@@ -94,7 +103,9 @@ def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | Non
 
 def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     outputs = []
-    segments = zip(query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths), strict=True)
+    segments = zip(
+        query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths), strict=True
+    )
     for segment in segments:
         q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in segment)
         queries, keys = q.shape[2], k.shape[2]

@@ -19,12 +19,18 @@ def write(folder: Path, provenance: dict[str, Any], is_adapter: bool) -> None:
     provenance = {**provenance, "tunecrate": __version__}
     files.write_text(folder / PROVENANCE, console.redact(json.dumps(provenance, indent=1)) + "\n")
     base = provenance["base_model"]
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation", "tags": ["tunecrate"]}
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["tunecrate"],
+    }
     if not Path(base).is_absolute():
         header["base_model"] = base
     package, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     # Indented blocks show their text as it is, whatever is in it.
-    facts = "".join(f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines())
+    facts = "".join(
+        f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines()
+    )
     text = (
         f"---\n{yaml.safe_dump(header)}---\n\n# {'An adapter' if is_adapter else 'A model'} made with tunecrate\n\n"
         f'    from {package} import {loader}\n\n    model = {loader}.from_pretrained("PATH_OF_THIS_FOLDER")\n\n'
@@ -40,3 +46,10 @@ def read(source: ModelSource) -> dict[str, Any]:
         return files.read_json(path) if path else {}
     except ValueError as error:
         raise UsageError(f"{path} is damaged ({error}). Copy it again, or remove it.") from None
+
+
+def refuse_occupied(target: Path, flag: str) -> None:
+    """Only a result of ours may be replaced."""
+    visible = [path for path in target.iterdir() if path.name[0] != "."] if target.is_dir() else []
+    if target.is_file() or (visible and not (target / PROVENANCE).exists()):
+        raise UsageError(f"{target} holds files that tunecrate didn't write. Choose an empty or new {flag}.")

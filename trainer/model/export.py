@@ -112,3 +112,7 @@ def weights_sha256(folder: Path) -> str:
             while block := file.read(files.BLOCK):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def file_checksums(folder: Path) -> dict[str, str]:
+    return {path.name: files.checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}

@@ -95,7 +95,9 @@ class _LossWithGradient(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, which spares computing them a second time."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
+    ) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
         matrix = weight.to(dtype)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None

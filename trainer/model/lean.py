@@ -18,7 +18,9 @@ class _LoraProduct(torch.autograd.Function):
     """x W' + s (d A') B', accumulated in place. `d` is x after dropout, or None for x itself."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, d: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, s: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, d: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, s: float
+    ) -> Tensor:
         rows = x.flatten(0, -2)
         narrow = (rows if d is None else d.flatten(0, -2)) @ a.T
         output = x.new_empty(*x.shape[:-1], len(weight))
@@ -50,7 +52,9 @@ class LeanLora(lora.Linear):
         x = x.to(dtype)
         dropped = self.lora_dropout[ADAPTER](x)
         a, b = (matrix[ADAPTER].weight.to(dtype) for matrix in (self.lora_A, self.lora_B))
-        return _LoraProduct.apply(x, None if dropped is x else dropped, base.weight, base.bias, a, b, self.scaling[ADAPTER])
+        return _LoraProduct.apply(
+            x, None if dropped is x else dropped, base.weight, base.bias, a, b, self.scaling[ADAPTER]
+        )
 
 
 def slim(model: nn.Module) -> None:

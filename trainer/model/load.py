@@ -41,7 +41,9 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
     source.weight_files()
     options: dict[str, Any] = {} if str(device) == "cpu" and not quantize else {"device_map": _device_map(device)}
     if quantize == "int8":
-        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # It warns of a cast on each call.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(
+            logging.ERROR
+        )  # It warns of a cast on each call.
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     elif quantize == "nf4":
         options["quantization_config"] = BitsAndBytesConfig(
@@ -51,7 +53,12 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
         options["attn_implementation"] = "eager"  # SDPA would leave the cap out.
     with source.loading("weights"):
         model, found = AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options, **source.options
+            source.name,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+            **source.options,
         )
     if wrong := sorted(found["missing_keys"]) + sorted(entry[0] for entry in found["mismatched_keys"]):
         raise UsageError(
@@ -59,7 +66,9 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
             f"{wrong[0]}. They would start from random values. Copy or download the model again."
         )
     if unused := sorted(found["unexpected_keys"]):
-        console.notice(f"{len(unused)} stored tensors have no place in the model and are left out, such as {unused[0]}.")
+        console.notice(
+            f"{len(unused)} stored tensors have no place in the model and are left out, such as {unused[0]}."
+        )
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.

@@ -18,7 +18,9 @@ from trainer.settings.groups import ComputeSettings
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def choose_route(model: Any, settings: ComputeSettings, device: torch.device, dtype: torch.dtype, insist: bool) -> Route:
+def choose_route(
+    model: Any, settings: ComputeSettings, device: torch.device, dtype: torch.dtype, insist: bool
+) -> Route:
     """Leaves the model set up for the route. With `insist`, a back end that was asked for and fails is an error."""
     model.eval()
     padded = Route(PADDED, attention.selected(model), None)
@@ -54,7 +56,9 @@ def choose_route(model: Any, settings: ComputeSettings, device: torch.device, dt
 def _examples(vocabulary: int) -> list[Tokens]:
     """A stranger, then two that share a prefix."""
     ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, 24)
-    return [Tokens(part, np.arange(len(part)) > 0) for part in (ids[:7], ids[7:18], np.concatenate([ids[7:13], ids[18:]]))]
+    return [
+        Tokens(part, np.arange(len(part)) > 0) for part in (ids[:7], ids[7:18], np.concatenate([ids[7:13], ids[18:]]))
+    ]
 
 
 @torch.no_grad()

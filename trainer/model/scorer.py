@@ -86,7 +86,12 @@ class Scorer(nn.Module):
         if self.route.backend != PADDED:
             layout = attention.Layout(row, self.route.backend)
             inputs = {"input_ids": self._send(row.ids[None]), "position_ids": self._send(row.positions[None])}
-            return Batch({**inputs, "flat_layout": layout, "use_cache": False}, self._send(row.sources), self._send(row.targets), row.owners)
+            return Batch(
+                {**inputs, "flat_layout": layout, "use_cache": False},
+                self._send(row.sources),
+                self._send(row.targets),
+                row.owners,
+            )
         lengths = np.diff(row.query_edges)
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(real.shape, dtype=np.int64)

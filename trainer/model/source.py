@@ -37,7 +37,9 @@ class ModelSource:
             return path if path.is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-        known = try_to_load_from_cache(self.name, name, self.cache_dir, self.commit) if _is_commit(self.commit) else None
+        known = (
+            try_to_load_from_cache(self.name, name, self.cache_dir, self.commit) if _is_commit(self.commit) else None
+        )
         if known is not None:
             return Path(known) if isinstance(known, str) else None
         with _hub_errors(self.name):
@@ -62,7 +64,9 @@ class ModelSource:
         if not self.is_local:
             return None
         folder = Path(self.name)
-        return files.checksum(folder / "config.json", *(self.weight_files() or sorted(folder.glob("pytorch_model*.bin"))))
+        return files.checksum(
+            folder / "config.json", *(self.weight_files() or sorted(folder.glob("pytorch_model*.bin")))
+        )
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -92,7 +96,9 @@ class ModelSource:
             yield
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
-                raise UsageError(f"{self.name} brings its own code. If you trust it, add --trust_remote_code.") from None
+                raise UsageError(
+                    f"{self.name} brings its own code. If you trust it, add --trust_remote_code."
+                ) from None
             passing = isinstance(error, OSError) and (not self.is_local or error.errno)
             mend = " Name another with --tokenizer." if part == "tokenizer" and not passing else ""
             kind = CommandError if passing else UsageError
@@ -110,7 +116,9 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
         raise UsageError(f"'{name}' is neither a folder nor a hub id. Check the path, and that its volume is mounted.")
     if not _is_commit(revision):
         unpinned = ModelSource(name, revision, cache_dir)
-        found = next(filter(None, map(unpinned.file, dict.fromkeys((marker, "config.json", "adapter_config.json")))), None)
+        found = next(
+            filter(None, map(unpinned.file, dict.fromkeys((marker, "config.json", "adapter_config.json")))), None
+        )
         if not found:
             raise UsageError(f"{name} has no {marker}, so it isn't in transformers' format.")
         revision = found.parent.name
@@ -134,13 +142,19 @@ def _hub_errors(name: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         token = "The token in use has no access yet" if get_token() else "Set HF_TOKEN (docker run -e HF_TOKEN)"
-        raise UsageError(f"{name} is gated. {token}, and accept its licence at https://huggingface.co/{name}.") from None
+        raise UsageError(
+            f"{name} is gated. {token}, and accept its licence at https://huggingface.co/{name}."
+        ) from None
     except errors.RevisionNotFoundError:
         raise UsageError(f"{name} has no such revision. Check --revision.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UsageError(f"'{name}' is no folder here and no model on the hub. Check it; a private one needs HF_TOKEN.") from None
+        raise UsageError(
+            f"'{name}' is no folder here and no model on the hub. Check it; a private one needs HF_TOKEN."
+        ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if getattr(response, "status_code", None) in (401, 403):
-            raise UsageError(f"The hub refuses '{name}'. Check the name; a gated or private model needs HF_TOKEN.") from None
+            raise UsageError(
+                f"The hub refuses '{name}'. Check the name; a gated or private model needs HF_TOKEN."
+            ) from None
         raise CommandError(f"'{name}' is no folder here, isn't in the cache, and the hub can't be reached.") from None

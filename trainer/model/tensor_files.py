@@ -42,7 +42,11 @@ def write(path: Path, layout: Mapping[str, Tensor], produce: Callable[[str], Ten
     offset = 0
     for name in write_order(layout):
         like = layout[name]
-        header[name] = {"dtype": CODES[like.dtype], "shape": list(like.shape), "data_offsets": [offset, offset + like.nbytes]}
+        header[name] = {
+            "dtype": CODES[like.dtype],
+            "shape": list(like.shape),
+            "data_offsets": [offset, offset + like.nbytes],
+        }
         offset += like.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -28,7 +28,11 @@ def _run_name(folder: RunFolder, record: Record) -> str:
 
 def _outcome(record: Record) -> dict[str, Any]:
     last = record["starts"][-1]
-    facts = {"status": record["status"], "weights_sha256": record.get("weights_sha256"), "peak_memory": last.get("peak_memory")}
+    facts = {
+        "status": record["status"],
+        "weights_sha256": record.get("weights_sha256"),
+        "peak_memory": last.get("peak_memory"),
+    }
     facts["run_seconds"] = sum(start.get("seconds", 0) for start in record["starts"])
     return {name: value for name, value in facts.items() if value is not None}
 
@@ -53,7 +57,9 @@ class WeightsAndBiases:
             dir=folder.trackers,
             project=settings["wandb_project"] or os.environ.get("WANDB_PROJECT", "tunecrate"),
             name=_run_name(folder, record),
-            settings=wandb.Settings(console="off", silent=True, disable_git=True, save_code=False, x_disable_meta=True, init_timeout=30),
+            settings=wandb.Settings(
+                console="off", silent=True, disable_git=True, save_code=False, x_disable_meta=True, init_timeout=30
+            ),
         )
         self._run.config.update(settings, allow_val_change=True)
         # W&B's own step must always rise, which an evaluation after a resume would break.
@@ -110,7 +116,9 @@ class MLflow:
         for name, value in _outcome(record).items():
             self._client.set_tag(self._id, name, value)
         self._client.set_tag(self._id, "output_dir", str(self._folder.path))
-        self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(record["status"], "KILLED"))
+        self._client.set_terminated(
+            self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(record["status"], "KILLED")
+        )
         for path in (self._folder.record_file, self._folder.report):
             if path.exists():
                 self._client.log_artifact(self._id, str(path))

@@ -71,7 +71,10 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any], parts: dict[str, Part], linked: list[StoredFile]) -> None:
         partial = files.aside(self.path(step))
-        sizes = (sum(value.nbytes for value in part.tensors.values()) * (self.ranks.size if part.sharded else 1) for part in parts.values())
+        sizes = (
+            sum(value.nbytes for value in part.tensors.values()) * (self.ranks.size if part.sharded else 1)
+            for part in parts.values()
+        )
         needed = sum(sizes)
         try:
             self.ranks.on_leader(lambda: self._begin(partial, needed))
@@ -107,11 +110,15 @@ class Checkpoints:
                 files.sync(path)
         return checksums
 
-    def _publish(self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str], linked: list[StoredFile]) -> None:
+    def _publish(
+        self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str], linked: list[StoredFile]
+    ) -> None:
         for file in linked:
             files.link_or_copy(file.path, partial / file.path.name)
         files.write_json(partial / STATE, state)
-        listed = checksums | {file.path.name: file.checksum for file in linked} | {STATE: files.checksum(partial / STATE)}
+        listed = (
+            checksums | {file.path.name: file.checksum for file in linked} | {STATE: files.checksum(partial / STATE)}
+        )
         files.write_json(partial / MANIFEST, {"files": listed, "checksum": files.fingerprint([step, listed])})
         files.publish(partial, self.path(step))
 
@@ -121,7 +128,9 @@ class Checkpoints:
             manifest = files.read_json(folder / MANIFEST)
             if manifest["checksum"] != files.fingerprint([step, manifest["files"]]):
                 return f"{MANIFEST} is damaged"
-            changed = (name for name, checksum in manifest["files"].items() if files.checksum(folder / name) != checksum)
+            changed = (
+                name for name, checksum in manifest["files"].items() if files.checksum(folder / name) != checksum
+            )
             return next((f"{name} is damaged" for name in changed), None)
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
@@ -136,7 +145,9 @@ class Checkpoints:
             best = None if damage else self.state(step)["best_step"]
             # Behind a damaged checkpoint, the best may have been pruned for a better one that training will find again.
             if best not in (None, step) and (self.path(best).exists() or not fell_back) and self.damage(best):
-                console.notice(f"Checkpoint step-{step} can't be used: the best one before it, step-{best}, is damaged.")
+                console.notice(
+                    f"Checkpoint step-{step} can't be used: the best one before it, step-{best}, is damaged."
+                )
             elif damage:
                 console.notice(f"Checkpoint step-{step} can't be used: {damage}. Going back to the one before.")
                 fell_back = True

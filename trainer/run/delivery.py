@@ -10,18 +10,11 @@ from trainer import files
 from trainer.data import prompts
 from trainer.engine.job import Job
 from trainer.engine.ranks import Ranks
-from trainer.errors import UsageError
 from trainer.methods.base import Method
 from trainer.model import card, export, load, merging
 from trainer.run.folder import RunFolder
+from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import ModelSettings
-
-
-def refuse_occupied(target: Path, flag: str) -> None:
-    """Only a result of ours may be replaced."""
-    visible = [path for path in target.iterdir() if path.name[0] != "."] if target.is_dir() else []
-    if target.is_file() or (visible and not (target / card.PROVENANCE).exists()):
-        raise UsageError(f"{target} holds files that tunecrate didn't write. Choose an empty or new {flag}.")
 
 
 def provenance(job: Job) -> dict[str, Any]:
@@ -32,6 +25,7 @@ def provenance(job: Job) -> dict[str, Any]:
     return {
         "base_model": job.source.name,
         "base_revision": job.source.commit,
+        "base_checksum": job.source.checksum(),
         "command": job.request.command,
         "quantize": settings["quantize"] if job.settings.use_lora else None,
         "steps": job.sampler.steps,
@@ -41,8 +35,8 @@ def provenance(job: Job) -> dict[str, Any]:
     }
 
 
-def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks) -> str:
-    """Returns the SHA-256 of the weights."""
+def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
+    """Returns its checksums, for the record."""
     asked = job.settings.save_dtype
     dtype = getattr(torch, asked) if asked else load.stored_dtype(job.source)
     if ranks.is_leader:
@@ -52,10 +46,15 @@ def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks) -> st
             card.write(partial, provenance(job), method.is_adapter)
     else:
         method.export(None, dtype)
-    return ranks.on_leader(lambda: export.weights_sha256(folder.model))
+    return ranks.on_leader(
+        lambda: {
+            "weights_sha256": export.weights_sha256(folder.model),
+            "result_files": export.file_checksums(folder.model),
+        }
+    )
 
 
-def write_copies(settings: Any, folder: RunFolder, only_missing: bool = False) -> None:
+def write_copies(settings: TrainSettings, folder: RunFolder, only_missing: bool = False) -> None:
     """The merged model and `model_dir`, where they are asked for."""
     merges = settings.save_merged_model
     if merges and not (only_missing and folder.merged.exists()):
@@ -63,6 +62,8 @@ def write_copies(settings: Any, folder: RunFolder, only_missing: bool = False) -
         merging.merge(str(folder.model), folder.merged, access, settings.save_dtype, check=None)
     target = Path(settings.model_dir or folder.model)
     if target.resolve() != folder.model.resolve() and not (only_missing and (target / card.PROVENANCE).exists()):
-        refuse_occupied(target, "--model_dir")
+        card.refuse_occupied(target, "--model_dir")
         with files.atomic_folder(target) as partial:
-            shutil.copytree(folder.merged if merges else folder.model, partial, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            shutil.copytree(
+                folder.merged if merges else folder.model, partial, dirs_exist_ok=True, copy_function=shutil.copyfile
+            )

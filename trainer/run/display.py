@@ -17,8 +17,14 @@ class Display:
             from rich import progress
             from rich.console import Console
 
-            columns = progress.BarColumn(bar_width=20), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}")
-            self._bar = progress.Progress(*columns, console=Console(file=sys.stderr), auto_refresh=False, redirect_stdout=False)
+            columns = (
+                progress.BarColumn(bar_width=20),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn("{task.description}"),
+            )
+            self._bar = progress.Progress(
+                *columns, console=Console(file=sys.stderr), auto_refresh=False, redirect_stdout=False
+            )
             self._task = self._bar.add_task("", total=steps, completed=step)
             self._bar.start()
             self._bar.console.show_cursor(True)  # A second Ctrl+C leaves no time to bring it back.

@@ -42,11 +42,15 @@ class RunFolder:
         try:
             record = files.read_json(self.record_file)
             if record["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{self.path} was written by a newer tunecrate (format {record['format_version']}). Upgrade to open it.")
+                raise UsageError(
+                    f"{self.path} was written by a newer tunecrate (format {record['format_version']}). Upgrade to open it."
+                )
             if not record.keys() >= REQUIRED:
                 raise KeyError(min(REQUIRED - record.keys()))
         except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{self.record_file} is damaged ({error}). Restore it, or start again with --overwrite.") from None
+            raise UsageError(
+                f"{self.record_file} is damaged ({error}). Restore it, or start again with --overwrite."
+            ) from None
         return record
 
     def require(self) -> Record:

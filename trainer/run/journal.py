@@ -37,7 +37,8 @@ class Journal:
             starts[-1] |= {"outcome": "killed", "last_step": reached}
         starts.append({"started": now(), "first_step": step, **environment})
         self.record |= {"status": "running", "step": step, **environment}
-        self.record.pop("weights_sha256", None)
+        for stale in ("weights_sha256", "result_files"):
+            self.record.pop(stale, None)
         if self.writes:
             self.folder.write(self.record)
             metrics.rewind(self.folder.metrics, step, evaluated_step)
@@ -79,13 +80,21 @@ class Journal:
 
     def close(self, status: str, step: int, **facts: Any) -> None:
         self.end_display()
-        self.record["starts"][-1] |= {"ended": now(), "outcome": status, "last_step": step, "seconds": round(self.runtime(), 1), **facts}
+        self.record["starts"][-1] |= {
+            "ended": now(),
+            "outcome": status,
+            "last_step": step,
+            "seconds": round(self.runtime(), 1),
+            **facts,
+        }
         self.record["status"] = status
         if not self.writes:
             return
         try:
             # The report comes first: once the record says finished, no later start would write it.
-            files.write_text(self.folder.report, console.redact(report.render(self.record, metrics.read(self.folder.metrics))))
+            files.write_text(
+                self.folder.report, console.redact(report.render(self.record, metrics.read(self.folder.metrics)))
+            )
             self.folder.write(self.record)
         except OSError:
             with suppress(OSError):

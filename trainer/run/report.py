@@ -18,7 +18,15 @@ from trainer.settings import arguments
 WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 400, 190, 54, 10, 14, 24
 MOST_POINTS = 500
 # These say how one start was run, not what was trained.
-NOT_REPRODUCED = ("output_dir", "model_dir", "max_runtime", "stop_at_step", "node_rank", "gradient_checkpointing", "gradient_accumulation_steps")
+NOT_REPRODUCED = (
+    "output_dir",
+    "model_dir",
+    "max_runtime",
+    "stop_at_step",
+    "node_rank",
+    "gradient_checkpointing",
+    "gradient_accumulation_steps",
+)
 
 
 @dataclass
@@ -85,7 +93,9 @@ def render(record: Record, lines: list[Line]) -> str:
         if values := plotted[title]:
             figures[title] = " → ".join(f"{value:.3f}" for _, value in values[:: max(1, len(values) - 1)])
     if trained:
-        figures["Tokens per second"] = f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"
+        figures["Tokens per second"] = (
+            f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"
+        )
     figures["Run time"] = console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     words = arguments.join(record["command"], reproducing_settings(record))
@@ -94,7 +104,14 @@ def render(record: Record, lines: list[Line]) -> str:
         name=Path(record["settings"]["output_dir"]).name,
         figures=figures,
         charts=[_chart(title, values, record["steps"], stops) for title, values in plotted.items() if values],
-        frame={"width": WIDTH, "height": HEIGHT, "left": LEFT, "top": TOP, "right": WIDTH - RIGHT, "bottom": HEIGHT - BOTTOM},
+        frame={
+            "width": WIDTH,
+            "height": HEIGHT,
+            "left": LEFT,
+            "top": TOP,
+            "right": WIDTH - RIGHT,
+            "bottom": HEIGHT - BOTTOM,
+        },
         counts={side: counts.describe(values) for side, values in record["data"]["counts"].items()},
         generations=[line for line in lines if "generation" in line][-10:],
         command=f"tunecrate {words[0]} \\\n  " + " \\\n  ".join(map(shlex.quote, words[1:])),

@@ -49,14 +49,18 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     fields = TrainSettings.model_fields
     watched = [name for name in now if not extra_of(fields[name], "free") and name not in BY_CONTENT]
     watched += [name for name in EVALUATION if resolved["load_best_model_at_end"]]
-    changed = [name for name in watched if console.redact(str(now[name])) not in (str(asked[name]), str(resolved[name]))]
+    changed = [
+        name for name in watched if console.redact(str(now[name])) not in (str(asked[name]), str(resolved[name]))
+    ]
     excused = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
     regrouped = ranks != record["starts"][0]["hardware"]["ranks"]
     if batch == resolved["global_batch_size"]:
         excused |= {*BATCH} if regrouped else {*BATCH[1:]}
     if any(start.get("out_of_memory") for start in record["starts"]):
         excused.add("micro_batch_tokens")
-    differences = [f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in excused]
+    differences = [
+        f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in excused
+    ]
     if (request.command == "dyntrain") != (record["command"] == "dyntrain"):
         differences.insert(0, f"the command was {record['command']}")
     return differences
@@ -68,19 +72,26 @@ def _shown(value: Any) -> str:
 
 def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:
     settings, earlier = request.settings, settings_of(record)
-    choices = {name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name == "revision"}
+    choices = {
+        name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name == "revision"
+    }
     recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
     if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:
         choices["recompute_layers"] = earlier.recompute_layers
     if ranks != record["starts"][0]["hardware"]["ranks"] and settings.global_batch_size:
-        choices |= {"gradient_accumulation_steps": None, "per_device_train_batch_size": earlier.per_device_train_batch_size}
+        choices |= {
+            "gradient_accumulation_steps": None,
+            "per_device_train_batch_size": earlier.per_device_train_batch_size,
+        }
     return request.changed(**choices)
 
 
 def compare_inputs(record: Record, data: dict[str, Any], model_checksum: str | None) -> list[str]:
     before, differences = record["data"], compare_sources(record["data"]["sources"], data["sources"])
     if not differences and before["tokens_checksum"] != data["tokens_checksum"]:
-        differences.append("the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed")
+        differences.append(
+            "the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed"
+        )
     if record["settings"]["load_best_model_at_end"] and before["held_out_checksum"] != data["held_out_checksum"]:
         differences.append("eval_data, which picks the best model, has changed")
     if record["model"]["checksum"] != model_checksum:
@@ -97,7 +108,14 @@ def compare_sources(before: list[dict[str, str]], now: list[dict[str, str]]) -> 
 
 def compare_environment(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def flat(environment: dict[str, Any]) -> dict[str, Any]:
-        return {**environment["packages"], **environment["hardware"], "image": environment["image"], "attention": environment.get("attention")}
+        return {
+            **environment["packages"],
+            **environment["hardware"],
+            "image": environment["image"],
+            "attention": environment.get("attention"),
+        }
 
     old, new = flat(before), flat(now)
-    return [f"{name} was {old.get(name)} and is {new.get(name)}" for name in old | new if old.get(name) != new.get(name)]
+    return [
+        f"{name} was {old.get(name)} and is {new.get(name)}" for name in old | new if old.get(name) != new.get(name)
+    ]

@@ -24,7 +24,9 @@ def answer(job: Job, known: list[dict[str, Any]], moment: str, generate: Generat
     earlier = {sample["prompt"]: sample for sample in known}
     samples = []
     for (ids, start, end), text in zip(spans, answers, strict=True):
-        prompt, reference = (tokenizer.decode(part, skip_special_tokens=True).strip() for part in (ids[:start], ids[start:end]))
+        prompt, reference = (
+            tokenizer.decode(part, skip_special_tokens=True).strip() for part in (ids[:start], ids[start:end])
+        )
         samples.append(earlier.get(prompt, {}) | {"prompt": prompt, "reference": reference, moment: text})
     return samples
 

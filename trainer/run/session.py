@@ -11,7 +11,10 @@ from typing import Any
 import torch
 
 from trainer import console, files
-from trainer.engine import inputs, job as jobs, machine as machines, ranks as rank_groups
+from trainer.engine import inputs
+from trainer.engine import job as jobs
+from trainer.engine import machine as machines
+from trainer.engine import ranks as rank_groups
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
 from trainer.engine.optimizer import Optimizer
@@ -19,6 +22,7 @@ from trainer.engine.ranks import Ranks
 from trainer.engine.step import Stepper
 from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
 from trainer.methods.build import build
+from trainer.model import card
 from trainer.run import delivery, follower, metrics, resume, samples
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import FORMAT_VERSION, Record, RunFolder
@@ -55,7 +59,7 @@ def _claim(request: Request[TrainSettings], folder: RunFolder, ranks: Ranks, hel
     settings = request.settings
     folder.refuse_foreign_files()
     if settings.model_dir:
-        delivery.refuse_occupied(Path(settings.model_dir), "--model_dir")
+        card.refuse_occupied(Path(settings.model_dir), "--model_dir")
     held.enter_context(folder.locked())
     record = None if settings.overwrite else folder.read()
     if record and record["status"] == "failed" and record["step"] == 0:
@@ -72,7 +76,12 @@ def _require_same_settings(request: Request[TrainSettings], record: Record, rank
 
 
 def _train(
-    asked: Request[TrainSettings], folder: RunFolder, earlier: Record | None, ranks: Ranks, stop: StopRequest, started: float
+    asked: Request[TrainSettings],
+    folder: RunFolder,
+    earlier: Record | None,
+    ranks: Ranks,
+    stop: StopRequest,
+    started: float,
 ) -> None:
     request = resume.with_choices(asked, earlier, ranks.size) if earlier else asked
     if request.settings.fsdp and ranks.size == 1:
@@ -129,11 +138,11 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     loop.load_best()
     if job.settings.eval_samples:
         journal.note(samples=samples.answer(job, journal.record.get("samples", []), "after", loop.generate))
-    checksum = delivery.write_model(job, loop.stepper.method, folder, ranks)
+    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks)
     ranks.on_leader(lambda: delivery.write_copies(job.settings, folder))
     if ranks.is_leader:
         files.remove(folder.masters)
-    journal.record |= {"weights_sha256": checksum, "best_step": loop.progress.best_step}
+    journal.record |= checksums | {"best_step": loop.progress.best_step}
 
 
 def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, model_checksum: str | None) -> Record:
@@ -141,7 +150,11 @@ def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, mod
     if earlier and (differences := resume.compare_inputs(earlier, data, model_checksum)):
         raise resume.refusal(job.settings.output_dir, differences)
     first: Record = {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "starts": []}
-    record = earlier or first | {"command": asked.command, "recipe": asked.recipe, "requested": resume.dump(asked.settings)}
+    record = earlier or first | {
+        "command": asked.command,
+        "recipe": asked.recipe,
+        "requested": resume.dump(asked.settings),
+    }
     return record | {
         "steps": job.sampler.steps,
         "settings": resume.dump(job.settings),
@@ -160,7 +173,9 @@ def _overview(job: Job, ranks: Ranks) -> str:
         f"{plan.recompute_layers} layers recomputed, about {console.size(plan.device_memory)} of memory."
     )
     if plan.device_memory > plan.capacity:
-        text += f"\nnote: The device has {console.size(plan.capacity)}, so this may not fit. --dry_run shows what takes it."
+        text += (
+            f"\nnote: The device has {console.size(plan.capacity)}, so this may not fit. --dry_run shows what takes it."
+        )
     return text
 
 
@@ -180,10 +195,18 @@ def _out_of_memory(settings: TrainSettings, error: BaseException) -> TrainingErr
 def _summarise(job: Job, journal: Journal, folder: RunFolder) -> None:
     samples.show(journal.record.get("samples", []))
     peak, machine = job.machine.peak_memory(), job.machine
-    rows = [("Run time", console.duration(journal.runtime())), ("Peak memory", f"{console.size(peak)} ({peak / machine.memory():.0%} of the {'GPU' if machine.has_gpu else 'host'})")]
+    rows = [
+        ("Run time", console.duration(journal.runtime())),
+        (
+            "Peak memory",
+            f"{console.size(peak)} ({peak / machine.memory():.0%} of the {'GPU' if machine.has_gpu else 'host'})",
+        ),
+    ]
     if journal.tokens:
         saved = max(0.0, 1 - journal.computed_tokens / journal.tokens)
-        rows.append(("Speed", f"{journal.tokens / journal.step_seconds:,.0f} tokens/s, {saved:.0%} of them never computed"))
+        rows.append(
+            ("Speed", f"{journal.tokens / journal.step_seconds:,.0f} tokens/s, {saved:.0%} of them never computed")
+        )
     if losses := [line["eval_loss"] for line in metrics.read(folder.metrics) if "eval_loss" in line]:
         rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses[:: max(1, len(losses) - 1)])))
     console.say("\n" + console.table(rows))
@@ -214,7 +237,9 @@ def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record:
         raise resume.refusal(request.settings.output_dir, differences)
     console.say(f"This run has already finished, at step {record['step']}. --overwrite starts it again.")
     settings = request.settings
-    is_first = not settings.node_rank and all(os.environ.get(name, "0") == "0" for name in ("RANK", "JOB_COMPLETION_INDEX"))
+    is_first = not settings.node_rank and all(
+        os.environ.get(name, "0") == "0" for name in ("RANK", "JOB_COMPLETION_INDEX")
+    )
     behind = [name for name in settings.report_to if follower.is_behind(name, folder)]
     if (behind or settings.save_merged_model or settings.model_dir) and is_first:
         with folder.locked():

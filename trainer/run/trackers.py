@@ -2,13 +2,11 @@
 
 import os
 import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 from typing import IO
 
-from trainer import console
+from trainer import console, processes
 from trainer.run.folder import RunFolder
 
 # How long the end of a start waits for trackers. What they miss, the next start sends.
@@ -21,11 +19,10 @@ class Trackers:
         self._running: dict[str, tuple[subprocess.Popen[str], threading.Thread]] = {}
 
     def start(self, names: list[str]) -> None:
-        root = str(Path(__file__).resolve().parents[2])
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, (root, os.environ.get("PYTHONPATH"))))}
+        environment = os.environ | processes.child_environment()
         for name in dict.fromkeys(names):
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainer.run.follower", name, str(self.folder.path.absolute())],
+                processes.python("trainer.run.follower", name, str(self.folder.path.absolute())),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

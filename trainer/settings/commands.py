@@ -42,7 +42,9 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
     temperature: float = flag(0, "Sampling temperature; 0 takes the likeliest token.", ge=0)
     top_p: float = flag(1, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
     seed: int = flag(42, "Seed of sampling and of the confidence intervals.", ge=0, lt=2**32)
-    output_dir: str | None = flag(None, "Folder for eval.json and predictions.jsonl (unset, with generate: outputs/eval).")
+    output_dir: str | None = flag(
+        None, "Folder for eval.json and predictions.jsonl (unset, with generate: outputs/eval)."
+    )
     tasks: tuple[str, ...] = flag((), "lm-evaluation-harness tasks to run.")
     include_path: str | None = flag(None, "Folder with your own harness tasks.")
     num_fewshot: int | None = flag(None, "Worked examples before each harness question.", ge=0)

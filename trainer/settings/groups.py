@@ -43,7 +43,11 @@ class DataSettings(Group):
     system_prompt: str | None = flag(None, "System message for the rows that have none.")
     template_date: date | None = flag(None, "The date that templates see as today (unset: the run's first day).")
     max_length: int | None = flag(
-        None, "Most tokens in an example (unset: 2048, or the model's limit).", "model_max_length", "max_seq_length", ge=2
+        None,
+        "Most tokens in an example (unset: 2048, or the model's limit).",
+        "model_max_length",
+        "max_seq_length",
+        ge=2,
     )
     source_max_len: int | None = flag(None, "Most prompt tokens with dataset_type s2s; otherwise max_length.", ge=1)
     target_max_len: int | None = flag(None, "Most answer tokens with dataset_type s2s.", ge=1)
@@ -57,9 +61,13 @@ class ValidationSettings(Group):
 
     eval_data: tuple[str, ...] = flag((), "Held-out data, in any form that data takes.", free=True)
     eval_split: str | None = flag(None, "Split of a hub or saved eval_data (unset: validation or test).", free=True)
-    val_set_size: float = flag(0, "Examples to hold out of data: a count, or a share below 1.", "eval_dataset_size", ge=0)
+    val_set_size: float = flag(
+        0, "Examples to hold out of data: a count, or a share below 1.", "eval_dataset_size", ge=0
+    )
     do_eval: bool | None = flag(None, "Evaluate during the run (unset: if there is held-out data).", free=True)
-    eval_steps: int | None = flag(None, "Evaluate every N steps (unset or -1: each epoch; 0: at the end).", free=True, ge=-1)
+    eval_steps: int | None = flag(
+        None, "Evaluate every N steps (unset or -1: each epoch; 0: at the end).", free=True, ge=-1
+    )
     eval_on_start: bool = flag(False, "Evaluate before the first step too.", free=True)
     eval_samples: int = flag(0, "Held-out prompts to answer before and after training.", free=True, ge=0)
     eval_prompt: str | None = flag(None, "Text to answer with 100 tokens at each evaluation.", free=True)
@@ -74,7 +82,9 @@ class BatchSettings(Group):
     per_device_train_batch_size: int | None = flag(
         None, "Most examples in a micro-batch (unset: counts as 8).", "per_device_batch_size", "train_batch_size", ge=1
     )
-    gradient_accumulation_steps: int | None = flag(None, "Batches per step and device (unset: 1).", "grad_accum_steps", ge=1)
+    gradient_accumulation_steps: int | None = flag(
+        None, "Batches per step and device (unset: 1).", "grad_accum_steps", ge=1
+    )
     global_batch_size: int | None = flag(None, "Examples per step (unset: batch x accumulation x devices).", ge=1)
     packing: bool = flag(False, "Count the batch in rows of max_length tokens; examples stay isolated.")
     shuffle: bool = flag(True, "Take the examples in a new seeded order each epoch.")
@@ -118,7 +128,9 @@ class AdapterSettings(Group):
 class RotationSettings(Group):
     """Rotation"""
 
-    max_instant_params: float | None = flag(None, "Millions of rotating parameters active at once (unset: a tenth).", gt=0)
+    max_instant_params: float | None = flag(
+        None, "Millions of rotating parameters active at once (unset: a tenth).", gt=0
+    )
     reshuffle_steps: int | None = flag(
         None, "Steps between rotations (unset: 50, or fewer to fit a cycle).", "reshufle_steps", ge=1
     )
@@ -136,7 +148,9 @@ class ComputeSettings(Group):
     bf16: bool | None = flag(None, "Compute in bfloat16 (unset: on a GPU that has it).")
     fp16: bool = flag(False, "Compute in float16, with loss scaling.")
     tf32: bool = flag(False, "Let a GPU round fp32 matrix products to TensorFloat-32.")
-    quantize: Literal["int8", "nf4"] | None = flag(None, "Storage of frozen weights; bare, it means int8.", switch="int8")
+    quantize: Literal["int8", "nf4"] | None = flag(
+        None, "Storage of frozen weights; bare, it means int8.", switch="int8"
+    )
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None = flag(
         None, "Attention back end (unset: the fastest that fits the model)."
     )
@@ -152,10 +166,14 @@ class ComputeSettings(Group):
 class MachineSettings(Group):
     """Machine"""
 
-    gradient_checkpointing: bool | None = flag(None, "Recompute every layer, or none (unset: as few as fit).", free=True)
+    gradient_checkpointing: bool | None = flag(
+        None, "Recompute every layer, or none (unset: as few as fit).", free=True
+    )
     recompute_layers: int | None = flag(None, "Recompute exactly this many layers.", free=True, ge=0)
     fused_layers: bool = flag(True, "Use the leaner adapter, norm and MLP layers where they fit the model.")
-    nproc: int | None = flag(None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1)
+    nproc: int | None = flag(
+        None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1
+    )
     nnodes: int = flag(1, "Nodes in the run.", free=True, ge=1)
     node_rank: int | None = flag(None, "This node's number (unset: JOB_COMPLETION_INDEX).", free=True, ge=0)
     master_addr: str | None = flag(None, "Address of node 0 (unset: MASTER_ADDR).", free=True)
@@ -164,8 +182,12 @@ class MachineSettings(Group):
     fsdp: Literal["full_shard", "shard_grad_op"] | None = flag(
         None, "Shard weights, gradients and optimizer state over the workers.", free=True, switch="full_shard"
     )
-    fsdp_transformer_layer_cls_to_wrap: str | None = flag(None, "Class to shard by (unset: the repeated block).", free=True)
-    device_map: Literal["auto"] | None = flag(None, "auto: one worker, with the layers spread over the GPUs.", free=True)
+    fsdp_transformer_layer_cls_to_wrap: str | None = flag(
+        None, "Class to shard by (unset: the repeated block).", free=True
+    )
+    device_map: Literal["auto"] | None = flag(
+        None, "auto: one worker, with the layers spread over the GPUs.", free=True
+    )
     flush_allocator: bool = flag(False, "Hand cached memory back after each step.", free=True)
 
     @field_validator("fsdp", mode="before")
@@ -179,7 +201,9 @@ class MachineSettings(Group):
 class SaveSettings(Group):
     """Result"""
 
-    output_dir: str | None = flag(None, "Where to write (unset, for a run: outputs/RECIPE or outputs/COMMAND).", free=True)
+    output_dir: str | None = flag(
+        None, "Where to write (unset, for a run: outputs/RECIPE or outputs/COMMAND).", free=True
+    )
     overwrite: bool = flag(False, "Replace what this command wrote there before.", "overwrite_output_dir", free=True)
     save_dtype: Dtype | None = flag(None, "Type of the saved weights (unset: as the base is stored).")
 
@@ -197,7 +221,9 @@ class RunSettings(Group):
     stop_at_step: int | None = flag(None, "Stop as on a signal on reaching this step.", free=True, ge=1)
     save_steps: int = flag(0, "Checkpoint every N steps; 0 is off.", free=True, ge=0)
     save_minutes: float = flag(10, "Checkpoint every N minutes; 0 is off.", free=True, ge=0)
-    save_total_limit: int = flag(2, "Checkpoints to keep, beside the best; 0 keeps all.", "max_checkpoints", free=True, ge=0)
+    save_total_limit: int = flag(
+        2, "Checkpoints to keep, beside the best; 0 keeps all.", "max_checkpoints", free=True, ge=0
+    )
     logging_steps: int = flag(1, "Log every Nth step.", free=True, ge=1)
     dry_run: bool = flag(False, "Print steps, parameters, memory and disk; load no weights.", free=True)
     device_memory: float | None = flag(None, "Plan for a GPU with this many GB.", free=True, gt=0)

@@ -59,8 +59,8 @@ class Request(Generic[S]):
             if name in self.typed or strict:
                 origin = f"--{name}" if name in self.typed else f"The recipe's `{name}`"
                 raise UsageError(f"{origin} can't take effect: {reason}.")
-        if present:
-            console.notice(f"The recipe's {', '.join(present)} is set aside: {reason}.")
+        if noticed := [name for name in present if name in self.from_recipe]:
+            console.notice(f"Set aside from the recipe, because {reason}: {', '.join(noticed)}.")
         return self.changed(**{name: type(self.settings).model_fields[name].default for name in present})
 
 
@@ -112,7 +112,9 @@ def _typed_layer(command: str, raw: dict[str, Any], beneath: dict[str, Any], pat
     short = {name: value for name, value in raw.items() if name in shorthands.Shorthands.model_fields}
     settings = _validate(spec.settings, {name: value for name, value in raw.items() if name not in short}, path)
     layer = {name: getattr(settings, name) for name in raw if name not in short}
-    return shorthands.expand(_validate(shorthands.Shorthands, short, path), layer, beneath) if spec.takes_recipe else layer
+    return (
+        shorthands.expand(_validate(shorthands.Shorthands, short, path), layer, beneath) if spec.takes_recipe else layer
+    )
 
 
 def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:

@@ -1,5 +1,6 @@
 """What a training request must satisfy before any work starts. A flag takes effect or is refused."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,7 +59,9 @@ def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
     return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name).expanduser()))
 
 
-def _inapplicable(request: Request[TrainSettings], names: tuple[str, ...], reason: str, switch: str = "") -> Request[TrainSettings]:
+def _inapplicable(
+    request: Request[TrainSettings], names: tuple[str, ...], reason: str, switch: str = ""
+) -> Request[TrainSettings]:
     """Refuse these even at their default value, unless a typed `switch` is what turned a recipe's values off."""
     for name in names:
         if name in request.typed and getattr(request.settings, name) not in (False, None, ()):
@@ -70,13 +73,16 @@ def _method(request: Request[TrainSettings]) -> Request[TrainSettings]:
     command, settings = request.command, request.settings
     if command in ("lora", "int8"):
         if not settings.use_lora and "use_lora" in request.typed | request.from_recipe:
-            raise UsageError(f"`{command}` always trains an adapter, so use_lora can't be false. For all weights use sft.")
+            raise UsageError(
+                f"`{command}` always trains an adapter, so use_lora can't be false. For all weights use sft."
+            )
         request = request.changed(use_lora=True)
     if command == "int8":
         if settings.quantize == "nf4":
             raise UsageError("`int8` loads the base in 8 bits. For nf4, use `tunecrate lora --quantize nf4`.")
         if settings.quantize is None and "quantize" in request.typed:
             console.notice("The base is not quantized, as asked: this is a plain LoRA run.")
+            request = replace(request, command="lora")
         else:
             request = request.changed(quantize="int8")
     if command == "dyntrain":

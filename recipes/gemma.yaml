@@ -1,0 +1,26 @@
+# sft: Gemma 7B as a ChatML assistant, with LoRA
+model: google/gemma-7b
+tokenizer: philschmid/gemma-tokenizer-chatml
+needs_gpu: true
+data: HuggingFaceH4/deita-10k-v0-sft
+dataset_split: train_sft
+max_length: 2048
+train_on_inputs: true
+num_train_epochs: 3
+per_device_train_batch_size: 8
+optim: adamw_torch_fused
+learning_rate: 2e-4
+lr_scheduler_type: constant
+max_grad_norm: 0.3
+use_lora: true
+lora_r: 32
+lora_alpha: 16
+lora_dropout: 0.05
+lora_target_modules: all-linear
+bf16: true
+tf32: true
+attn_implementation: flash_attention_2
+gradient_checkpointing: true
+save_steps: 300
+logging_steps: 2
+report_to: wandb

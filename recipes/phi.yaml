@@ -1,0 +1,27 @@
+# lora: Phi-3.5-mini on your own chats, packed
+model: microsoft/Phi-3.5-mini-instruct
+needs_gpu: true
+data: data/train.jsonl
+eval_data: data/eval.jsonl
+max_length: 2048
+packing: true
+train_on_inputs: true
+num_train_epochs: 1
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 4
+optim: adamw_torch
+learning_rate: 5e-6
+lr_scheduler_type: linear
+warmup_ratio: 0.2
+use_lora: true
+lora_r: 16
+lora_alpha: 16
+lora_dropout: 0.05
+lora_target_modules: all-linear
+bf16: true
+gradient_checkpointing: true
+save_steps: 100
+save_total_limit: 1
+logging_steps: 2
+report_to: mlflow
+seed: 0

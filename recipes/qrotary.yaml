@@ -1,0 +1,25 @@
+# dyntrain: every linear layer of LLaMA 7B, rotating over an int8 copy
+model: huggyllama/llama-7b
+needs_gpu: true
+data: tatsu-lab/alpaca
+dataset_type: hub
+max_length: 1024
+train_on_inputs: true
+num_train_epochs: 3
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 4
+optim: adamw_8bit
+adam_epsilon: 1e-7
+learning_rate: 1e-6
+lr_scheduler_type: constant
+max_grad_norm: 0.3
+quantize: int8
+max_instant_params: 3000
+reshuffle_steps: 50
+churn_percent: 100
+gradient_checkpointing: true
+val_set_size: 200
+eval_steps: 100
+save_steps: 500
+logging_steps: 5
+report_to: tensorboard

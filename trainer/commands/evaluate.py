@@ -1,0 +1,176 @@
+"""`eval`: score a model, compare it with its base, or ask it one question."""
+
+import gc
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer import console, files, places
+from trainer.data import sources
+from trainer.errors import UsageError
+from trainer.scoring import gates
+from trainer.settings.commands import EvalSettings
+from trainer.settings.groups import DataSettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+if TYPE_CHECKING:
+    from trainer.engine.machine import Machine
+    from trainer.scoring.measure import Measurement
+    from trainer.scoring.subject import Subject
+
+ASKING = ("chat_template", "prompt_template", "system_prompt", "template_date", "noresize")
+READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
+
+
+def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
+    request = _checked(request)
+    thresholds = gates.read(request.settings)
+
+    from trainer.engine import machine as machines
+    from trainer.scoring import subject as subjects
+
+    subject = subjects.find(request)
+    subject.request, machine = machines.choose(subject.request)
+    settings = subject.request.settings
+    machines.configure(machine, settings)
+    machines.keep_freed_memory()
+    if settings.prompt is not None:
+        return _ask(subject, machine)
+    measured = _measure(subject, machine)
+    scores = measured["tuned"].scores
+    if settings.compare:
+        from trainer.scoring import statistics
+
+        comparison = statistics.compare(measured["base"].ratios, measured["tuned"].ratios, settings.seed)
+        scores |= {"base": measured["base"].scores, "comparison": comparison}
+    _save(settings, scores, measured)
+    console.result_json(scores) if settings.as_json else console.result(_table(scores))
+    return gates.enforce(thresholds, scores)
+
+
+def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
+    settings = request.settings
+    if not settings.model:
+        raise UsageError("--model is missing. Give a hub id, a model folder, an adapter or a run folder.")
+    if settings.chat_template and settings.prompt_template:
+        raise UsageError("--chat_template and --prompt_template exclude each other. Give one of them.")
+    if settings.prompt is not None:
+        if not settings.prompt.strip():
+            raise UsageError("--prompt is empty. Give the text to answer.")
+        request.without((*READING, "limit", "tasks", "fail_under", "fail_over", "output_dir"), "--prompt only answers")
+    elif not settings.generate:
+        request.without(("max_new_tokens", "temperature"), "nothing is generated (add --generate)")
+    if not settings.temperature:
+        request.without(("top_p",), "nothing is sampled (give a --temperature)")
+    if not settings.tasks:
+        request.without(("include_path", "num_fewshot"), "there are no --tasks")
+    sources.require_present(settings.data)
+    if settings.generate and settings.prompt is None and not settings.output_dir:
+        request = request.changed(output_dir=str(places.outputs() / "eval"))
+    if request.settings.output_dir:
+        files.require_writable(Path(request.settings.output_dir), "--output_dir")
+    return request
+
+
+def _sides(settings: EvalSettings) -> tuple[str, ...]:
+    return ("tuned", "base") if settings.compare else ("tuned",)
+
+
+def _ask(subject: "Subject", machine: "Machine") -> None:
+    from trainer.scoring import measure
+
+    settings, formatter, provenance = subject.request.settings, subject.formatter(), subject.result.provenance
+    # A model that no template was ever used with continues the text as it stands.
+    is_base = not provenance and not formatter.template and not settings.prompt_template and not settings.system_prompt
+    prompt = formatter.prompt_ids(str(settings.prompt), as_text=is_base or provenance.get("plain_text", False))
+    answers = {
+        side: measure.generate(
+            measure.generator_for(subject.scorer(machine, side == "tuned"), formatter), [prompt], settings
+        )[0]
+        for side in _sides(settings)
+    }
+    if settings.as_json:
+        base = {"base_answer": answers["base"].text} if settings.compare else {}
+        return console.result_json({"answer": answers["tuned"].text, "stopped": answers["tuned"].stopped, **base})
+    return console.result("\n".join(f"{side}: " * settings.compare + answer.text for side, answer in answers.items()))
+
+
+def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]:
+    from trainer.scoring import harness, measure
+
+    settings, record = subject.request.settings, subject.result.record
+    has_rows = bool(
+        settings.data or (record and (record["settings"]["eval_data"] or record["settings"]["val_set_size"]))
+    )
+    if not has_rows:
+        if not settings.tasks:
+            cause = "This run held nothing out" if record else "There is nothing to score the model on"
+            raise UsageError(f"{cause}. Give --data, --tasks or --prompt.")
+        subject.request.without(
+            tuple(sorted(subject.request.typed & {"generate", *DataSettings.model_fields})), "there is no --data"
+        )
+    tasks = harness.find_tasks(settings) if settings.tasks else None
+    if has_rows:
+        examples, formatter = subject.examples()
+        examples = examples.select(slice(settings.limit or None))
+        unanswerable = int((examples.index["answer_start"] == 0).sum()) if settings.generate else 0
+        if unanswerable == len(examples):
+            raise UsageError(
+                "--generate needs prompts with whole answers, and these rows are plain text or cut by max_length."
+            )
+        if unanswerable:
+            console.notice(
+                f"{unanswerable} example(s) are plain text or cut by max_length, so no answer is generated for them."
+            )
+    measured = {}
+    for side in _sides(settings):
+        console.say(f"Scoring the {'base' if side == 'base' else 'model'}.")
+        scorer = subject.scorer(machine, side == "tuned")
+        measured[side] = measure.measure(scorer, examples, formatter, settings) if has_rows else measure.Measurement()
+        if tasks:
+            measured[side].facts |= harness.run(scorer, subject.tokenizer, tasks, settings)
+        del scorer
+        gc.collect()
+    return measured
+
+
+def _save(settings: EvalSettings, scores: dict[str, Any], measured: dict[str, "Measurement"]) -> None:
+    if not settings.output_dir:
+        return
+    folder = Path(settings.output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    if predictions := measured["tuned"].predictions:
+        for prediction, base in zip(
+            predictions, measured["base"].predictions if settings.compare else (), strict=False
+        ):
+            prediction["base_prediction"] = base["prediction"]
+        scores["predictions"] = str(folder / "predictions.jsonl")
+        files.write_text(folder / "predictions.jsonl", "".join(json.dumps(line) + "\n" for line in predictions))
+    files.write_json(folder / "eval.json", scores)
+
+
+def _table(scores: dict[str, Any]) -> str:
+    def shown(value: Any, interval: list[float] | None = None, sign: str = "") -> str:
+        text = f"{value:{sign}.4f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
+        return text + (f" [{interval[0]:{sign}.3f}, {interval[1]:{sign}.3f}]" if interval else "")
+
+    own = {
+        name: value
+        for name, value in scores.items()
+        if name not in ("base", "comparison", "computed_tokens", "predictions")
+    }
+    saved = f"\nPredictions: {scores['predictions']}" if "predictions" in scores else ""
+    if "base" not in scores:
+        return console.table([(name, shown(value)) for name, value in own.items()]) + saved
+    rows = [("", "base", "tuned", "difference")]
+    for name, value in own.items():
+        if compared := scores["comparison"].get(name):
+            base, tuned, difference = (
+                shown(compared[side], compared[f"{side}_interval"], "+" * (side == "difference"))
+                for side in ("base", "tuned", "difference")
+            )
+            rows.append((name, base, tuned, difference))
+        else:
+            rows.append((name, shown(scores["base"][name]), shown(value), ""))
+    return console.table(rows) + "\nBrackets are 95% intervals, from resampling the examples." + saved

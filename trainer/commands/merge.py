@@ -1,0 +1,33 @@
+"""`merge`: fold an adapter into its base."""
+
+import shlex
+from pathlib import Path
+
+from trainer import console, files
+from trainer.errors import UsageError
+from trainer.model import card
+from trainer.settings.commands import MergeSettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+
+def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
+    settings = request.settings
+    if not settings.adapter or not settings.output_dir:
+        raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
+    target = Path(settings.output_dir).expanduser()
+    files.require_writable(target if target.is_mount() else target.absolute().parent, "--output_dir")
+    card.refuse_occupied(target, "--output_dir")
+    if (target / card.PROVENANCE).exists() and not settings.overwrite:
+        raise UsageError(f"{target} already holds a model. Add --overwrite, or choose another --output_dir.")
+
+    from trainer.model import merging
+
+    facts = merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check)
+    if settings.as_json:
+        return console.result_json(facts)
+    rows = [
+        ("Merged", f"{target} ({facts['dtype']})"),
+        ("Next", f"tunecrate eval --model {shlex.quote(str(target))} --prompt 'YOUR QUESTION'"),
+    ]
+    return console.result(console.table(rows))

@@ -1,0 +1,107 @@
+"""`verify`: does a run folder hold what its record says, and does training again give the same?"""
+
+from pathlib import Path
+
+from trainer import console, places
+from trainer.data import sources
+from trainer.engine.ranks import Ranks
+from trainer.errors import CheckError, UsageError
+from trainer.model import export
+from trainer.model.source import ModelSource, local_folder
+from trainer.run import metrics, replay, resume
+from trainer.run.checkpoints import Checkpoints
+from trainer.run.folder import Record, RunFolder
+from trainer.settings.commands import VerifySettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+
+def run(request: Request[VerifySettings], stop: StopRequest) -> None:
+    settings = request.settings
+    if not settings.run:
+        raise UsageError("Name the run: tunecrate verify RUN_FOLDER.")
+    if not settings.replay:
+        request.without(("steps",), "it limits a --replay")
+    folder = RunFolder(local_folder(settings.run) or settings.run)
+    record = folder.require()
+    if settings.data:
+        record["settings"]["data"] = list(sources.absolute(settings.data))
+    checks = {
+        "result": _result(folder, record),
+        "checkpoints": _checkpoints(folder, record),
+        "metrics": _metrics(folder, record),
+    }
+    checks |= {"data": _data(record), "base": _base(record)}
+    facts = {}
+    if settings.replay and not checks["data"] and not checks["base"]:
+        facts = replay.compare(folder, record, settings.steps, places.cache(record["settings"]["cache_dir"]), stop)
+        checks["replay"] = facts.pop("differences")
+    differences = [f"{name}: {problem}" for name, problems in checks.items() for problem in problems]
+    if settings.as_json:
+        console.result_json({"ok": not differences, "status": record["status"], "differences": differences, **facts})
+    else:
+        rows = [("run", f"{record['status']} at step {record['step']}")]
+        rows += [(name, problem) for name, problems in checks.items() for problem in problems or ["as recorded"]]
+        if facts:
+            rows += [("replayed", f"{facts['replayed_steps']} steps")]
+            rows += [("environment", change) for change in facts["environment"] or ["as recorded"]]
+        console.result(console.table(rows))
+    if differences:
+        raise CheckError(f"{folder.path} differs from its record. {'; '.join(differences)}.")
+
+
+def _result(folder: RunFolder, record: Record) -> list[str]:
+    if record["status"] != "finished":
+        return []
+    if not folder.model.is_dir():
+        return ["model/ is missing"]
+    found, recorded = export.file_checksums(folder.model), record["result_files"]
+    problems = [f"model/{name} is missing" for name in recorded if name not in found]
+    problems += [f"model/{name} has changed" for name in recorded if found.get(name, recorded[name]) != recorded[name]]
+    if export.weights_sha256(folder.model) != record["weights_sha256"]:
+        problems.append("the weights don't match weights_sha256")
+    return problems
+
+
+def _checkpoints(folder: RunFolder, record: Record) -> list[str]:
+    checkpoints = Checkpoints(folder.checkpoints, Ranks())
+    problems = [f"step-{step}: {damage}" for step in checkpoints.steps() if (damage := checkpoints.damage(step))]
+    if record["status"] != "finished" and record["step"] > max(checkpoints.steps(), default=0):
+        problems.append(f"step-{record['step']} is missing")
+    return problems
+
+
+def _metrics(folder: RunFolder, record: Record) -> list[str]:
+    positions = [metrics.position(line) for line in metrics.read(folder.metrics)]
+    if positions != sorted(set(positions)):
+        return ["metrics.jsonl repeats a step or is out of order"]
+    return (
+        ["metrics.jsonl lacks the last step"]
+        if record["status"] == "finished" and (record["step"], 0) not in positions
+        else []
+    )
+
+
+def _data(record: Record) -> list[str]:
+    settings, problems = resume.settings_of(record), []
+    sides = (
+        ("sources", settings.data, settings.dataset_split, sources.TRAIN_SPLITS),
+        ("eval_sources", settings.eval_data, settings.eval_split, sources.EVAL_SPLITS),
+    )
+    for key, names, split, usual in sides:
+        try:
+            found = sources.find(names, settings, split, usual, settings.cache_dir)
+        except UsageError as error:
+            problems.append(str(error).rstrip("."))
+        else:
+            problems += resume.compare_sources(
+                record["data"][key], [{"name": one.name, "checksum": one.checksum} for one in found]
+            )
+    return problems
+
+
+def _base(record: Record) -> list[str]:
+    name, checksum = record["model"]["name"], record["model"]["checksum"]
+    if checksum and not Path(name, "config.json").is_file():
+        return [f"{name} is missing"]
+    return [f"the files of {name} have changed"] if checksum and ModelSource(name).checksum() != checksum else []

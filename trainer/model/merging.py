@@ -1,0 +1,183 @@
+"""Fold an adapter into its base, one tensor at a time. peft's own layers do the arithmetic."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from trainer import console, files
+from trainer.data import tokenizer as tokenizers
+from trainer.engine.machine import host_memory
+from trainer.errors import CommandError, UsageError, first_line
+from trainer.model import adapters, card, export, load, results, structure
+from trainer.model.source import ModelSource
+from trainer.model.tensor_files import MappedFiles
+from trainer.settings.groups import ModelSettings
+
+PROBE_TEXT = "The harbour was quiet that morning, and only 3 of the 12 boats had gone out. Why?"
+
+
+def merge(
+    adapter: str, target: Path, access: ModelSettings, save_dtype: str | None, check: bool | None
+) -> dict[str, Any]:
+    result = results.find(adapter, access)
+    if not result.is_adapter:
+        raise UsageError(
+            f"{result.source.name} has no {adapters.CONFIG}, so it is not an adapter: there is nothing to merge."
+        )
+    base = result.base(access, access.model, access.revision, "--model")
+    if any(Path(source.name).is_relative_to(target.absolute()) for source in (base, result.source)):
+        raise UsageError(
+            f"{target} holds the adapter or its base, which merging would replace. Choose another --output_dir."
+        )
+    load.skeleton(base)
+    tokenizer, weights = result.tokenizer(access, base), adapters.read_weights(result.source)
+    dtype = getattr(torch, save_dtype) if save_dtype else load.stored_dtype(base)
+    model = load.mapped(base, torch.float32)
+    adapters.fit_vocabulary(model, weights, len(tokenizer))
+    merger = Merger(model, result.source, weights)
+    ids = [token for token in tokenizer(PROBE_TEXT)["input_ids"] if token < merger.vocabulary][:32]
+    probe = torch.tensor([[*ids, min(len(tokenizer), merger.vocabulary) - 1]])
+    facts: dict[str, Any] = {"model": str(target), "dtype": str(dtype).removeprefix("torch.")}
+    with files.atomic_folder(target) as partial:
+        export.write_weights(partial, model, merger.shapes, merger.merged, dtype)
+        template = tokenizers.usable_template(tokenizer)
+        export.write_text_files(partial, model, tokenizer, tokenizers.stop_ids(tokenizer, template))
+        origin = {
+            "base_model": base.name,
+            "base_revision": base.commit,
+            "adapter": result.source.name,
+            "quantize": None,
+        }
+        origin |= {"base_checksum": None} if access.model else {}
+        card.write(partial, result.provenance | origin, is_adapter=False)
+        if check is not False:
+            expected = _streamed_logits(model, probe)
+            del merger, model
+            gc.collect()
+            written = ModelSource(str(partial.absolute()), trust_remote_code=base.trust_remote_code)
+            merged = _streamed_logits(load.mapped(written, torch.float32), probe)
+            if not merged.isfinite().all():
+                raise CommandError(
+                    "The merged model's logits are not finite, so it is not written. Try --save_dtype float32."
+                )
+            facts |= _gap(merged, expected, "", "the adapter over the base")
+            if quantize := result.provenance.get("quantize"):
+                facts |= _quantized_gap(base, result.source, len(tokenizer), quantize, probe, merged, bool(check))
+    return facts
+
+
+class Merger:
+    def __init__(self, model: Any, adapter: ModelSource, weights: dict[str, Tensor]) -> None:
+        self.model, self.shapes = model, export.stored_tensors(model)
+        self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        everything, tied = model.state_dict(keep_vars=True), dict(model.all_tied_weights_keys)
+        adapters.attach_stored(model, adapter, weights)
+        self._files = MappedFiles()
+        self._files.release(everything.values())
+        self._last: Tensor | None = None
+        for copy, origin in tied.items():
+            wrapped = any(self._owner(name)[0] is not None for name in (copy, origin))
+            if copy not in self.shapes and wrapped and not torch.equal(self.merged(copy), self.merged(origin)):
+                console.notice(
+                    "The adapter changes the embeddings and the head differently, so they are no longer tied."
+                )
+                self.shapes[copy] = everything[copy]
+                for config in (model.config, model.config.get_text_config()):
+                    config.tie_word_embeddings = False
+
+    def _owner(self, name: str) -> tuple[Any, Any, str]:
+        """The adapter layer on the way to a tensor, if any; the module that holds the tensor; and its name there."""
+        *path, attribute = name.split(".")
+        module, layer = self.model, None
+        for part in (*path, None):
+            if "modules_to_save" in module._modules:
+                module = layer = module.modules_to_save["default"]
+            module = module._modules.get("token_adapter", module)
+            if isinstance(module, BaseTunerLayer):
+                module, layer = module.get_base_layer(), module if part is None else layer
+            module = module._modules[part] if part else module
+        return layer, module, attribute
+
+    @torch.no_grad()
+    def merged(self, name: str) -> Tensor:
+        self._files.release([] if self._last is None else [self._last])
+        layer, module, attribute = self._owner(name)
+        self._last = getattr(module, attribute)
+        assert self._last is not None
+        if not isinstance(layer, BaseTunerLayer):
+            return self._last
+        chain = [part for part in layer.modules() if isinstance(part, BaseTunerLayer)]
+        with _float_copies(module, self._files):
+            for part in chain:
+                try:
+                    part.merge()
+                except (NotImplementedError, ValueError, RuntimeError) as error:
+                    raise UsageError(f"peft can't merge this kind of adapter: {first_line(error)}") from None
+                part.merged_adapters.clear()
+            return getattr(module, attribute).data
+
+
+@contextmanager
+def _float_copies(module: nn.Module, mapped: MappedFiles) -> Iterator[None]:
+    """For a while, the module's parameters are private fp32 copies."""
+    originals = [(parameter, parameter.data) for parameter in module.parameters() if parameter.is_floating_point()]
+    for parameter, data in originals:
+        parameter.data = data.to(torch.float32, copy=True)
+        mapped.release([data])
+    try:
+        yield
+    finally:
+        for parameter, data in originals:
+            parameter.data = data
+
+
+@torch.no_grad()
+def _streamed_logits(model: Any, ids: Tensor) -> Tensor:
+    """A forward pass in fp32 that holds one layer at a time."""
+    mapped = MappedFiles()
+    units = [model.get_input_embeddings(), *structure.blocks(model).values(), model.get_output_embeddings()]
+    inside = {id(parameter) for unit in units for parameter in unit.parameters()}
+    for parameter in model.parameters():
+        if id(parameter) not in inside:
+            parameter.data = parameter.data.float()
+    entered: list[Any] = []
+
+    def enter(unit: nn.Module, _: Any) -> None:
+        entered.append(_float_copies(unit, mapped))
+        entered[-1].__enter__()
+
+    def leave(*_: Any) -> None:
+        entered.pop().__exit__(None, None, None)
+
+    for unit in units:
+        unit.register_forward_pre_hook(enter)
+        unit.register_forward_hook(leave)
+    return model.eval()(input_ids=ids, use_cache=False).logits[0].float()
+
+
+def _gap(merged: Tensor, expected: Tensor, prefix: str, what: str) -> dict[str, float]:
+    gap, agreement = (
+        float((merged - expected).abs().max()),
+        float((merged.argmax(1) == expected.argmax(1)).float().mean()),
+    )
+    console.say(f"Logit gap to {what}: at most {gap:.2g}; the likeliest token agrees at {agreement:.0%} of positions.")
+    return {f"{prefix}logit_gap": gap, f"{prefix}top_token_agreement": agreement}
+
+
+@torch.no_grad()
+def _quantized_gap(
+    base: ModelSource, adapter: ModelSource, vocabulary: int, quantize: str, ids: Tensor, merged: Tensor, insist: bool
+) -> dict[str, float]:
+    if not insist and 3 * structure.count(load.skeleton(base)) > host_memory():
+        console.notice(f"The {quantize} base doesn't fit in memory, so the gap to it is not measured. --check insists.")
+        return {}
+    model, weights = load.load(base, torch.float32, "cpu", quantize), adapters.read_weights(adapter)
+    adapters.fit_vocabulary(model, weights, vocabulary)
+    expected = adapters.attach_stored(model, adapter, weights)(input_ids=ids, use_cache=False).logits[0].float()
+    return _gap(merged, expected, "quantized_", f"the adapter over the {quantize} base that it was trained on")

@@ -1,0 +1,60 @@
+"""What `eval` and `merge` are pointed at: a model, an adapter, or the run folder of either."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.model import adapters, card
+from trainer.model.source import ModelSource, local_folder, locate
+from trainer.run.folder import Record, RunFolder
+from trainer.settings.groups import ModelSettings
+
+
+@dataclass(frozen=True)
+class Result:
+    source: ModelSource
+    is_adapter: bool
+    provenance: dict[str, Any]
+    record: Record | None
+
+    def base(self, access: ModelSettings, named: str | None, revision: str | None, flag: str) -> ModelSource:
+        """The model that this one came from, unless the user has `named` another."""
+        if named:
+            return locate(named, access, revision)
+        if self.is_adapter:
+            config = adapters.read_config(self.source)
+            name, pinned = config.base_model_name_or_path, config.revision
+        else:
+            name, pinned = self.provenance.get("base_model"), self.provenance.get("base_revision")
+        if not name:
+            raise UsageError(f"{self.source.name} doesn't say what its base is. Name it with {flag}.")
+        try:
+            base = locate(name, access, revision or (None if local_folder(name) else pinned))
+        except UsageError as error:
+            raise UsageError(
+                f"The base of {self.source.name} can't be opened: {error} If it has moved, give {flag}."
+            ) from None
+        if (checksum := self.provenance.get("base_checksum")) and checksum != base.checksum():
+            raise UsageError(
+                f"{name} has changed since {self.source.name} was trained on it. Give the original with {flag}."
+            )
+        return base
+
+    def tokenizer(self, access: ModelSettings, base: ModelSource | None) -> Any:
+        if access.tokenizer:
+            return locate(access.tokenizer, access, marker="tokenizer_config.json").tokenizer()
+        return (self.source if base is None or self.source.file("tokenizer_config.json") else base).tokenizer()
+
+
+def find(name: str, access: ModelSettings, revision: str | None = None) -> Result:
+    folder, record = local_folder(name), None
+    if folder and (record := RunFolder(folder).read()):
+        if not RunFolder(folder).model.exists():
+            raise UsageError(
+                f"The run in {folder} has no result yet (status {record['status']}, step {record['step']}). "
+                "Run its command again to finish it."
+            )
+        name = str(RunFolder(folder).model)
+    source = locate(name, access, revision)
+    is_adapter = not source.file("config.json") and bool(source.file(adapters.CONFIG))
+    return Result(source, is_adapter, card.read(source), record)

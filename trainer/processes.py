@@ -1,0 +1,29 @@
+"""Starting more of ourselves: workers, trackers and replays."""
+
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+PARENT = "TUNECRATE_PARENT"
+PR_SET_PDEATHSIG = 1
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    """-P keeps a `trainer.py` in the user's working directory from standing in for this package."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def child_environment() -> dict[str, str]:
+    paths = (str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH"))
+    return {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def die_with_parent() -> None:
+    """A worker must not outlive a launcher that was killed."""
+    if parent := os.environ.pop(PARENT, None):
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent):
+            os._exit(1)

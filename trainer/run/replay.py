@@ -1,0 +1,97 @@
+"""Train again from a record, in a scratch folder, and compare."""
+
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from trainer import files, processes
+from trainer.errors import CommandError, Stopped, UsageError
+from trainer.run import metrics, report, resume
+from trainer.run.checkpoints import MANIFEST
+from trainer.run.folder import Record, RunFolder
+from trainer.settings import arguments
+from trainer.signals import StopRequest
+
+# These have no part in the weights, and a replay must not write to anything of the run's.
+LEFT_OUT = (
+    *("report_to", "run_name", "wandb_project", "wandb_watch", "wandb_log_model", "logging_dir", "logging_steps"),
+    *("eval_samples", "save_merged_model", "save_steps", "nnodes", "master_addr", "master_port"),
+)
+COMPARED = ("loss", "grad_norm", "eval_loss")
+
+
+def compare(folder: RunFolder, record: Record, steps: int | None, scratch: Path, stop: StopRequest) -> dict[str, Any]:
+    last = min(steps or record["step"], record["step"])
+    if not last:
+        raise UsageError(f"{folder.path} has no saved step yet, so there is nothing to replay.")
+    files.require_writable(scratch, "TUNECRATE_CACHE")
+    scratch.mkdir(parents=True, exist_ok=True)
+    stop.defer()
+    with tempfile.TemporaryDirectory(dir=scratch, prefix="replay-") as temporary:
+        again = RunFolder(temporary)
+        _train(record, again, last, stop)
+        replayed = again.require()
+        first, differences = _first_difference(folder, again, last)
+        differences = differences or _weights_difference(folder, again, last)
+    changes = (
+        change for start in record["starts"] for change in resume.compare_environment(start, replayed["starts"][0])
+    )
+    return {
+        "replayed_steps": last,
+        "first_different_step": first,
+        "environment": list(dict.fromkeys(changes)),
+        "differences": differences,
+    }
+
+
+def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> None:
+    hardware = record["starts"][0]["hardware"]
+    settings = {name: value for name, value in report.reproducing_settings(record).items() if name not in LEFT_OUT}
+    settings |= {
+        "output_dir": str(folder.path),
+        "nproc": hardware["ranks"],
+        "stop_at_step": last,
+        "save_total_limit": 1,
+    }
+    if settings["use_lora"]:
+        del settings["save_dtype"]
+    environment = os.environ | processes.child_environment() | {"TUNECRATE_TERMINATION_LOG": os.devnull}
+    if "threads" in hardware:
+        environment["OMP_NUM_THREADS"] = str(hardware["threads"])
+    command = processes.python("trainer", *arguments.join(record["command"], settings))
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            if stop.reason:
+                process.kill()
+                raise Stopped(f"The replay was stopped by {stop.reason}.")
+            time.sleep(0.05)
+    if process.returncode not in (0, Stopped.exit_code) or (folder.read() or {}).get("step") != last:
+        kind = UsageError if process.returncode == UsageError.exit_code else CommandError
+        raise kind(f"The replay ended early, with exit code {process.returncode}. Its message is above.")
+
+
+def _first_difference(folder: RunFolder, again: RunFolder, last: int) -> tuple[int | None, list[str]]:
+    replayed = {metrics.position(line): line for line in metrics.read(again.metrics)}
+    for line in metrics.read(folder.metrics):
+        other = replayed.get(metrics.position(line), {}) if line["step"] <= last else {}
+        for name in COMPARED:
+            if name in other and line.get(name) != other[name]:
+                return line["step"], [
+                    f"step {line['step']} is the first that differs: {name} was {line.get(name)} and is {other[name]}"
+                ]
+    return None, []
+
+
+def _weights_difference(folder: RunFolder, again: RunFolder, last: int) -> list[str]:
+    results = [run.require().get("weights_sha256") for run in (folder, again)]
+    if all(results):
+        return [] if results[0] == results[1] else ["the logged steps agree, but the final weights differ"]
+    manifests = [run.checkpoints / f"step-{last}" / MANIFEST for run in (folder, again)]
+    if not manifests[0].exists():
+        return []
+    old, new = (files.read_json(path)["files"] for path in manifests)
+    differs = any(old[name] != new[name] for name in old.keys() & new.keys() if name.startswith("weights."))
+    return [f"the logged steps agree, but the weights at step {last} differ"] if differs else []

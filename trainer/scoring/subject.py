@@ -1,0 +1,111 @@
+"""The model under evaluation, and the data that it is asked."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trainer import console
+from trainer.data import dataset as datasets
+from trainer.data import sources
+from trainer.data import tokenizer as tokenizers
+from trainer.data.formatter import Formatter
+from trainer.data.store import Examples
+from trainer.engine import inputs
+from trainer.engine.machine import Machine
+from trainer.errors import UsageError
+from trainer.model import adapters, card, load, probe, results
+from trainer.model.scorer import Scorer
+from trainer.model.source import ModelSource
+from trainer.run import resume
+from trainer.settings import rules
+from trainer.settings.commands import EvalSettings
+from trainer.settings.groups import DataSettings
+from trainer.settings.request import Request
+
+
+@dataclass
+class Subject:
+    request: Request[EvalSettings]
+    result: results.Result
+    base: ModelSource | None
+    config: Any
+    tokenizer: Any
+
+    def formatter(self) -> Formatter:
+        return Formatter(self.tokenizer, self.request.settings)
+
+    def examples(self) -> tuple[Examples, Formatter]:
+        """The rows of `--data`, or else those that the run held out."""
+        settings, record = self.request.settings, self.result.record
+        if settings.data:
+            dataset = datasets.prepare(self.tokenizer, settings, settings.cache_dir)
+            inputs.check_use(self.request, dataset)
+            console.say(dataset.summary())
+            return dataset.train, dataset.formatter
+        assert record
+        if typed := sorted(self.request.typed & DataSettings.model_fields.keys()):
+            raise UsageError(
+                f"--{typed[0]} can't take effect: the run's held-out rows are read as the run read them. Give --data."
+            )
+        run = resume.settings_of(record)
+        template = self.result.provenance.get("prompt_template")
+        run = run.model_copy(update={"prompt_template": json.dumps(template) if template else None})
+        if run.eval_data:  # The training data need not be at hand.
+            of_hub = any(source["name"].endswith(")") for source in record["data"]["eval_sources"])
+            plain = {} if of_hub else {"dataset_config": None, "dataset_revision": None}
+            run = run.model_copy(update={"data": run.eval_data, "dataset_split": run.eval_split, **plain})
+        usual = sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS
+        dataset = datasets.prepare(self.tokenizer, run, settings.cache_dir, usual_splits=usual)
+        if run.val_set_size:
+            dataset.hold_out(run.val_set_size, run.seed)
+        held_out = dataset.train if run.eval_data else dataset.held_out
+        if held_out.checksum() != record["data"]["held_out_checksum"]:
+            raise UsageError(
+                f"{', '.join(run.data)} has changed since the run, so its held-out rows are lost. Give --data."
+            )
+        return held_out, dataset.formatter
+
+    def scorer(self, machine: Machine, tuned: bool) -> Scorer:
+        settings, result = self.request.settings, self.result
+        origin = result.source if tuned and not result.is_adapter else self.base
+        assert origin
+        load.skeleton(origin)
+        model = load.load(origin, machine.dtype, machine.device, settings.quantize)
+        weights = adapters.read_weights(result.source) if tuned and result.is_adapter else None
+        if weights is not None:
+            adapters.fit_vocabulary(model, weights, len(self.tokenizer))
+        if len(self.tokenizer) > model.get_input_embeddings().weight.shape[0]:
+            if settings.noresize:
+                raise UsageError(
+                    "The tokenizer has more tokens than the model has rows, and --noresize forbids adding them."
+                )
+            console.notice(f"{origin.name} has never seen some of the tokenizer's tokens; they get average embeddings.")
+            load.grow_vocabulary(model, len(self.tokenizer))
+        route = probe.choose_route(model, settings, machine.device, machine.dtype, insist=True)
+        if weights is not None:
+            adapters.attach_stored(model, result.source, weights)
+        return Scorer(model, route, machine.device, machine.dtype).eval()
+
+
+def find(request: Request[EvalSettings]) -> Subject:
+    request = rules.check_lengths(request)
+    settings = request.settings
+    result = results.find(str(settings.model), settings, settings.revision)
+    needs_base = result.is_adapter or settings.compare
+    if not needs_base:
+        request = request.without(("base_model",), "the model is no adapter, and there is no --compare")
+    base = result.base(settings, settings.base_model, None, "--base_model") if needs_base else None
+    inherited = {name: result.provenance.get(name) for name in (*card.FORMAT_SETTINGS, "quantize")}
+    template = None if settings.chat_template else inherited["prompt_template"]
+    inherited["prompt_template"] = json.dumps(template) if template else None
+    unset = {
+        name: value
+        for name, value in inherited.items()
+        if name not in request.typed and getattr(settings, name) is None
+    }
+    request = request.changed(**EvalSettings(**unset).model_dump(include=set(unset)))
+    config = (base if base and result.is_adapter else result.source).config()
+    tokenizer = result.tokenizer(settings, base if result.is_adapter else None)
+    if settings.chat_template:
+        tokenizers.set_template(tokenizer, settings.chat_template)
+    return Subject(inputs.fit_length(request, config), result, base, config, tokenizer)
