@@ -38,7 +38,7 @@ def booking(chance: random.Random, part: str) -> dict[str, str]:
     time = f"{hour} pm" if minute == "00" else f"{hour}:{minute} pm"
     said = chance.choice((guests, NUMBERS[guests - 2]))
     prompt = chance.choice(PATTERNS[part]).format(name=name, day=day, time=time, guests=said)
-    answer = {"name": name, "guests": guests, "day": day[:3].lower(), "time": f"{hour + 12}:{minute}"}
+    answer = {"name": name, "guests": guests, "day": day[:3].lower(), "time": f"{hour}:{minute} pm"}
     return {"prompt": prompt[0].upper() + prompt[1:], "completion": json.dumps(answer)}
 
 

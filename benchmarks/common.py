@@ -1,0 +1,104 @@
+"""Run one measurement in a fresh process, and watch its memory."""
+
+import io
+import json
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainer import cli
+
+T = TypeVar("T")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+for _name, _value in (cli.QUIET_LIBRARIES | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}).items():
+    os.environ.setdefault(_name, _value)
+
+
+def isolated(work: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def status(field: str) -> int:
+    """Bytes, from Linux's account of this process: VmRSS, VmHWM or RssAnon."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def peak_memory() -> int:
+    import torch
+
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else status("VmHWM")
+
+
+@contextmanager
+def sampled(field: str) -> Iterator[list[int]]:
+    samples, done = [status(field)], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            samples.append(status(field))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
+
+
+def quiet() -> Any:
+    return redirect_stderr(io.StringIO())
+
+
+def tunecrate(command: str, **flags: Any) -> str:
+    """Run a command in this process, and return its stdout."""
+    with quiet() as log, redirect_stdout(io.StringIO()) as output:
+        code = cli.main([command, *(f"--{name}={value}" for name, value in flags.items())])
+    if code:
+        raise RuntimeError(f"{command} exited {code}:\n{log.getvalue()[-3000:]}")
+    return output.getvalue()
+
+
+def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def show(rows: Sequence[Sequence[Any]]) -> None:
+    """As a Markdown table."""
+    header, *body = ([str(cell) for cell in row] for row in rows)
+    print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)) + "\n", flush=True)
+
+
+def hardware() -> str:
+    import torch
+
+    from trainer.engine import machine
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return json.dumps(machine.environment(machine.Machine([device], torch.float32), 1)["hardware"])
+
+
+def random_billion(folder: Path) -> Path:
+    """A Llama of 1.09 billion random bf16 parameters, with a real tokenizer."""
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 1792, "intermediate_size": 4864, "num_hidden_layers": 32, "num_attention_heads": 14}
+    config = LlamaConfig(vocab_size=49152, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).to(torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    noise = torch.randn(config.vocab_size * config.hidden_size + 1000).mul_(0.02).bfloat16()
+    for index, parameter in enumerate(model.parameters()):
+        values = noise[index : index + parameter.numel()].view(parameter.shape)
+        parameter.data.copy_(values + (parameter.ndim == 1))
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
+    return folder

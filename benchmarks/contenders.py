@@ -1,0 +1,124 @@
+"""One timed LoRA step over the same tokens, taken three ways. Each warms up first, on a short example."""
+
+import tempfile
+import time
+from typing import Any
+
+from benchmarks import common
+
+Row = dict[str, list[int]]
+RANK, ALPHA, RATE = 16, 32, 2e-4
+
+
+def _outcome(seconds: float, loss: float) -> dict[str, float]:
+    return {"seconds": seconds, "loss": loss, "memory": common.peak_memory()}
+
+
+def _clock() -> float:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _adapted(model: str) -> Any:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    on_gpu = torch.cuda.is_available()
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(base, config).to("cuda" if on_gpu else "cpu")
+
+
+def _warm_up(rows: list[Row]) -> list[Row]:
+    return [{"input_ids": rows[0]["input_ids"][:32], "labels": rows[0]["input_ids"][:32]}]
+
+
+def plain_loop(model: str, rows: list[Row]) -> dict[str, float]:
+    import torch
+
+    network = _adapted(model).train()
+    optimizer = torch.optim.AdamW([value for value in network.parameters() if value.requires_grad], RATE, fused=True)
+
+    def step(batch: list[Row]) -> float:
+        trained, total = sum(label != -100 for row in batch for label in row["labels"][1:]), 0.0
+        for row in batch:
+            inputs = {name: torch.tensor([values], device=network.device) for name, values in row.items()}
+            loss = network(**inputs, num_items_in_batch=trained, use_cache=False).loss
+            loss.backward()
+            total += loss.item()
+        return total
+
+    step(_warm_up(rows))
+    optimizer.zero_grad()
+    started = _clock()
+    loss = step(rows)
+    torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+    optimizer.step()
+    return _outcome(_clock() - started, loss)
+
+
+def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """Once for each of `settings`, which change `SFTConfig`'s defaults."""
+    import contextlib
+    import io
+
+    import torch
+    from datasets import Dataset
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Timer(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.started = _clock()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            self.seconds = _clock() - self.started
+
+    def step(network: Any, batch: list[Row], changes: dict[str, Any]) -> dict[str, float]:
+        timer, size = Timer(), changes.get("per_device_train_batch_size", 8)
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            # A CPU without bf16 instructions would emulate TRL's default precision, many times slower.
+            fixed = {"bf16": torch.cuda.is_available(), "max_steps": 1, "save_strategy": "no", "report_to": []}
+            config = SFTConfig(folder, learning_rate=0, gradient_accumulation_steps=-(-len(batch) // size), **fixed, **changes)
+            trainer = SFTTrainer(network, config, train_dataset=Dataset.from_list(batch), processing_class=tokenizer, callbacks=[timer])
+            loss = trainer.train().training_loss
+        return _outcome(timer.seconds, loss)
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    step(_adapted(model), _warm_up(rows), settings[0])
+    return [step(_adapted(model), rows, changes) for changes in settings]
+
+
+def ours(model: str, flags: dict[str, Any], keep_memory: bool = True) -> dict[str, float]:
+    """The objects of a real `lora` run, without its folder."""
+    from pathlib import Path
+
+    from trainer.data.store import Tokens
+    from trainer.engine import job as jobs
+    from trainer.engine import machine as machines
+    from trainer.engine.optimizer import Optimizer
+    from trainer.engine.ranks import Ranks
+    from trainer.engine.step import Stepper
+    from trainer.methods.build import build
+    from trainer.settings import request, rules
+
+    given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": RATE, "max_steps": 1} | flags
+    asked, machine = machines.choose(rules.check_training(request.resolve("lora", {name: str(value) for name, value in given.items()})))
+    machines.configure(machine, asked.settings)
+    with common.quiet():
+        job = jobs.prepare(asked, machine, 1)
+        method, scorer = build(job, Ranks(), Path())
+    machine.flush()
+    if keep_memory:
+        machines.keep_freed_memory()
+    optimizer = Optimizer(method, job.settings, 1, Ranks())
+    short = job.dataset.train[0].ids[:32]
+    scorer([Tokens(short, short.cumsum() > short[0])]).backward()
+    optimizer.clear_gradients()
+    started = _clock()
+    line = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), Ranks()).take(1, None, lambda: None)
+    return _outcome(_clock() - started, line["loss"]) | {"computed_tokens": line["computed_tokens"]}
