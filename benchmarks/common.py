@@ -11,15 +11,19 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer import cli
+from trainer import allocator, cli
 
 T = TypeVar("T")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
-for _name, _value in (cli.QUIET_LIBRARIES | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}).items():
+for _name, _value in (
+    cli.QUIET_LIBRARIES | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+).items():
     os.environ.setdefault(_name, _value)
 
 
-def isolated(work: Callable[..., T], *arguments: Any) -> T:
+def isolated(work: Callable[..., T], *arguments: Any, tuned: bool = False) -> T:
+    """`tuned` starts the process as the `tunecrate` script starts itself."""
+    os.environ["GLIBC_TUNABLES"] = allocator.TUNABLES if tuned else ""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from benchmarks import common
+from trainer import allocator
 
 Row = dict[str, list[int]]
 RANK, ALPHA, RATE = 16, 32, 2e-4
@@ -83,8 +84,12 @@ def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> 
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             # A CPU without bf16 instructions would emulate TRL's default precision, many times slower.
             fixed = {"bf16": torch.cuda.is_available(), "max_steps": 1, "save_strategy": "no", "report_to": []}
-            config = SFTConfig(folder, learning_rate=0, gradient_accumulation_steps=-(-len(batch) // size), **fixed, **changes)
-            trainer = SFTTrainer(network, config, train_dataset=Dataset.from_list(batch), processing_class=tokenizer, callbacks=[timer])
+            config = SFTConfig(
+                folder, learning_rate=0, gradient_accumulation_steps=-(-len(batch) // size), **fixed, **changes
+            )
+            trainer = SFTTrainer(
+                network, config, train_dataset=Dataset.from_list(batch), processing_class=tokenizer, callbacks=[timer]
+            )
             loss = trainer.train().training_loss
         return _outcome(timer.seconds, loss)
 
@@ -107,18 +112,22 @@ def ours(model: str, flags: dict[str, Any], keep_memory: bool = True) -> dict[st
     from trainer.settings import request, rules
 
     given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": RATE, "max_steps": 1} | flags
-    asked, machine = machines.choose(rules.check_training(request.resolve("lora", {name: str(value) for name, value in given.items()})))
+    asked, machine = machines.choose(
+        rules.check_training(request.resolve("lora", {name: str(value) for name, value in given.items()}))
+    )
     machines.configure(machine, asked.settings)
     with common.quiet():
         job = jobs.prepare(asked, machine, 1)
         method, scorer = build(job, Ranks(), Path())
     machine.flush()
     if keep_memory:
-        machines.keep_freed_memory()
+        allocator.keep_freed_memory()
     optimizer = Optimizer(method, job.settings, 1, Ranks())
     short = job.dataset.train[0].ids[:32]
     scorer([Tokens(short, short.cumsum() > short[0])]).backward()
     optimizer.clear_gradients()
     started = _clock()
-    line = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), Ranks()).take(1, None, lambda: None)
+    line = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), Ranks()).take(
+        1, None, lambda: None
+    )
     return _outcome(_clock() - started, line["loss"]) | {"computed_tokens": line["computed_tokens"]}

@@ -12,10 +12,9 @@ from benchmarks import common, contenders, workloads
 from benchmarks.contenders import Row
 
 EXAMPLES, SEARCH_EXAMPLES = 16, 4
-UNCHECKPOINTED = {"gradient_checkpointing": False}
+UNCHECKPOINTED = {"activation_checkpointing": False}
 SEARCHED = [
     {**UNCHECKPOINTED, "per_device_train_batch_size": 1},
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 2},
     {**UNCHECKPOINTED, "per_device_train_batch_size": 4},
     {**UNCHECKPOINTED, "per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
 ]
@@ -23,7 +22,7 @@ OFF = {"share_prefixes": False, "fused_layers": False}
 TECHNIQUES = {
     "logits only at labels, one example at a time": (OFF | {"per_device_train_batch_size": 1}, False),
     "+ flat rows": (OFF, False),
-    "+ freed memory kept": (OFF, True),
+    "+ tuned allocator": (OFF, True),
     "+ lean layers": ({"share_prefixes": False}, True),
 }
 
@@ -34,7 +33,9 @@ def product_rate() -> float:
 
     on_gpu = torch.cuda.is_available()
     size = 8192 if on_gpu else 2048
-    matrix = torch.randn(size, size, dtype=torch.bfloat16 if on_gpu else torch.float32, device="cuda" if on_gpu else "cpu")
+    matrix = torch.randn(
+        size, size, dtype=torch.bfloat16 if on_gpu else torch.float32, device="cuda" if on_gpu else "cpu"
+    )
     times = []
     for _ in range(10):
         started = time.perf_counter()
@@ -56,7 +57,9 @@ def needed_operations(config: Any, rows: list[Row], computed: float) -> float:
 
 
 def tokens_of(model: str, flags: dict[str, Any]) -> list[Row]:
-    return [json.loads(line) for line in common.tunecrate("preview", model=model, json=True, limit=0, **flags).splitlines()]
+    return [
+        json.loads(line) for line in common.tunecrate("preview", model=model, json=True, limit=0, **flags).splitlines()
+    ]
 
 
 def compare(name: str, options: argparse.Namespace, folder: Path, rate: float) -> None:
@@ -69,26 +72,41 @@ def compare(name: str, options: argparse.Namespace, folder: Path, rate: float) -
     fastest = min(zip(SEARCHED, tried, strict=True), key=lambda pair: pair[1]["seconds"])[0]
     runs = {"SFTTrainer, defaults": common.isolated(contenders.sft_trainer, model, rows, [{}])}
     for _ in range(options.rounds):
-        runs.setdefault("SFTTrainer, fastest", []).extend(common.isolated(contenders.sft_trainer, model, rows, [fastest]))
+        runs.setdefault("SFTTrainer, fastest", []).extend(
+            common.isolated(contenders.sft_trainer, model, rows, [fastest])
+        )
         runs.setdefault("plain loop", []).append(common.isolated(contenders.plain_loop, model, rows))
-        runs.setdefault("tunecrate", []).append(common.isolated(contenders.ours, model, ours))
+        runs.setdefault("tunecrate", []).append(common.isolated(contenders.ours, model, ours, tuned=True))
     for technique, (changes, keep_memory) in TECHNIQUES.items() if name in options.techniques else ():
-        runs[technique] = [common.isolated(contenders.ours, model, ours | changes, keep_memory)]
+        runs[technique] = [common.isolated(contenders.ours, model, ours | changes, keep_memory, tuned=keep_memory)]
     tokens, config = sum(len(row["input_ids"]) for row in rows), AutoConfig.from_pretrained(model)
-    medians = {way: {key: statistics.median(run[key] for run in found) for key in found[0]} for way, found in runs.items()}
+    medians = {
+        way: {key: statistics.median(run[key] for run in found) for key in found[0]} for way, found in runs.items()
+    }
     table = [(f"{name}: {tokens:,} tokens", "Tokens/s", "Against fastest", "Peak memory", "Of product rate", "Loss")]
     for way, median in medians.items():
         seconds = median["seconds"]
         share = needed_operations(config, rows, median.get("computed_tokens", tokens)) / seconds / rate
         speed = f"{medians['SFTTrainer, fastest']['seconds'] / seconds:.2f}×"
-        table.append((way, f"{tokens / seconds:.0f}", speed, f"{median['memory'] / 1e9:.2f} GB", f"{share:.0%}", f"{median['loss']:.4f}"))
+        table.append(
+            (
+                way,
+                f"{tokens / seconds:.0f}",
+                speed,
+                f"{median['memory'] / 1e9:.2f} GB",
+                f"{share:.0%}",
+                f"{median['loss']:.4f}",
+            )
+        )
     common.show(table)
     print(f"SFTTrainer's fastest: {fastest}\n", flush=True)
     if name in options.scaling:
         flags = workloads.write(name, getattr(options, name), 10 * EXAMPLES, tokenizer, folder)
-        large = common.isolated(contenders.ours, model, flags | {"global_batch_size": 10 * EXAMPLES})
+        large = common.isolated(contenders.ours, model, flags | {"global_batch_size": 10 * EXAMPLES}, tuned=True)
         speed = sum(len(row["input_ids"]) for row in tokens_of(model, flags)) / large["seconds"]
-        print(f"With ten times the examples in a step: {speed:.0f} tokens/s, {large['memory'] / 1e9:.2f} GB\n", flush=True)
+        print(
+            f"With ten times the examples in a step: {speed:.0f} tokens/s, {large['memory'] / 1e9:.2f} GB\n", flush=True
+        )
 
 
 def main() -> None:

@@ -10,7 +10,9 @@ from benchmarks.common import write_rows
 NAMES = ("chats", "shared", "text")
 BLOCK = 256
 SHARED_TOKENS = 300
-WORDS = "the of a to in is that for it as with on by river market number garden train letter price winter friend".split()  # noqa: SIM905
+WORDS = (
+    "the of a to in is that for it as with on by river market number garden train letter price winter friend".split()
+)  # noqa: SIM905
 
 
 def _prose(chance: random.Random, words: int) -> str:
@@ -25,11 +27,20 @@ def write(name: str, source: Path | None, examples: int, tokenizer: Any, folder:
         ids = tokenizer(text)["input_ids"][: examples * BLOCK - 2]
         return {"data": write_rows(path, [{"text": tokenizer.decode(ids)}]), "max_length": BLOCK}
     if name == "chats":
-        made_up = [{"instruction": _prose(chance, 20), "output": _prose(chance, chance.randint(10, 300))} for _ in range(examples)]
+        made_up = [
+            {"instruction": _prose(chance, 20), "output": _prose(chance, chance.randint(10, 300))}
+            for _ in range(examples)
+        ]
         return {"data": write_rows(path, json.loads(source.read_text())[:examples] if source else made_up)}
-    made_up = [{"question": _prose(chance, chance.randint(30, 80)), "answer": f"{_prose(chance, 90)} #### 42"} for _ in range(examples + 8)]
+    made_up = [
+        {"question": _prose(chance, chance.randint(30, 80)), "answer": f"{_prose(chance, 90)} #### 42"}
+        for _ in range(examples + 8)
+    ]
     rows = [json.loads(line) for line in source.read_text().splitlines()] if source else made_up
     worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows[-8:])
     system = tokenizer.decode(tokenizer(worked)["input_ids"][:SHARED_TOKENS])
-    pairs = [{"system": system, "question": row["question"], "answer": row["answer"].split("####")[-1].strip()} for row in rows]
+    pairs = [
+        {"system": system, "question": row["question"], "answer": row["answer"].split("####")[-1].strip()}
+        for row in rows
+    ]
     return {"data": write_rows(path, pairs[:examples])}

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainer import __version__, console
+from trainer import __version__, allocator, console
 from trainer.errors import CommandError, Stopped, TrainingError, UsageError, first_line, nearest
 from trainer.signals import StopRequest, log_termination
 
@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     stop = StopRequest()
     if argv is None:
+        allocator.restart_tuned()
         stop.listen()  # This is the whole process, so the handlers stay until it is gone.
         return _run(sys.argv[1:], stop)
     with stop.listening():

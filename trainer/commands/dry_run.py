@@ -3,16 +3,12 @@
 from dataclasses import asdict
 
 from trainer import console
-from trainer.data import prefix_tree
 from trainer.engine import inputs
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
-from trainer.engine.job import Job
 from trainer.run import resume
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
-
-SAMPLED_STEPS = 20
 
 
 def run(request: Request[TrainSettings], ranks: int) -> None:
@@ -24,7 +20,7 @@ def run(request: Request[TrainSettings], ranks: int) -> None:
     lengths = job.dataset.train.lengths
     last_epoch = (sampler.examples(sampler.steps - back) for back in range(rest))
     tokens = whole_epochs * int(lengths.sum()) + sum(int(lengths[examples].sum()) for examples in last_epoch)
-    facts = {"steps": sampler.steps, "tokens": tokens, "tokens_saved": _share_saved(job, ranks), **asdict(plan)}
+    facts = {"steps": sampler.steps, "tokens": tokens, **asdict(plan)}
     facts |= {"device_memory": plan.device_memory, "fits": plan.device_memory <= plan.capacity}
     if job.settings.as_json:
         return console.result_json({"settings": resume.dump(job.settings), **facts, "data": job.dataset.counts})
@@ -41,15 +37,3 @@ def run(request: Request[TrainSettings], ranks: int) -> None:
         ("Disk", f"up to {console.size(plan.disk)}; a checkpoint writes {console.size(plan.checkpoint)}"),
     ]
     return console.result(console.table(rows))
-
-
-def _share_saved(job: Job, ranks: int) -> float:
-    share = job.settings.share_prefixes
-    splitter = prefix_tree.Splitter(job.plan.micro_batch_tokens, job.most_examples, share)
-    real = computed = 0
-    for step in range(1, min(job.sampler.steps, SAMPLED_STEPS) + 1):
-        examples = [job.dataset.train[index] for index in job.sampler.examples(step)]
-        real += sum(len(example.ids) for example in examples)
-        for batches in splitter.split(examples, ranks):
-            computed += sum(len(prefix_tree.flatten([examples[i] for i in batch], share).ids) for batch in batches)
-    return 1 - computed / real

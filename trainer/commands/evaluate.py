@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer import console, files, places
+from trainer import allocator, console, files, places
 from trainer.data import sources
 from trainer.errors import UsageError
 from trainer.scoring import gates
@@ -34,7 +34,7 @@ def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
     subject.request, machine = machines.choose(subject.request)
     settings = subject.request.settings
     machines.configure(machine, settings)
-    machines.keep_freed_memory()
+    allocator.keep_freed_memory()
     if settings.prompt is not None:
         return _ask(subject, machine)
     measured = _measure(subject, machine)

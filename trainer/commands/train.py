@@ -64,8 +64,7 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
 
 
 def _workers(request: Request[TrainSettings]) -> int:
-    from trainer.engine.job import no_gpu
-    from trainer.engine.machine import visible_gpus
+    from trainer.engine.machine import no_gpu, visible_gpus
 
     settings, gpus = request.settings, visible_gpus(request.settings)
     if settings.needs_gpu and not (gpus or settings.use_cpu or settings.dry_run):

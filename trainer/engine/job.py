@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
 from trainer.data.prefix_tree import Splitter
 from trainer.data.sampler import Sampler
 from trainer.engine import inputs, plan
-from trainer.engine.machine import Machine
+from trainer.engine.machine import Machine, no_gpu
 from trainer.errors import UsageError
 from trainer.methods import groups
 from trainer.model import load, structure
@@ -90,7 +92,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     layers = len(structure.blocks(skeleton))
     if (settings.recompute_layers or 0) > layers:
         raise UsageError(f"--recompute_layers {settings.recompute_layers} is more than the model's {layers} layers.")
-    chosen = plan.make(request, machine, ranks, skeleton, config, dataset, sampler, token_rows)
+    chosen = plan.make(request, machine, ranks, skeleton, config.dtype or torch.float32, dataset, sampler, token_rows)
     request = request.changed(micro_batch_tokens=chosen.micro_batch_tokens, recompute_layers=chosen.recompute_layers)
     return Job(request, machine, source, config, dataset, sampler, token_rows, chosen)
 
@@ -119,10 +121,3 @@ def _refuse_hopeless(request: Request[TrainSettings], machine: Machine, skeleton
         raise UsageError("Gemma 3's activations overflow in fp16. Use --bf16, or --fp16 false for fp32.")
     if parameters > LARGEST_FOR_A_CPU and not (machine.has_gpu or settings.use_cpu or settings.dry_run):
         raise no_gpu(f"{settings.model} has {parameters / 1e9:.1f} billion parameters")
-
-
-def no_gpu(need: str) -> UsageError:
-    return UsageError(
-        f"No GPU is visible, and {need}. With Docker, add --gpus all; in Kubernetes, ask for nvidia.com/gpu. "
-        "To run on the CPU, give a small --model, or insist with --use_cpu."
-    )

@@ -1,6 +1,5 @@
 """The device, the precision, and a description of both for the record."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from trainer import __version__, console
+from trainer import __version__, allocator, console
 from trainer.errors import UsageError
 from trainer.settings.groups import ComputeSettings
 from trainer.settings.request import Request
@@ -22,7 +21,6 @@ from trainer.settings.request import Request
 C = TypeVar("C", bound=ComputeSettings)
 
 PACKAGES = ("torch", "transformers", "tokenizers", "peft", "trl", "datasets", "bitsandbytes", "flash-attn", "numpy")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,7 @@ class Machine:
     def flush(self) -> None:
         if self.has_gpu:
             torch.cuda.empty_cache()
-        with suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).malloc_trim(0)
+        allocator.return_freed_memory()
 
 
 def visible_gpus(settings: ComputeSettings) -> int:
@@ -107,12 +104,11 @@ def configure(machine: Machine, settings: ComputeSettings) -> None:
         console.notice("No GPU is visible, so this runs on the CPU. With Docker, add --gpus all.")
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which must then zero every page of the next one."""
-    with suppress(AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
-        libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+def no_gpu(need: str) -> UsageError:
+    return UsageError(
+        f"No GPU is visible, and {need}. With Docker, add --gpus all; in Kubernetes, ask for nvidia.com/gpu. "
+        "To run on the CPU, give a small --model, or insist with --use_cpu."
+    )
 
 
 def host_memory() -> int:

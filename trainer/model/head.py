@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+# On a CPU, just under the size from which the allocator goes to the kernel each time.
+LOGITS_AT_ONCE = {"cpu": 8_300_000, "cuda": 1 << 27}
 FUSED_VOCABULARY_CHUNK = 32768
 
 
@@ -33,7 +34,7 @@ class LogitRule:
 
 
 def rows_at_once(vocabulary: int, device_type: str) -> int:
-    return max(16, LOGITS_AT_ONCE[device_type] // vocabulary)
+    return max(128, LOGITS_AT_ONCE[device_type] // vocabulary)
 
 
 def _chunks(hidden: Tensor, targets: Tensor, vocabulary: int) -> list[tuple[Tensor, Tensor]]:

@@ -18,7 +18,10 @@ ADAPTER = "default"
 # For each activation: the function, and its input's gradient from its output's.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "SiLUActivation": (functional.silu, torch.ops.aten.silu_backward),
-    "GELUTanh": (partial(functional.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+    "GELUTanh": (
+        partial(functional.gelu, approximate="tanh"),
+        partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+    ),
 }
 
 
@@ -36,7 +39,9 @@ class _LoraProduct(torch.autograd.Function):
     """x W' + s (d A') B', accumulated in place. `d` is x after dropout, or None for x itself."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, d: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, s: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, d: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, s: float
+    ) -> Tensor:
         rows, seen = x.flatten(0, -2), x if d is None else d
         narrow = (seen.flatten(0, -2) @ a.T).mul_(s)
         output = x.new_empty(*x.shape[:-1], len(weight))
@@ -70,7 +75,9 @@ class LeanLora(lora.Linear):
         x = x.to(dtype)
         dropped = self.lora_dropout[ADAPTER](x)
         a, b = (matrix[ADAPTER].weight.to(dtype) for matrix in (self.lora_A, self.lora_B))
-        return _LoraProduct.apply(x, None if dropped is x else dropped, base.weight, base.bias, a, b, self.scaling[ADAPTER])
+        return _LoraProduct.apply(
+            x, None if dropped is x else dropped, base.weight, base.bias, a, b, self.scaling[ADAPTER]
+        )
 
 
 def _normed(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
@@ -129,7 +136,9 @@ class LeanMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)
-        return self.down_proj(_remakeable(_Gate.apply(self.activation, gate, up), partial(_gated, self.activation), gate, up))
+        return self.down_proj(
+            _remakeable(_Gate.apply(self.activation, gate, up), partial(_gated, self.activation), gate, up)
+        )
 
 
 def _computes_as(module: nn.Module, model: type) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainer import console, files
+from trainer import allocator, console, files
 from trainer.engine import inputs
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
@@ -105,7 +105,7 @@ def _train(
         if earlier and (changes := resume.compare_environment(earlier["starts"][-1], environment)):
             console.notice(f"The run goes on, but not bit for bit as it would have: {'; '.join(changes)}.")
     machine.flush()
-    machines.keep_freed_memory()
+    allocator.keep_freed_memory()
     stop.defer()
     ranks.on_leader(lambda: _tidy(folder, checkpoints, step or 0))
     journal.open(loop.progress.step, loop.progress.evaluated_step, environment)

@@ -1,0 +1,42 @@
+"""Tune glibc's allocator for training on a CPU, where every tensor comes from it."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from trainer.signals import STOP_SIGNALS
+
+# Aligning a tensor leaves a sliver beside it. Cached slivers keep freed tensors from merging, and the heap then
+# grows to twice what is in use.
+TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_KEPT = 1 << 25  # glibc's own limit for this setting.
+
+
+def restart_tuned() -> None:
+    """glibc reads its tunables only as a process starts. The process id stays, and a signal waits for the new start."""
+    is_our_script = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("tunecrate", "entrypoint.py")
+    if (
+        is_our_script
+        and sys.platform == "linux"
+        and "GLIBC_TUNABLES" not in os.environ
+        and not Path("/dev/nvidiactl").exists()
+    ):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"GLIBC_TUNABLES": TUNABLES})
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each large tensor goes back to the kernel, which must then zero every page of the next one."""
+    with suppress(AttributeError):  # Not glibc.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT)
+        libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def return_freed_memory() -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
