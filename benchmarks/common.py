@@ -69,9 +69,23 @@ def tunecrate(command: str, **flags: Any) -> str:
     return output.getvalue()
 
 
-def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_memory: bool = True) -> Any:
+    """What takes the steps of a real run, without the run's folder."""
+    from trainer.engine import job as jobs
+    from trainer.engine import machine as machines
+    from trainer.engine.ranks import Ranks
+    from trainer.methods.build import build
+    from trainer.settings import request, rules
+
+    asked = request.resolve(command, {name: str(value) for name, value in flags.items()})
+    asked, machine = machines.choose(rules.check_training(asked))
+    machines.configure(machine, asked.settings)
+    with quiet():
+        built = build(jobs.prepare(asked, machine, 1), Ranks(), masters)
+    machine.flush()
+    if keep_memory:
+        allocator.keep_freed_memory()
+    return built
 
 
 def show(rows: Sequence[Sequence[Any]]) -> None:

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from benchmarks import common
-from trainer import allocator
 
 Row = dict[str, list[int]]
 RANK, ALPHA, RATE = 16, 32, 2e-4
@@ -99,35 +98,13 @@ def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> 
 
 
 def ours(model: str, flags: dict[str, Any], keep_memory: bool = True) -> dict[str, float]:
-    """The objects of a real `lora` run, without its folder."""
-    from pathlib import Path
-
     from trainer.data.store import Tokens
-    from trainer.engine import job as jobs
-    from trainer.engine import machine as machines
-    from trainer.engine.optimizer import Optimizer
-    from trainer.engine.ranks import Ranks
-    from trainer.engine.step import Stepper
-    from trainer.methods.build import build
-    from trainer.settings import request, rules
 
-    given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": RATE, "max_steps": 1} | flags
-    asked, machine = machines.choose(
-        rules.check_training(request.resolve("lora", {name: str(value) for name, value in given.items()}))
-    )
-    machines.configure(machine, asked.settings)
-    with common.quiet():
-        job = jobs.prepare(asked, machine, 1)
-        method, scorer = build(job, Ranks(), Path())
-    machine.flush()
-    if keep_memory:
-        allocator.keep_freed_memory()
-    optimizer = Optimizer(method, job.settings, 1, Ranks())
-    short = job.dataset.train[0].ids[:32]
-    scorer([Tokens(short, short.cumsum() > short[0])]).backward()
-    optimizer.clear_gradients()
+    given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": RATE, "max_steps": 1}
+    stepper = common.stepper("lora", given | flags, keep_memory=keep_memory)
+    short = stepper.job.dataset.train[0].ids[:32]
+    stepper.scorer([Tokens(short, short.cumsum() > short[0])]).backward()
+    stepper.optimizer.clear_gradients()
     started = _clock()
-    line = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), Ranks()).take(
-        1, None, lambda: None
-    )
+    line = stepper.take(1, None, lambda: None)
     return _outcome(_clock() - started, line["loss"]) | {"computed_tokens": line["computed_tokens"]}

@@ -5,17 +5,38 @@ import random
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import write_rows
+from benchmarks.tiny import write_rows
 
 NAMES = ("chats", "shared", "text")
 BLOCK = 256
 SHARED_TOKENS = 300
-WORDS = (
-    "the of a to in is that for it as with on by river market number garden train letter price winter friend".split()
-)  # noqa: SIM905
+WORDS = [
+    "the",
+    "of",
+    "a",
+    "to",
+    "in",
+    "is",
+    "that",
+    "for",
+    "it",
+    "as",
+    "with",
+    "on",
+    "by",
+    "river",
+    "market",
+    "number",
+    "garden",
+    "train",
+    "letter",
+    "price",
+    "winter",
+    "friend",
+]
 
 
-def _prose(chance: random.Random, words: int) -> str:
+def prose(chance: random.Random, words: int) -> str:
     return " ".join(chance.choices(WORDS, k=words)).capitalize() + "."
 
 
@@ -23,17 +44,17 @@ def write(name: str, source: Path | None, examples: int, tokenizer: Any, folder:
     """Writes `examples` examples, and returns the settings that read them."""
     chance, path = random.Random(0), folder / f"{name}-{examples}.jsonl"
     if name == "text":
-        text = source.read_text()[: examples * BLOCK * 8] if source else _prose(chance, examples * BLOCK)
+        text = source.read_text()[: examples * BLOCK * 8] if source else prose(chance, examples * BLOCK)
         ids = tokenizer(text)["input_ids"][: examples * BLOCK - 2]
         return {"data": write_rows(path, [{"text": tokenizer.decode(ids)}]), "max_length": BLOCK}
     if name == "chats":
         made_up = [
-            {"instruction": _prose(chance, 20), "output": _prose(chance, chance.randint(10, 300))}
+            {"instruction": prose(chance, 20), "output": prose(chance, chance.randint(10, 300))}
             for _ in range(examples)
         ]
         return {"data": write_rows(path, json.loads(source.read_text())[:examples] if source else made_up)}
     made_up = [
-        {"question": _prose(chance, chance.randint(30, 80)), "answer": f"{_prose(chance, 90)} #### 42"}
+        {"question": prose(chance, chance.randint(30, 80)), "answer": f"{prose(chance, 90)} #### 42"}
         for _ in range(examples + 8)
     ]
     rows = [json.loads(line) for line in source.read_text().splitlines()] if source else made_up

@@ -18,7 +18,7 @@ def resolve(uv: str, pins: list[str], *selection: str) -> list[str]:
         output = Path(folder, "lock.txt")
         output.write_text("".join(pins))
         flags = ["--generate-hashes", "--no-header", "--no-annotate", "--quiet", "--output-file", str(output)]
-        subprocess.run([uv, "pip", "compile", "pyproject.toml", *PLATFORM, *flags, *selection], cwd=ROOT, check=True)
+        subprocess.run([uv, "pip", "compile", *PLATFORM, *flags, *selection], cwd=ROOT, check=True)
         return entries(output.read_text())
 
 
@@ -31,7 +31,7 @@ def name_of(entry: str) -> str:
 
 
 def main(uv: str) -> None:
-    names = ["common", "cuda", "test", "harness", "dev"]
+    names = ["common", "cuda", "test", "harness", "dev", "flash-build"]
     files = {name: LOCKS / f"{name}.txt" for name in names}
     pins = [entry for file in files.values() if file.exists() for entry in entries(file.read_text())]
     layers = {
@@ -40,16 +40,20 @@ def main(uv: str) -> None:
         "harness": ["--extra", "harness"],
         "dev": ["--group", "lint"],
     }
-    everything = resolve(uv, pins, *(flag for flags in layers.values() for flag in flags))
+    everything = resolve(uv, pins, "pyproject.toml", *(flag for flags in layers.values() for flag in flags))
     split = {"cuda": [entry for entry in everything if CUDA_ONLY.match(entry)]}
     placed = {name_of(entry) for entry in split["cuda"]}
     runtime: set[str] = set()
     for layer, flags in layers.items():
         # Every layer but the last installs on top of `common` alone; `dev` installs on top of them all.
-        needed = {name_of(entry) for entry in resolve(uv, everything, *flags)} - (placed if layer == "dev" else runtime)
+        needed = {name_of(entry) for entry in resolve(uv, everything, "pyproject.toml", *flags)} - (
+            placed if layer == "dev" else runtime
+        )
         split[layer] = [entry for entry in everything if name_of(entry) in needed and not CUDA_ONLY.match(entry)]
         placed |= needed
         runtime = runtime or set(placed)
+    compiling = resolve(uv, pins + everything, "--group", "flash")
+    split["flash-build"] = [entry for entry in compiling if not CUDA_ONLY.match(entry)]
     for layer, chosen in split.items():
         files[layer].write_text("# Written by `make lock`.\n" + "".join(chosen))
 

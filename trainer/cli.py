@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainer import __version__, allocator, console
+from trainer import __version__, allocator, console, places
 from trainer.errors import CommandError, Stopped, TrainingError, UsageError, first_line, nearest
 from trainer.signals import StopRequest, log_termination
 
@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str], stop: StopRequest) -> int:
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    places.make_scratch()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

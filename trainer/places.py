@@ -1,6 +1,7 @@
 """Where data, caches and outputs live. The image points these at its volumes."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -12,6 +13,13 @@ def cache(chosen: str | None = None) -> Path:
     if folder := chosen or os.environ.get("TUNECRATE_CACHE"):
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "tunecrate"
+
+
+def make_scratch() -> None:
+    """The image keeps these in the cache volume, which starts out empty."""
+    for name in ("TMPDIR", "HOME") if "TUNECRATE_IMAGE" in os.environ else ():
+        with suppress(OSError, KeyError):
+            Path(os.environ[name]).mkdir(exist_ok=True)
 
 
 def input_roots() -> list[Path]:

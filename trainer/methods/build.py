@@ -1,4 +1,4 @@
-"""Turn a job into a model on its device, with the method that trains it."""
+"""Turn a job into a model on its device, with the method and the optimizer that train it."""
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from trainer import console
 from trainer.engine import sharding
 from trainer.engine.job import Job
+from trainer.engine.optimizer import Optimizer
 from trainer.engine.ranks import Ranks
+from trainer.engine.step import Stepper
 from trainer.errors import UsageError
 from trainer.methods.adapter import Adapter
 from trainer.methods.base import Method
@@ -19,7 +21,7 @@ from trainer.model import adapters, lean, load, probe, structure
 from trainer.model.scorer import Scorer
 
 
-def build(job: Job, ranks: Ranks, masters_folder: Path) -> tuple[Method, Scorer]:
+def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     settings, machine = job.settings, job.machine
     held_as = machine.dtype if settings.use_lora else torch.float32
     if job.rotates or settings.fsdp:
@@ -53,7 +55,8 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> tuple[Method, Scorer]
     if settings.fsdp:
         sharding.shard(scorer, settings, held_as, ranks)
         method.collect()
-    return method, scorer.train()
+    optimizer = Optimizer(method, settings, job.sampler.steps, ranks)
+    return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
 
 
 def _recompute(model: Any, layers: int) -> None:

@@ -186,6 +186,3 @@ class Rotation(Method):
 
         if folder:
             export.write_weights(folder, self.model, self.masters.originals, master, dtype)
-
-    def frozen_bytes(self) -> int:
-        return sum(layer.packed.nbytes for layer in self._layers.values() if layer.packed)

@@ -17,9 +17,7 @@ from trainer.engine import machine as machines
 from trainer.engine import ranks as rank_groups
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
-from trainer.engine.optimizer import Optimizer
 from trainer.engine.ranks import Ranks
-from trainer.engine.step import Stepper
 from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
 from trainer.methods.build import build
 from trainer.model import card
@@ -92,13 +90,11 @@ def _train(
     job = jobs.prepare(request, machine, ranks.size)
     record = _record(asked, job, earlier, ranks.on_leader(job.source.checksum))
     console.say(_overview(job, ranks))
-    method, scorer = build(job, ranks, folder.masters)
-    optimizer = Optimizer(method, job.settings, job.sampler.steps, ranks)
-    stepper = Stepper(job, method, scorer, optimizer, job.splitter(scorer.route, job.most_examples), ranks)
+    stepper = build(job, ranks, folder.masters)
     checkpoints, journal = Checkpoints(folder.checkpoints, ranks), Journal(folder, record, ranks.is_leader, started)
     loop = Loop(stepper, checkpoints, journal, stop)
     step = ranks.on_leader(lambda: checkpoints.newest_sound() if earlier else folder.clear())
-    environment = machines.environment(machine, ranks.size) | {"attention": scorer.route.backend}
+    environment = machines.environment(machine, ranks.size) | {"attention": stepper.scorer.route.backend}
     if step:
         loop.resume(step)
         console.say(f"Resuming from step {step} of {job.sampler.steps}.")

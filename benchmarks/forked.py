@@ -1,0 +1,54 @@
+"""Real tunecrate processes that start in milliseconds, forked from one that has imported the libraries."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+PRELOADED = [
+    "benchmarks.common",
+    "trainer.run.session",
+    "trainer.commands.train",
+    "fire",
+    "bitsandbytes",
+    "torch._inductor.config",
+    "torch.distributed.fsdp",
+]
+
+
+def _main(argv: list[str], log: Path, environment: dict[str, str], prepare: Callable[[], None] | None) -> None:
+    import torch
+
+    from trainer import cli
+
+    torch.set_num_threads(1)
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    if prepare:
+        prepare()
+    sys.argv = ["forked", *argv]
+    sys.exit(cli.main())
+
+
+def start(
+    argv: list[str], log: Path, environment: dict[str, str] | None = None, prepare: Callable[[], None] | None = None
+) -> BaseProcess:
+    """`prepare` runs in the new process first."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    passed = {name: value for name, value in os.environ.items() if name.startswith("TUNECRATE_")} | (environment or {})
+    process = context.Process(target=_main, args=(argv, log, passed, prepare))
+    process.start()
+    return process
+
+
+def wait(process: BaseProcess, seconds: float = 180) -> int:
+    process.join(seconds)
+    if process.exitcode is None:
+        process.kill()
+        raise TimeoutError(f"The process was still running after {seconds} s.")
+    return process.exitcode

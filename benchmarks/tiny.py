@@ -1,0 +1,89 @@
+"""Tiny random models, a tokenizer and data that need no download. As a script, it writes one set to a folder."""
+
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+WORDS = ("the", "red", "boat", "sails", "home", "and", "a", "quiet", "river", "turns", "north", "seven", "old", "maps")
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+SIZES = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8}
+WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16}
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "llama": GROUPED,
+    "gemma": GROUPED,
+    "gemma2": {**GROUPED, **WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**GROUPED, **WINDOWED},
+    "phi3": {**SIZES, "num_key_value_heads": 2},
+    "qwen3": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": 6},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": SIZES,
+    "granite": {**GROUPED, "logits_scaling": 4.0},
+    "mixtral": {**GROUPED, "num_local_experts": 4},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def tokenizer(template: str | None = TEMPLATE) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    controls = ["<s>", "</s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+    trainer = trainers.BpeTrainer(
+        special_tokens=controls, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator([" " + " ".join(WORDS)], trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def save_model(
+    folder: Path, architecture: str = "llama", template: str | None = TEMPLATE, dtype: str = "float32", **changes: Any
+) -> Path:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    words = tokenizer(template)
+    ids = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    config = AutoConfig.for_model(
+        architecture, **ids | {"initializer_range": 0.1} | ARCHITECTURES[architecture] | changes
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def sentence(chance: random.Random, longest: int = 12) -> str:
+    return " ".join(chance.choices(WORDS, k=chance.randint(1, longest)))
+
+
+def chats(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    """Of uneven lengths; most share a system message."""
+    chance, rows = random.Random(seed), []
+    for _ in range(count):
+        system = [{"role": "system", "content": " ".join(WORDS)}] * (chance.random() < 0.7)
+        roles = ("user", "assistant") * chance.randint(1, 2)
+        rows.append({"messages": system + [{"role": role, "content": sentence(chance)} for role in roles]})
+    return rows
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+if __name__ == "__main__":
+    save_model(Path(sys.argv[1], "model"))
+    write_rows(Path(sys.argv[1], "chats.jsonl"), chats(40))

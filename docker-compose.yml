@@ -1,0 +1,51 @@
+# docker compose run --rm gpu sft --recipe gemma
+# docker compose run --rm cpu sft --recipe demo
+x-tunecrate: &tunecrate
+  user: "${TUNECRATE_USER:-10001:10001}"
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  # One micro-batch and one checkpoint. `--dry_run` shows how much a checkpoint writes.
+  stop_grace_period: 5m
+  # Without a value, each is passed on from your environment if it is set there.
+  environment:
+    HF_TOKEN:
+    WANDB_API_KEY:
+    MLFLOW_TRACKING_URI:
+    MLFLOW_TRACKING_USERNAME:
+    MLFLOW_TRACKING_PASSWORD:
+  volumes:
+    - ${DATA_DIR:-./data}:/data:ro
+    - ${CACHE_DIR:-cache}:/cache
+    - ${OUTPUTS_DIR:-outputs}:/outputs
+
+services:
+  gpu:
+    <<: *tunecrate
+    image: tunecrate
+    build:
+      context: .
+      args:
+        FLASH_ATTN: ${FLASH_ATTN:-on}
+    command: [sft, --recipe, gemma]
+    shm_size: 2gb
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  cpu:
+    <<: *tunecrate
+    image: tunecrate:cpu
+    build:
+      context: .
+      args:
+        FLAVOR: cpu
+    command: [sft, --recipe, demo]
+
+volumes:
+  cache:
+  outputs:
