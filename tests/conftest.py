@@ -1,0 +1,98 @@
+import functools
+import itertools
+import os
+
+os.environ.update(
+    HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", OMP_NUM_THREADS="1"
+)
+for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_")) or name == "TUNECRATE_DATA"]:
+    del os.environ[name]
+
+import pytest
+import torch
+from hypothesis import settings
+
+from benchmarks import tiny
+from tests.support import Outcome, Run, words
+from trainer import cli
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def places(tmp_path_factory):
+    os.environ["TUNECRATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TUNECRATE_OUTPUTS"] = str(tmp_path_factory.mktemp("outputs"))
+    os.environ["TUNECRATE_TERMINATION_LOG"] = os.devnull
+
+
+@pytest.fixture(autouse=True)
+def hide_gpus(request, monkeypatch):
+    """The other tests compare numbers at fp32's precision."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def make(architecture="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of()
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(13))
+
+
+@pytest.fixture
+def tunecrate(capsys):
+    """Run a command in this process, and insist on its exit code."""
+
+    def call(*arguments, exits=0, **flags):
+        capsys.readouterr()
+        code = cli.main(words(*arguments, **flags))
+        outcome = Outcome(*capsys.readouterr())
+        assert code == exits, outcome.err
+        assert "Traceback" not in outcome.err
+        return outcome
+
+    return call
+
+
+@pytest.fixture
+def train(tunecrate, model, chats, tmp_path):
+    """A short run. Its `again` repeats the command, with changes."""
+    numbers = itertools.count()
+
+    def start(command="sft", exits=0, **flags):
+        usual = {"model": model, "data": chats, "max_steps": 4, "global_batch_size": 4, "learning_rate": 1e-2}
+        flags = usual | {"output_dir": tmp_path / f"run-{next(numbers)}"} | flags
+        outcome = tunecrate(command, exits=exits, **flags)
+        return Run(
+            flags["output_dir"], outcome, lambda **changes: start(command, **flags | {"stop_at_step": None} | changes)
+        )
+
+    return start
+
+
+@pytest.fixture
+def preview(tunecrate, model):
+    def examples(data, **flags):
+        return tunecrate("preview", **{"model": model, "data": data, "json": True, "limit": 0} | flags).lines
+
+    return examples

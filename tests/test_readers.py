@@ -1,0 +1,166 @@
+import codecs
+import csv
+import gzip
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from benchmarks.tiny import write_rows
+from trainer.data import json_rows, readers, rows
+from trainer.data.shapes import Shaper
+from trainer.errors import UsageError
+
+ROWS = [
+    {"prompt": 'café, "007"; N/A\tnull', "completion": "1.10"},
+    {"prompt": "two\nlines", "completion": "2024-01-02"},
+]
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1, max_size=12).filter(
+    str.strip
+)
+TABLES = st.lists(
+    st.fixed_dictionaries({"prompt": CELLS.map("a{}".format), "completion": CELLS}), min_size=1, max_size=5
+)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+
+
+def as_table(table, delimiter=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in table)])
+    return text.getvalue()
+
+
+def as_lines(table):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in table)
+
+
+def read(name, data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_bytes(data)
+        return list(readers.read_file(Path(folder, name), Shaper((), None).is_header))
+
+
+@given(
+    TABLES,
+    st.sampled_from(",;\t|"),
+    ENCODINGS,
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["", "My data\n\n", "sep=;\n"]),
+)
+def test_tables_round_trip(table, delimiter, encoding, newline, title):
+    data = (title + as_table(table, delimiter)).replace("\n", newline).encode(encoding)
+    assert [(row.value, row.problem) for row in read("a.csv", data)] == [(row, None) for row in table]
+
+
+@given(TABLES, ENCODINGS, st.sampled_from([None, 2]), st.integers(1, 9), st.booleans())
+def test_json_round_trips_wherever_the_window_ends(table, encoding, indent, window, lines):
+    text = as_lines(table) if lines else json.dumps(table, indent=indent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "CHUNK", 1 << 20 if lines else window)
+        assert [row.value for row in read("a.json.gz", gzip.compress(text.encode(encoding)))] == table
+
+
+@given(
+    st.sampled_from(["a.json", "a.jsonl", "a.csv", "a.txt", "a.parquet"]), st.binary(max_size=6), st.integers(0, 120)
+)
+def test_damage_gives_rows_or_a_message(name, junk, at):
+    clean = (as_table(ROWS) if name == "a.csv" else json.dumps(ROWS) if name == "a.json" else as_lines(ROWS)).encode()
+    try:
+        assert all(row.number >= 1 for row in read(name, clean[:at] + junk + clean[at + 1 :]))
+    except UsageError as error:
+        assert name in str(error)
+
+
+SAVED = {
+    "list.json": json.dumps(ROWS, indent=2).encode(),
+    "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "lines-named.json": as_lines(ROWS).encode(),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "joined.jsonl": b"\r\n".join(codecs.BOM_UTF8 + json.dumps(row).encode() + b"\r\n" for row in ROWS),
+    "notepad.jsonl.txt": as_lines(ROWS).encode("utf-16"),
+    "no-mark.jsonl": as_lines(ROWS).encode("utf-16-le"),
+    "UPPER.CSV": as_table(ROWS, header=(" Prompt", "COMPLETION ")).encode(),
+    "excel.csv": ("Report;\n;\n" + as_table(ROWS, ";") + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "mac.tsv": as_table(ROWS, "\t").replace("\n", "\r").encode(),
+    "unicode-text.txt": as_table(ROWS, "\t").encode("utf-16"),
+    "packed.csv.gz": gzip.compress(as_table(ROWS).encode()),
+    "number.jsonl": as_lines(ROWS).replace('"1.10"', "1.10").encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_clean_tokens(preview, tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert preview(tmp_path / name) == preview(write_rows(tmp_path / "clean.jsonl", ROWS))
+
+
+BROKEN = {
+    "latin.csv": (as_table(ROWS).encode("cp1252"), "line 2: byte 0xE9 is not UTF-8"),
+    "book.csv": (b"PK\x03\x04...", "Excel"),
+    "cut.json": (json.dumps(ROWS, indent=1).encode()[:-9], "line 8"),
+    "cut.jsonl.gz": (gzip.compress(as_lines(ROWS).encode())[:-9], "gzip"),
+    "python.jsonl": (b"{'prompt': 'a'}\n", "double quotes"),
+    "twice.jsonl": (b'{"prompt": "a", "prompt": "b", "completion": "c"}', "twice"),
+    "comma.csv": (b"prompt,completion\na, b,c\n", "line 2: the row has 3 cells"),
+    "quote.csv": (b'prompt,completion\na,"b\nc,d\n', "line 2: a quote"),
+    "empty.jsonl": (b"\n", "no rows"),
+    "deep.jsonl": (b'{"prompt": ' + b"[" * 100_000, "nested"),
+    "large.jsonl": (b'{"text": "' + b"a" * rows.LARGEST_ROW + b'"}\n', "over the limit"),
+    "half.jsonl": (b'{"prompt": "\\ud83d", "completion": "c"}', "surrogate"),
+    "other.jsonl": (b'{"query": "a", "reply": "b"}', "--columns prompt=query,completion=reply"),
+    "role.jsonl": (b'{"conversations": [{"from": "narrator", "value": "a"}]}', "line 1: unknown role 'narrator'"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_unreadable_files_name_place_and_cause(tunecrate, model, tmp_path, name):
+    data, message = BROKEN[name]
+    (tmp_path / name).write_bytes(data)
+    error = tunecrate("preview", model=model, data=tmp_path / name, exits=2).err
+    assert name in error
+    assert message in error
+
+
+def test_bad_rows_are_skipped_only_on_request_and_counted(train, tmp_path):
+    data = tmp_path / "rows.jsonl"
+    data.write_text(as_lines(ROWS) + "{broken\n" + as_lines(ROWS))
+    assert "rows.jsonl, line 3" in train(data=data, exits=2).err
+    counts = train(data=data, skip_bad_rows=True, max_steps=1).record["data"]["counts"]["train"]
+    assert (counts["read"], counts["examples"], counts["dropped"], counts["duplicated"]) == (5, 4, 1, 2)
+
+
+def test_parquet_saved_sets_folders_and_globs(preview, tmp_path):
+    expected = preview(write_rows(tmp_path / "clean.jsonl", ROWS))
+    parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
+    datasets.DatasetDict(
+        train=datasets.Dataset.from_list(ROWS[:1]), other=datasets.Dataset.from_list(ROWS)
+    ).save_to_disk(tmp_path / "saved")
+    (tmp_path / "parts").mkdir()
+    parts = [write_rows(tmp_path / "parts" / f"{index}.jsonl", [row]) for index, row in enumerate(ROWS)]
+    (tmp_path / "parts" / "README.md").write_text("About this data")
+    for source in ("a.parquet", "a.parquet.gz", "parts", "parts/*.jsonl"):
+        assert preview(tmp_path / source) == expected
+    assert preview(",".join(map(str, parts))) == expected
+    assert preview(tmp_path / "saved", dataset_split="other") == expected
+
+
+def test_hub_data_gets_its_config_split_and_revision(preview, tmp_path, monkeypatch):
+    datasets.DatasetDict(sft=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "hub")
+    asked = []
+
+    def load_dataset(name, config, revision, cache_dir):
+        asked.append((name, config, revision))
+        return datasets.load_from_disk(tmp_path / "hub")
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    found = preview("owner/set", dataset_config="main", dataset_split="sft", dataset_revision="v1")
+    assert found == preview(write_rows(tmp_path / "clean.jsonl", ROWS))
+    assert asked == [("owner/set", "main", "v1")]

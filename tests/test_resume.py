@@ -1,0 +1,238 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import faults, forked, tiny
+from tests.support import ROOT, Run, snapshot, words
+from trainer.engine.step import Stepper
+
+DROPOUT = {"lora_dropout": 0.1}
+FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
+
+
+def signal_at(step, numbers, at_end):
+    """In the child: send ourselves real signals inside a step, or just after it."""
+    take = Stepper.take
+
+    def signalled(self, current, loss_scale, between):
+        calls = []
+
+        def fire():
+            for number in numbers if current == step else ():
+                os.kill(os.getpid(), number)
+
+        def watched():
+            calls.append(1)
+            if len(calls) == 2 and not at_end:
+                fire()
+            between()
+
+        line = take(self, current, loss_scale, watched)
+        if at_end:
+            fire()
+        return line
+
+    Stepper.take = signalled
+
+
+@pytest.fixture
+def process(model_of, chats, tmp_path):
+    def start(name, prepare=None, **flags):
+        usual = {
+            "model": model_of(attention_dropout=0.1),
+            "data": chats,
+            "epochs": 2,
+            "global_batch_size": 4,
+            "per_device_batch_size": 2,
+            "save_steps": 3,
+        }
+        return forked.start(
+            words("lora", output_dir=tmp_path / name, **usual | DROPOUT | flags), tmp_path / "log", prepare=prepare
+        )
+
+    return start
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
+def test_a_signalled_run_ends_on_the_same_bits(process, tmp_path, number):
+    assert forked.wait(process("unbroken")) == 0
+    for step, at_end in ((6, False), (4, True)):  # An epoch has four steps.
+        run = Run(tmp_path / f"at-{step}")
+        code = forked.wait(process(run.path.name, partial(signal_at, step, [number], at_end)))
+        killed = number == signal.SIGKILL
+        assert (code, run.record["status"]) == ((-number, "running") if killed else (75, "stopped"))
+        assert run.checkpoints[-1] == (3 if killed else step - (not at_end))
+        assert not (run.path / "model").exists()
+        assert forked.wait(process(run.path.name)) == 0
+        run.assert_same_as(Run(tmp_path / "unbroken"))
+
+
+def test_a_second_interrupt_leaves_at_once(process, tunecrate, tmp_path):
+    assert forked.wait(process("run", partial(signal_at, 6, [signal.SIGINT] * 2, False))) == 75
+    assert Run(tmp_path / "run").checkpoints == [3]
+    assert tunecrate("verify", tmp_path / "run", json=True).json["ok"]
+
+
+def test_a_signal_while_loading_exits_75(model, chats, tmp_path):
+    log = tmp_path / "termination-log"
+    command = [
+        sys.executable,
+        ROOT / "entrypoint.py",
+        *words("sft", "--group_by_length", model=model, data=chats, output_dir=tmp_path / "run"),
+    ]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, env=os.environ | {"TUNECRATE_TERMINATION_LOG": str(log)}
+    ) as child:
+        assert b"not needed" in child.stderr.readline()
+        child.terminate()
+        assert child.wait() == 75
+    assert "SIGTERM" in log.read_text()
+    assert not (tmp_path / "run" / "run.json").exists()
+
+
+def test_a_second_process_is_refused_while_the_first_lives(process, tmp_path):
+    first = process("run", epochs=9999)
+    try:
+        Run(tmp_path / "run").wait_for_step(1)
+        assert forked.wait(process("run", epochs=9999)) == 2
+    finally:
+        first.kill()
+    forked.wait(first)
+    assert "Another process" in (tmp_path / "log").read_text()
+    assert forked.wait(process("run", epochs=9999, max_runtime=0.01)) == 75
+
+
+def test_a_full_disk_says_how_much_and_harms_nothing(process, tmp_path):
+    assert forked.wait(process("run", stop_at_step=2)) == 75
+    assert forked.wait(process("run", partial(resource.setrlimit, resource.RLIMIT_FSIZE, (60_000, 60_000)))) == 1
+    assert "a checkpoint needs 2" in (tmp_path / "log").read_text()
+    assert Run(tmp_path / "run").checkpoints == [2]
+    assert forked.wait(process("run")) == forked.wait(process("unbroken")) == 0
+    Run(tmp_path / "run").assert_same_as(Run(tmp_path / "unbroken"))
+
+
+def test_fault_injection(tmp_path):
+    assert [trial.problem for trial in map(faults.Bench(tmp_path).trial, range(12))] == [None] * 12
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("sft", {"optim": "adamw_8bit"}),
+        ("sft", {"optim": "sgd"}),
+        ("int8", DROPOUT),
+        ("lora", {"quantize": "nf4", "use_dora": True}),
+    ],
+)
+def test_resume_and_evaluation_change_no_bit(train, chats, command, flags):
+    unbroken = train(command, **flags)
+    evaluated = train(
+        command,
+        eval_data=chats,
+        eval_steps=1,
+        eval_prompt="red",
+        eval_samples=1,
+        max_length=None,
+        stop_at_step=2,
+        exits=75,
+        **flags,
+    )
+    evaluated.again(eval_prompt=None)
+    assert (evaluated.sha, evaluated.losses) == (unbroken.sha, unbroken.losses)
+    assert [line["step"] for line in evaluated.lines if "eval_loss" in line] == [1, 2, 3, 4]
+    assert unbroken.losses[-1] < unbroken.losses[0]
+
+
+@pytest.mark.parametrize("stop", [2, None])
+@pytest.mark.parametrize("change", ["learning_rate", "global_batch_size", "data", "chat_template", "model"])
+def test_a_changed_run_is_refused_and_untouched(train, model_of, chats, tmp_path, change, stop):
+    data = shutil.copy(chats, tmp_path / "rows.jsonl")
+    run = train(data=data, stop_at_step=stop, exits=75 if stop else 0)
+    before = snapshot(run.path)
+    if change == "data":
+        tiny.write_rows(data, tiny.chats(13, seed=1))
+    value = {
+        "learning_rate": 0.5,
+        "global_batch_size": 5,
+        "data": data,
+        "chat_template": "chatml",
+        "model": model_of("qwen3"),
+    }[change]
+    assert change in run.again(exits=2, **{change: value}).err.rpartition("error:")[2]
+    assert snapshot(run.path) == before
+
+
+def test_finished_moved_and_overwritten_runs(train, chats, tmp_path):
+    run = train()
+    (run.path / "notes.txt").write_text("mine")
+    before = snapshot(run.path)
+    assert "already finished" in run.again(data=shutil.copy(chats, tmp_path / "moved.jsonl"), save_steps=1).err
+    assert snapshot(run.path) == before
+    assert len(run.again(overwrite=True, max_steps=2).losses) == 2
+    assert (run.checkpoints, (run.path / "notes.txt").read_text()) == ([2], "mine")
+    (run.path / "run.json").unlink()
+    assert "not a run's to replace" in run.again(overwrite=True, exits=2).err
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "optimizer.safetensors", "state.json", "manifest.json"])
+def test_a_damaged_checkpoint_is_named_and_passed_over(train, name):
+    run = train(save_steps=1, stop_at_step=3, exits=75)
+    (run.path / "checkpoints" / "step-3" / name).unlink()
+    resumed = run.again()
+    assert f"{name} is missing" in resumed.err
+    assert "Resuming from step 2" in resumed.err
+    resumed.assert_same_as(train())
+
+
+def test_the_best_and_the_newest_both_survive(train, tunecrate, tmp_path):
+    held_out = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "a", "completion": "XYZ QWV"}])
+    run = train(
+        eval_data=held_out, max_steps=7, save_steps=3, eval_steps=2, save_total_limit=1, load_best_model_at_end=True
+    )
+    best = min((line for line in run.lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
+    assert best["step"] < 7
+    assert run.checkpoints == [best["step"], 7]
+    assert tunecrate("eval", model=run.path, json=True).json["loss"] == pytest.approx(best["eval_loss"], abs=1e-6)
+
+
+def test_out_of_memory_exits_3_and_resumes_smaller(train, monkeypatch):
+    run = train(stop_at_step=2, exits=75)
+    with monkeypatch.context() as patch:
+        patch.setattr(Stepper, "take", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        assert "--micro_batch_tokens" in run.again(exits=3).err
+    assert run.again(micro_batch_tokens=30, gradient_checkpointing=True).losses == pytest.approx(
+        train().losses, abs=1e-5
+    )
+
+
+def test_verify_names_what_differs(train, tunecrate, chats, tmp_path):
+    data = shutil.copy(chats, tmp_path / "rows.jsonl")
+    run = train("lora", data=data, **DROPOUT)
+    assert tunecrate("verify", run.path, "--replay", json=True).json["replayed_steps"] == 4
+    lines = run.lines
+    lines[1]["loss"] += 1e-9
+    tiny.write_rows(run.path / "metrics.jsonl", lines)
+    assert tunecrate("verify", "--replay", run.path, steps=3, json=True, exits=4).json["first_different_step"] == 2
+    for path in (data, run.path / "model" / "tokenizer.json", run.path / "checkpoints" / "step-4" / "state.json"):
+        path.write_bytes(path.read_bytes() + b" ")
+    error = tunecrate("verify", run.path, exits=4).err
+    assert all(name in error for name in ("rows.jsonl", "tokenizer.json", "state.json"))
+
+
+@pytest.mark.parametrize("command", ["lora", "dyntrain"])
+def test_run_folders_of_format_1_resume(tunecrate, tmp_path, command):
+    """The fixtures were stopped at step 3 of 6. They stay as they are: never write them again."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    run = Run(tmp_path / command)
+    assert run.record["format_version"] == 1
+    resumed = tunecrate(command, recipe=tmp_path / f"{command}.yaml", model=tmp_path / "base", output_dir=run.path)
+    assert "Resuming from step 3" in resumed.err
+    assert run.losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text())[command], abs=1e-4)

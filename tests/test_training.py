@@ -1,0 +1,220 @@
+import json
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoTokenizer, GenerationConfig
+
+from benchmarks import tiny
+from tests.support import load, mean_loss, plain_loop
+from trainer.model import head
+
+PADDED = ("bloom", "mamba")
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_sft_matches_a_plain_loop(train, preview, model_of, chats, architecture):
+    model = model_of(architecture)
+    run = train(model=model, shuffle=False, max_steps=5, weight_decay=0.1, learning_rate=1e-3)
+    network, rows = load(model), preview(chats)
+    losses, norms = plain_loop(network, rows, 5, rate=1e-3, decay=0.1)
+    assert run.losses == pytest.approx(losses, abs=1e-4)
+    assert run.series("grad_norm") == pytest.approx(norms, rel=1e-3)
+    assert run.record["attention"] == ("padded" if architecture in PADDED else "sdpa")
+    assert mean_loss(load(run.path / "model"), rows).item() == pytest.approx(mean_loss(network, rows).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("gemma", {"use_rslora": True}),
+        ("qwen3", {"use_dora": True}),
+        ("gpt2", {}),
+        ("gpt_neox", {}),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}),
+    ],
+)
+def test_lora_matches_peft_in_a_plain_loop(train, preview, model_of, chats, architecture, options):
+    model, options = model_of(architecture), {"target_modules": "all-linear"} | options
+    flags = {name.replace("target", "lora_target"): value for name, value in options.items()}
+    run, network, rows = train("lora", model=model, shuffle=False, **flags), load(model), preview(chats)
+    torch.manual_seed(42)
+    network = get_peft_model(network, LoraConfig(r=16, lora_alpha=32, **options))
+    assert run.losses == pytest.approx(plain_loop(network, rows, 4)[0], abs=1e-4)
+    delivered = AutoPeftModelForCausalLM.from_pretrained(run.path / "model")
+    assert mean_loss(delivered, rows).item() == pytest.approx(mean_loss(network, rows).item(), abs=1e-4)
+
+
+def test_losses_match_sft_trainer(train, preview, model, chats, tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    shared = {
+        "max_steps": 3,
+        "learning_rate": 1e-3,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 1,
+        "weight_decay": 0.1,
+    }
+    config = SFTConfig(
+        tmp_path / "trl",
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        bf16=False,
+        use_cpu=True,
+        report_to=[],
+        save_strategy="no",
+        **shared,
+    )
+    trainer = SFTTrainer(
+        load(model),
+        config,
+        train_dataset=Dataset.from_list(preview(chats)),
+        processing_class=AutoTokenizer.from_pretrained(model),
+    )
+    trainer.train()
+    run = train(shuffle=False, **shared)
+    for name in ("loss", "learning_rate"):
+        assert run.series(name) == pytest.approx(
+            [line[name] for line in trainer.state.log_history if name in line], abs=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"per_device_train_batch_size": 1},
+        {"global_batch_size": None, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+        {"micro_batch_tokens": 40},
+        {"share_prefixes": False},
+        {"fused_layers": False},
+        {"attn_implementation": "padded"},
+    ],
+)
+def test_how_a_step_is_computed_changes_neither_loss_nor_gradient(train, flags):
+    usual, other = train("lora"), train("lora", **flags)
+    assert other.losses == pytest.approx(usual.losses, abs=1e-5)
+    assert other.series("grad_norm") == pytest.approx(usual.series("grad_norm"), rel=1e-4)
+
+
+def test_lean_layers_drop_out_as_peft_does(train):
+    lean, stock = (train("lora", lora_dropout=0.3, fused_layers=fused) for fused in (True, False))
+    assert lean.losses == pytest.approx(stock.losses, abs=1e-5)
+    assert lean.losses != pytest.approx(train("lora").losses, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("sft", {}),
+        ("lora", {"lora_dropout": 0.1}),
+        ("lora", {"lora_target_modules": "layers.1.mlp.up_proj"}),
+        ("dyntrain", {}),
+    ],
+)
+def test_recomputation_changes_no_bit(train, model_of, command, flags):
+    model = model_of(attention_dropout=0.1)
+    runs = [
+        train(command, model=model, **flags, **how)
+        for how in ({}, {"gradient_checkpointing": True}, {"recompute_layers": 1})
+    ]
+    assert len({run.sha for run in runs}) == 1
+    assert [run.record["settings"]["recompute_layers"] for run in runs] == [0, 2, 1]
+
+
+@pytest.mark.parametrize("command", ["sft", "lora", "dyntrain"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32_and_resumes(train, command, precision):
+    half = train(command, **{precision: True})
+    assert half.losses[:2] == pytest.approx(train(command).losses[:2], abs=0.2)
+    train(command, stop_at_step=2, exits=75, **{precision: True}).again().assert_same_as(half)
+
+
+def test_masters_keep_updates_that_bf16_would_lose(train, model_of):
+    model = model_of(dtype="bfloat16")
+    trained = train(model=model, bf16=True, learning_rate=1e-6, save_dtype="float32").weights
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert (trained[name] != load(model).state_dict()[name]).float().mean() > 0.95
+    assert train(model=model).weights[name].dtype == torch.bfloat16
+
+
+def test_divergence_exits_3_and_keeps_the_last_good_checkpoint(train):
+    run = train(learning_rate=1e30, max_grad_norm=0, save_steps=1, max_steps=9, exits=3)
+    assert "diverged" in run.err
+    assert run.record["status"] == "failed"
+    assert not (run.path / "model").exists()
+    from safetensors.torch import load_file
+
+    assert run.checkpoints
+    assert all(
+        value.isfinite().all() for path in run.path.glob("checkpoints/*/weights*") for value in load_file(path).values()
+    )
+
+
+def test_gemma_3_is_refused_in_fp16(train, model_of):
+    assert "overflow" in train(model=model_of("gemma3_text"), fp16=True, exits=2).err
+
+
+def test_full_logits_are_never_held(train, model_of, monkeypatch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    vocabulary, rows = 256_000, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            output = function(*args, **kwargs or {})
+            if function is torch.ops.aten.mm.default and output.shape[-1] == vocabulary:
+                rows.append(len(output))
+            return output
+
+    model = model_of(vocab_size=vocabulary, hidden_size=8, tie_word_embeddings=True)
+    with Watch():
+        run = train(
+            "lora",
+            model=model,
+            max_steps=1,
+            global_batch_size=7,
+            train_on_inputs=True,
+            val_set_size=6,
+            micro_batch_tokens=4096,
+        )
+    assert max(rows) <= head.rows_at_once(vocabulary, "cpu") < run.series("trained_tokens")[0]
+
+
+def test_a_base_without_a_template_learns_chatml_and_stops_by_itself(train, tunecrate, model_of, tmp_path):
+    turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "old maps"}]
+    data = tiny.write_rows(tmp_path / "one.jsonl", [{"messages": turns}])
+    for tied in (True, False):
+        run = train(
+            "lora",
+            model=model_of(template=None, tie_word_embeddings=tied, initializer_range=0.3),
+            data=data,
+            max_steps=60,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(run.path / "model")
+        assert "ChatML" in run.err
+        assert sum("trainable_tokens" in name for name in run.weights) == 2 - tied
+        assert (
+            tokenizer.convert_tokens_to_ids("<|im_end|>")
+            in GenerationConfig.from_pretrained(run.path / "model").eos_token_id
+        )
+        assert tunecrate("eval", model=run.path, prompt="red", json=True).json == {
+            "answer": "old maps",
+            "stopped": True,
+        }
+    assert "noresize" in train(model=model_of(template=None), data=data, noresize=True, exits=2).err
+
+
+def test_an_adapter_that_learned_nothing_is_not_delivered(train):
+    run = train("lora", learning_rate=0, exits=3)
+    assert "all zero" in run.err
+    assert not (run.path / "model").exists()
+
+
+def test_missing_weights_are_refused(train, tmp_path):
+    config = tiny.save_model(tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
+    assert "missing" in train(model=config.parent, exits=2).err
