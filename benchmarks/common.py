@@ -21,11 +21,18 @@ for _name, _value in (
     os.environ.setdefault(_name, _value)
 
 
-def isolated(work: Callable[..., T], *arguments: Any, tuned: bool = False) -> T:
-    """`tuned` starts the process as the `tunecrate` script starts itself."""
+@contextmanager
+def worker(tuned: bool = False) -> Iterator[Callable[..., Any]]:
+    """Calls functions in a new process. `tuned` starts it as the `tunecrate` script starts itself."""
     os.environ["GLIBC_TUNABLES"] = allocator.TUNABLES if tuned else ""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
+        pool.submit(os.getpid).result()
+        yield lambda work, *arguments: pool.submit(work, *arguments).result()
+
+
+def isolated(work: Callable[..., T], *arguments: Any, tuned: bool = False) -> T:
+    with worker(tuned) as call:
+        return call(work, *arguments)
 
 
 def status(field: str) -> int:

@@ -140,9 +140,7 @@ def main() -> None:
     )
     for field in ("command", "signal", "phase", "damaged"):
         print(f"By {field}: {dict(Counter(getattr(trial, field) for trial in trials))}")
-    print(
-        f"From signal to exit 75: median {statistics.median(exits):.2f} s, longest {max(exits):.2f} s ({len(exits)} stops)"
-    )
+    print(f"Signal to exit: median {statistics.median(exits):.2f} s, longest {max(exits):.2f} s ({len(exits)} stops)")
     sys.exit(any(trial.problem for trial in trials))
 
 

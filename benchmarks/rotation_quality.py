@@ -25,17 +25,18 @@ def train(command: str, flags: dict[str, Any]) -> tuple[list[float], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="question/answer rows, such as GSM8K's test.jsonl")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     for command, rates in RATES.items():
         parser.add_argument(f"--{command}", type=float, nargs="*", default=rates, metavar="RATE")
     options = parser.parse_args()
     shared = {"model": common.SMALL_MODEL, "data": options.data, "val_set_size": 32, "global_batch_size": 4}
     shared |= {"max_steps": options.steps, "eval_steps": 0}
     print(common.hardware())
-    start, best = None, {}
+    start = 0.0
+    best: dict[str, tuple[float, float, float]] = {}
     for command, flags in FLAGS.items():
         for rate in getattr(options, command):
-            given = shared | flags | {"learning_rate": rate, "eval_on_start": start is None}
+            given = shared | flags | {"learning_rate": rate, "eval_on_start": not start}
             losses, speed = common.isolated(train, command, given, tuned=True)
             start = start or losses[0]
             print(f"{command} at {rate:g}: {start:.4f} to {losses[-1]:.4f}, {speed:.0f} tokens/s", flush=True)

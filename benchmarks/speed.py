@@ -11,15 +11,16 @@ from typing import Any
 from benchmarks import common, contenders, workloads
 from benchmarks.contenders import Row
 
-EXAMPLES, SEARCH_EXAMPLES = 16, 4
+Runs = dict[str, list[dict[str, float]]]
+EXAMPLES, SEARCH_EXAMPLES = 16, 2
 UNCHECKPOINTED = {"activation_checkpointing": False}
 SEARCHED = [
     {**UNCHECKPOINTED, "per_device_train_batch_size": 1},
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 4},
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
+    {**UNCHECKPOINTED, "per_device_train_batch_size": 2},
+    {**UNCHECKPOINTED, "per_device_train_batch_size": 2, "padding_free": True, "max_length": None},
 ]
-OFF = {"share_prefixes": False, "fused_layers": False}
-TECHNIQUES = {
+OFF: dict[str, Any] = {"share_prefixes": False, "fused_layers": False}
+TECHNIQUES: dict[str, tuple[dict[str, Any], bool]] = {
     "logits only at labels, one example at a time": (OFF | {"per_device_train_batch_size": 1}, False),
     "+ flat rows": (OFF, False),
     "+ tuned allocator": (OFF, True),
@@ -62,51 +63,57 @@ def tokens_of(model: str, flags: dict[str, Any]) -> list[Row]:
     ]
 
 
-def compare(name: str, options: argparse.Namespace, folder: Path, rate: float) -> None:
+def measure(name: str, options: argparse.Namespace, rows: list[Row], flags: dict[str, Any]) -> tuple[Runs, float]:
+    """Each way keeps a process of its own, and they take turns, so that a drifting machine treats them alike."""
+    model = options.model
+    tried = common.isolated(contenders.sft_trainer, model, rows[:SEARCH_EXAMPLES], SEARCHED + SEARCHED[::-1])
+    seconds = [first["seconds"] + second["seconds"] for first, second in zip(tried, reversed(tried), strict=True)]
+    fastest = SEARCHED[seconds.index(min(seconds))]
+    print(f"SFTTrainer's fastest setting on {name}: {fastest}\n", flush=True)
+    runs: Runs = {way: [] for way in ("SFTTrainer, fastest", "plain loop", "tunecrate")}
+    rates = []
+    with common.worker() as trl, common.worker() as plain, common.worker(tuned=True) as ours:
+        for _ in range(options.rounds):
+            runs["SFTTrainer, fastest"] += trl(contenders.sft_trainer, model, rows, [fastest])
+            runs["plain loop"].append(plain(contenders.plain_loop, model, rows))
+            runs["tunecrate"].append(ours(contenders.ours, model, flags))
+            rates.append(plain(product_rate))
+    if name in options.defaults:
+        runs["SFTTrainer, defaults"] = common.isolated(contenders.sft_trainer, model, rows, [{}])
+    for technique, (changes, tuned) in TECHNIQUES.items() if name in options.techniques else ():
+        runs[technique] = [common.isolated(contenders.ours, model, flags | changes, tuned, tuned=tuned)]
+    return runs, statistics.median(rates)
+
+
+def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     from transformers import AutoConfig, AutoTokenizer
 
     model, tokenizer = options.model, AutoTokenizer.from_pretrained(options.model)
     flags = workloads.write(name, getattr(options, name), EXAMPLES, tokenizer, folder)
-    rows, ours = tokens_of(model, flags), flags | {"global_batch_size": EXAMPLES}
-    tried = common.isolated(contenders.sft_trainer, model, rows[:SEARCH_EXAMPLES], SEARCHED)
-    fastest = min(zip(SEARCHED, tried, strict=True), key=lambda pair: pair[1]["seconds"])[0]
-    runs = {"SFTTrainer, defaults": common.isolated(contenders.sft_trainer, model, rows, [{}])}
-    for _ in range(options.rounds):
-        runs.setdefault("SFTTrainer, fastest", []).extend(
-            common.isolated(contenders.sft_trainer, model, rows, [fastest])
-        )
-        runs.setdefault("plain loop", []).append(common.isolated(contenders.plain_loop, model, rows))
-        runs.setdefault("tunecrate", []).append(common.isolated(contenders.ours, model, ours, tuned=True))
-    for technique, (changes, keep_memory) in TECHNIQUES.items() if name in options.techniques else ():
-        runs[technique] = [common.isolated(contenders.ours, model, ours | changes, keep_memory, tuned=keep_memory)]
+    rows = tokens_of(model, flags)
+    runs, rate = measure(name, options, rows, flags | {"global_batch_size": EXAMPLES})
     tokens, config = sum(len(row["input_ids"]) for row in rows), AutoConfig.from_pretrained(model)
-    medians = {
-        way: {key: statistics.median(run[key] for run in found) for key in found[0]} for way, found in runs.items()
-    }
-    table = [(f"{name}: {tokens:,} tokens", "Tokens/s", "Against fastest", "Peak memory", "Of product rate", "Loss")]
-    for way, median in medians.items():
-        seconds = median["seconds"]
-        share = needed_operations(config, rows, median.get("computed_tokens", tokens)) / seconds / rate
-        speed = f"{medians['SFTTrainer, fastest']['seconds'] / seconds:.2f}×"
+    times = {way: statistics.median(run["seconds"] for run in found) for way, found in runs.items()}
+    table = [(f"{name}: {tokens:,} tokens", "Tokens/s", "Speed", "Peak memory", f"Of {rate / 1e9:.0f} GFLOP/s", "Loss")]
+    for way, (first, *_) in runs.items():
+        share = needed_operations(config, rows, first.get("computed_tokens", tokens)) / times[way] / rate
+        speed, memory = times["SFTTrainer, fastest"] / times[way], first["memory"] / 1e9
         table.append(
             (
                 way,
-                f"{tokens / seconds:.0f}",
-                speed,
-                f"{median['memory'] / 1e9:.2f} GB",
+                f"{tokens / times[way]:.0f}",
+                f"{speed:.2f}×",
+                f"{memory:.2f} GB",
                 f"{share:.0%}",
-                f"{median['loss']:.4f}",
+                f"{first['loss']:.4f}",
             )
         )
     common.show(table)
-    print(f"SFTTrainer's fastest: {fastest}\n", flush=True)
-    if name in options.scaling:
-        flags = workloads.write(name, getattr(options, name), 10 * EXAMPLES, tokenizer, folder)
-        large = common.isolated(contenders.ours, model, flags | {"global_batch_size": 10 * EXAMPLES}, tuned=True)
-        speed = sum(len(row["input_ids"]) for row in tokens_of(model, flags)) / large["seconds"]
-        print(
-            f"With ten times the examples in a step: {speed:.0f} tokens/s, {large['memory'] / 1e9:.2f} GB\n", flush=True
-        )
+    for examples in (2, 20) if name in options.scaling else ():
+        flags = workloads.write(name, getattr(options, name), examples, tokenizer, folder)
+        step = common.isolated(contenders.ours, model, flags | {"global_batch_size": examples}, tuned=True)
+        speed = sum(len(row["input_ids"]) for row in tokens_of(model, flags)) / step["seconds"]
+        print(f"A step of {examples} examples: {speed:.0f} tokens/s, {step['memory'] / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:
@@ -116,14 +123,14 @@ def main() -> None:
     parser.add_argument("--shared", type=Path, help="JSON Lines of question/answer rows, in GSM8K's form")
     parser.add_argument("--text", type=Path, help="a plain text file")
     parser.add_argument("--rounds", type=int, default=3)
-    for flag, default in (("only", workloads.NAMES), ("techniques", ["chats"]), ("scaling", ["chats"])):
+    parts = {"only": workloads.NAMES, "defaults": workloads.NAMES, "techniques": ["chats"], "scaling": ["text"]}
+    for flag, default in parts.items():
         parser.add_argument(f"--{flag}", nargs="*", choices=workloads.NAMES, default=default, metavar="WORKLOAD")
     options = parser.parse_args()
-    rate = common.isolated(product_rate)
-    print(f"{common.hardware()}; matrix product: {rate / 1e9:.0f} GFLOP/s\n", flush=True)
+    print(f"{common.isolated(common.hardware)}\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.only:
-            compare(name, options, Path(folder), rate)
+            compare(name, options, Path(folder))
 
 
 if __name__ == "__main__":

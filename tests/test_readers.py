@@ -33,7 +33,8 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 def as_table(table, delimiter=",", header=("prompt", "completion")):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in table)])
+    cells = [(row["prompt"], row["completion"]) for row in table]
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *cells])
     return text.getvalue()
 
 

@@ -148,7 +148,7 @@ def test_resume_and_evaluation_change_no_bit(train, chats, command, flags):
     evaluated.again(eval_prompt=None)
     assert (evaluated.sha, evaluated.losses) == (unbroken.sha, unbroken.losses)
     assert [line["step"] for line in evaluated.lines if "eval_loss" in line] == [1, 2, 3, 4]
-    assert unbroken.losses[-1] < unbroken.losses[0]
+    assert evaluated.series("eval_loss")[-1] < evaluated.series("eval_loss")[0]
 
 
 @pytest.mark.parametrize("stop", [2, None])

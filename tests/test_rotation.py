@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def test_the_schedule_is_fair_and_within_budget(sizes, spare, churn, seed):
 def test_churn_retires_the_oldest_and_each_group_has_one_turn_per_cycle():
     rotations = Rotations([1] * 12, 4, 50, seed=0)
     intervals = [list(rotations.active(interval)) for interval in range(5)]
-    assert all(now[:2] == before[2:] for before, now in zip(intervals, intervals[1:], strict=False))
+    assert all(now[:2] == before[2:] for before, now in pairwise(intervals))
     assert Counter(intervals[0] + [group for active in intervals[1:] for group in active[2:]]) == Counter(range(12))
 
 

@@ -81,8 +81,9 @@ def test_every_template_that_trl_ships(tmp_path):
         # What a server would send for the first answer must hold no trained token, and end where training starts.
         prompt = render(tokenizer, CHAT[:1], add_generation_prompt=True, tokenize=False).partition("QUEST1")[2]
         untrained = tokenizer.decode(expected[: example.trained.argmax()]).partition("QUEST1")[2]
-        assert prompt.startswith(untrained.rstrip()), name
-        assert prompt.strip() == untrained.strip() or not turns[0].startswith(prompt[len(untrained) :][:3]), name
+        prompt, untrained = THINKING_TAGS.sub("", prompt), THINKING_TAGS.sub("", untrained)
+        assert prompt.startswith(untrained), name
+        assert prompt == untrained or not turns[0].startswith(prompt[len(untrained) :][:3]), name
         if f"{name}_training" in NAMED:
             compared.append(name)
             assert_agrees_with_trl(name, tokenizer, turns)
@@ -111,9 +112,12 @@ def assert_agrees_with_trl(name, tokenizer, turns):
 
 
 OWN_TEMPLATES = {
-    "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}{{ eos_token if m.role == 'assistant' }}\n{% endfor %}": "</s>",
-    "{% for m in messages %}{{ '### Q\n' if m.role == 'user' else '### A\n' }}{{ m.content }}\n\n{% endfor %}{{ '### A\n' if add_generation_prompt }}": "\n\n",
-    "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}": "</s>",
+    "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}"
+    "{{ eos_token if m.role == 'assistant' }}\n{% endfor %}": "</s>",
+    "{% for m in messages %}{{ '### Q\n' if m.role == 'user' else '### A\n' }}{{ m.content }}\n\n{% endfor %}"
+    "{{ '### A\n' if add_generation_prompt }}": "\n\n",
+    "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}": "</s>",
     tiny.TEMPLATE: "<|end|>",
 }
 TRICKY = st.lists(

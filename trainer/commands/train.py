@@ -57,9 +57,9 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
     if settings.model_dir and folder.path.resolve().is_relative_to(Path(settings.model_dir).resolve()):
         raise UsageError("--model_dir is replaced by the result, so it can't hold --output_dir. Choose another.")
     for name in filter(None, (settings.model, settings.tokenizer, *settings.data, *settings.eval_data)):
-        path = places.find_input(name)
+        source = places.find_input(name)
         written = [*folder.contents, *([Path(settings.model_dir)] if settings.model_dir else [])]
-        if path and any(path.resolve().is_relative_to(own.resolve()) for own in written):
+        if source and any(source.resolve().is_relative_to(own.resolve()) for own in written):
             raise UsageError(f"{name} is an input, and this run would write over it. Choose another --output_dir.")
 
 

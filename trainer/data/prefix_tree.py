@@ -120,7 +120,8 @@ class Splitter:
         lengths, shared = [len(inputs[index]) for index in order], self._shared(order, inputs)
         best: list[tuple[int, int, float, int]] = [(0, 0, 0, 0)] * (len(order) + 1)
         for start in reversed(range(len(order))):
-            options, load = [], 0.0
+            options: list[tuple[int, int, float, int]] = []
+            load = 0.0
             for end in range(start + 1, min(len(order), start + (self.most_examples or len(order))) + 1):
                 reused = shared[end - 1] if end > start + 1 else 0
                 load += lengths[start] if self.padded else lengths[end - 1] - reused * (1 - KEY_COST)

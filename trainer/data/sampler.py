@@ -38,7 +38,8 @@ class Sampler:
         assert settings.global_batch_size
         self.batch, self.seed, self.shuffle = settings.global_batch_size, settings.seed, settings.shuffle
         unpacked = np.arange(len(lengths) + 1)
-        self._examples, self._starts = pack(lengths, max_length) if settings.packing else (unpacked, unpacked)
+        rows: tuple[np.ndarray, np.ndarray] = pack(lengths, max_length) if settings.packing else (unpacked, unpacked)
+        self._examples, self._starts = rows
         self.rows = len(self._starts) - 1
         self.steps_per_epoch = math.ceil(self.rows / self.batch)
         self.steps = settings.max_steps or max(1, math.ceil(round(settings.num_train_epochs * self.steps_per_epoch, 9)))

@@ -37,7 +37,11 @@ class ChatTemplate:
         except Exception as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise UsageError(f"The chat template is not valid Jinja{line}: {first_line(error)}") from None
-        self._variables = {**variables, "documents": None, "strftime_now": datetime.combine(today, time()).strftime}
+        self._variables: dict[str, Any] = {
+            **variables,
+            "documents": None,
+            "strftime_now": datetime.combine(today, time()).strftime,
+        }
         source = "".join(sources.values()) + "".join(map(str, variables.values()))
         used = sorted((token for token in controls if token.strip() and token in source), key=len, reverse=True)
         self._control = re.compile("|".join([*map(re.escape, used), TAG]))
@@ -91,7 +95,8 @@ class ChatTemplate:
     def _gaps(self, count: int, prompt: bool = False) -> list[str]:
         """The scaffolding after each of the first `count` probe messages."""
         text, anchors = marks.untag(self.render(marks.tag(PROBE[:count]), prompt=prompt))
-        if [anchor.message for anchor in anchors] != [index for index in range(count) for _ in range(2)]:
+        in_order = [anchor.message for anchor in anchors] == [index for index in range(count) for _ in range(2)]
+        if not in_order or "'type': 'text'" in text:  # Or it printed the list of parts itself.
             raise BadRowError("it doesn't write each message of a plain chat once and in order")
         edges = [anchor.at for anchor in anchors[1:]] + [len(text)]
         return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

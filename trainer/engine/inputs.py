@@ -83,7 +83,7 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     rows = list(range(config.get_text_config().vocab_size, len(tokenizer)))
     if rows and settings.noresize:
         raise UsageError(
-            f"The tokenizer has {len(rows)} more tokens than the model has rows, and --noresize forbids adding them."
+            f"The tokenizer has {len(rows)} tokens that the model lacks, and --noresize forbids adding them."
         )
     if _uses_chatml(tokenizer) and not knows_chatml:
         added = tokenizer.get_added_vocab()

@@ -41,7 +41,8 @@ class Loop:
 
     def resume(self, step: int) -> None:
         state = self.checkpoints.state(step)
-        self.progress = Progress(**state | {"loss_scale": state["loss_scale"] and LossScale(**state["loss_scale"])})
+        scale = state.pop("loss_scale")
+        self.progress = Progress(**state, loss_scale=LossScale(**scale) if scale else None)
         self.stepper.method.load_state_dict(self.checkpoints.open(step, "weights"))
         self.stepper.optimizer.load_state_dict(self.checkpoints.open(step, "optimizer"))
         self._first_step = self._saved_step = step
@@ -100,7 +101,8 @@ class Loop:
             self._save()
 
     def _evaluate(self) -> dict[str, Any]:
-        job, scorer, found = self.job, self.stepper.scorer, {}
+        job, scorer = self.job, self.stepper.scorer
+        found: dict[str, Any] = {}
         if job.evaluates:
             splitter = job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
             loss, right, tokens = evaluation.score(
@@ -108,7 +110,7 @@ class Loop:
             ).sum(0)
             if not math.isfinite(loss):
                 raise TrainingError(
-                    f"Training diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
+                    f"Diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
                 )
             found = {"eval_loss": float(loss / tokens), "eval_accuracy": float(right / tokens)}
         if self.settings.eval_prompt:
@@ -144,7 +146,7 @@ class Loop:
         shards = [shard for shard in map(sharding.local, weights.values()) if shard.numel()]
         if self.ranks.any(not all(torch.stack(shard.aminmax()).isfinite().all() for shard in shards)):
             raise TrainingError(
-                f"Training diverged: step {progress.step} left weights that are not finite, and they are not saved. Lower --learning_rate."
+                f"Diverged: step {progress.step} left weights that are not finite. Lower --learning_rate."
             )
         parts = {"weights": weights, "optimizer": self.stepper.optimizer.state_dict()}
         self.journal.sync()  # A checkpoint must never be ahead of the metrics.

@@ -58,7 +58,7 @@ class _FrozenProduct(torch.autograd.Function):
         return inputs @ layer.matrix(inputs.dtype).T
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return upstream @ ctx.layer.matrix(upstream.dtype), None
 
 

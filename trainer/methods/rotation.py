@@ -133,7 +133,7 @@ class Rotation(Method):
 
     def begin_step(self, step: int) -> list[nn.Parameter]:
         wanted = self.rotations.active(self._interval(step)).keys()
-        retired = []
+        retired: list[nn.Parameter] = []
         for number in sorted(self.active - wanted):
             members = {name: self.parameters[name] for name in self.groups[number].parameters}
             self.masters.write(number, dict(members))
@@ -176,7 +176,8 @@ class Rotation(Method):
         super().load_state_dict(saved)
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
-        live, previous = self.state_dict(), []
+        live = self.state_dict()
+        previous: list[str] = []
 
         def master(name: str) -> Tensor:
             if previous:

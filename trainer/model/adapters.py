@@ -158,10 +158,8 @@ def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -
     absent = [key for key in outcome.missing_keys if ADAPTER_KEY.search(key) and "base_layer" not in key]
     loaded = {id(parameter) for name, parameter in parameters.items() if name not in set(absent)}
     missing = [key for key in absent if id(parameters.get(key)) not in loaded]
-    if outcome.unexpected_keys:
-        raise UsageError(
-            f"{mismatch}: {len(outcome.unexpected_keys)} tensors have no place, such as {outcome.unexpected_keys[0]}. {mend}"
-        )
+    if extra := outcome.unexpected_keys:
+        raise UsageError(f"{mismatch}: {len(extra)} tensors have no place, such as {extra[0]}. {mend}")
     if missing:
         raise UsageError(f"{mismatch}: it lacks {len(missing)} tensors, such as {missing[0]}. {mend}")
     if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:

@@ -30,10 +30,7 @@ def choose_route(
     asked = settings.attn_implementation
     if asked == PADDED:
         return padded
-    if padded.rule is None:
-        obstacle = "it makes its logits in a way of its own, so they are computed in full"
-    else:
-        obstacle = _obstacle(model)
+    obstacle = _obstacle(model) if padded.rule else "it makes its logits in its own way, so they are computed in full"
     if not obstacle:
         with torch.no_grad(), reference.autocast():
             expected = torch.cat([reference.hidden(reference.batch([example])) for example in examples])

@@ -42,9 +42,7 @@ class RunFolder:
         try:
             record = files.read_json(self.record_file)
             if record["format_version"] > FORMAT_VERSION:
-                raise UsageError(
-                    f"{self.path} was written by a newer tunecrate (format {record['format_version']}). Upgrade to open it."
-                )
+                raise UsageError(f"{self.path} was written by a newer tunecrate. Upgrade to open it.")
             if not record.keys() >= REQUIRED:
                 raise KeyError(min(REQUIRED - record.keys()))
         except (ValueError, KeyError, TypeError) as error:

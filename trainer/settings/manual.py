@@ -1,5 +1,6 @@
 """`--help`, written from the settings themselves."""
 
+import inspect
 import textwrap
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic.fields import FieldInfo
 from trainer import console
 from trainer.settings import groups
 from trainer.settings.arguments import RECIPE
-from trainer.settings.commands import COMMANDS, TrainSettings
+from trainer.settings.commands import COMMANDS
 from trainer.settings.fields import Group, choices, extra_of
 from trainer.settings.shorthands import Shorthands
 
@@ -32,9 +33,9 @@ def command_help(name: str) -> str:
     if command.takes_recipe:
         lines += ["", *_describe("recipe", RECIPE)]
         unused = {"dyntrain": groups.AdapterSettings, "preview": None}.get(name, groups.RotationSettings)
-        sections = [section for section in (*sections, Shorthands) if section not in (unused, TrainSettings)]
+        sections = [section for section in sections if section is not unused] + [Shorthands]
     for section in sections:
-        if own := [key for key in section.__dict__.get("__annotations__", ()) if key in section.model_fields]:
+        if own := [key for key in inspect.get_annotations(section) if key in section.model_fields]:
             lines += ["", f"{section.__doc__}:"]
             lines += [line for key in own for line in _describe(key, section.model_fields[key])]
     return "\n".join(lines)
