@@ -51,7 +51,7 @@ def sft_trainer(data: Path, cache: Path, processes: int | None) -> tuple[float, 
 
 
 def main() -> None:
-    from trainer.engine.launcher import usable_cores
+    from trainer.processes import usable_cores
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])

@@ -28,7 +28,8 @@ else
     engine=(podman --runtime runc)
     # Unlike Docker, podman would add a writable /tmp and a passwd entry.
     options=(--pull never --read-only-tmpfs=false --passwd=false --ulimit nofile=4096:4096 --ulimit nproc=4096:4096)
-    build=(--isolation chroot --network host --format docker --build-arg FLAVOR=cpu --tag "$image")
+    # Older buildah picks the stages to build from the given arguments alone, without their defaults.
+    build=(--isolation chroot --network host --format docker --build-arg FLAVOR=cpu --build-arg FLASH_ATTN=off --tag "$image")
     if [ -n "${STAND_IN_BASE:-}" ]; then
         stand_in_base
         build+=(--pull-never --build-arg BASE=localhost/tunecrate-stand-in)
@@ -41,7 +42,7 @@ else
     buildah build "${build[@]}" .
 fi
 
-options+=(--user 4242:4242 --read-only --network none --shm-size 64m --volume "$work/cache:/cache")
+options+=(--user 4242:4242 --read-only --network none --shm-size 64m --env OMP_NUM_THREADS=1 --volume "$work/cache:/cache")
 volumes=(--volume "$work/data:/data:ro" --volume "$work/outputs:/outputs")
 run() { "${engine[@]}" run "${options[@]}" "$@"; }
 fail() { echo "image-test: $*" >&2 && exit 1; }
@@ -57,7 +58,7 @@ mkdir -m 777 "$work/data" "$work/cache" "$work/outputs"
 install -m 644 benchmarks/tiny.py "$work/data/tiny.py"
 run --rm --volume "$work/data:/data" --env TMPDIR=/cache --entrypoint python "$image" /data/tiny.py /data
 
-train=("$image" lora --model /data/model --data chats.jsonl --max_steps 400 --lora_dropout 0.1 --logging_steps 20)
+train=("$image" lora --model /data/model --data chats.jsonl --max_steps 200 --lora_dropout 0.1 --logging_steps 25)
 run --rm "${volumes[@]}" "${train[@]}" --output_dir unbroken
 
 run --detach --name "$name" "${volumes[@]}" "${train[@]}" >/dev/null

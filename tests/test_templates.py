@@ -93,10 +93,11 @@ def test_every_template_that_trl_ships(tmp_path):
 
 
 def assert_agrees_with_trl(name, tokenizer, turns):
-    """TRL's training templates are rewritten to render every turn alike, so three differences are expected:
+    """TRL's training templates are rewritten to render every turn alike, so five differences are expected:
 
     they train the white space after the end-of-turn token, which no model ever generates; they put empty thinking
-    tags in every turn; and some train the part of the header that the generation prompt supplies.
+    tags in every turn; some train the part of the header that the generation prompt supplies; GLM's add the next
+    turn's header as a stop token, which the original lacks; and OLMo's end the last turn like the others, not in EOS.
     """
     marked = render(
         tokenizer, CHAT, chat_template=NAMED[f"{name}_training"].read_text(), return_assistant_tokens_mask=True
@@ -105,10 +106,11 @@ def assert_agrees_with_trl(name, tokenizer, turns):
     prompt = THINKING_TAGS.sub("", render(tokenizer, CHAT[:1], add_generation_prompt=True, tokenize=False))
     for our_turn, their_turn in zip(turns, theirs, strict=True):
         ours, trl = THINKING_TAGS.sub("", our_turn), THINKING_TAGS.sub("", their_turn)
+        ours = ours.replace("</s>", "<|im_end|>") if name.startswith("olmo3") else ours
         assert ours in trl, (name, our_turn, their_turn)
         before, _, after = trl.partition(ours)
         assert prompt.endswith(before), (name, our_turn, their_turn)
-        assert not after, (name, our_turn, their_turn)
+        assert after == ("<|user|>" if name.startswith("glm") else ""), (name, our_turn, their_turn)
 
 
 OWN_TEMPLATES = {

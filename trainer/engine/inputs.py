@@ -72,7 +72,7 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
         request = request.without(("eval_samples",), "the data is plain text")
     if settings.val_set_size >= max(2, len(dataset.train) / 2) and "val_set_size" in request.from_recipe:
         console.notice(
-            f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples, so a tenth is held out."
+            f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples; a tenth is."
         )
         request = request.changed(val_set_size=0.1)
     if request.settings.val_set_size:
@@ -83,7 +83,7 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     rows = list(range(config.get_text_config().vocab_size, len(tokenizer)))
     if rows and settings.noresize:
         raise UsageError(
-            f"The tokenizer has {len(rows)} tokens that the model lacks, and --noresize forbids adding them."
+            f"The tokenizer has {len(rows)} new tokens, and --noresize forbids adding them."
         )
     if _uses_chatml(tokenizer) and not knows_chatml:
         added = tokenizer.get_added_vocab()

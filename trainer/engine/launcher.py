@@ -91,7 +91,7 @@ def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str
     elif not port:
         with socket.create_server((address, 0)) as probe:
             port = probe.getsockname()[1]
-    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // workers))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, processes.usable_cores() // workers))}
     if address in ("127.0.0.1", "localhost") and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # A container without a network can't resolve its own name.
     shared |= {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -100,7 +100,3 @@ def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str
         rank: shared | {"RANK": str(node * workers + rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(workers)}
         for rank in range(workers)
     }
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

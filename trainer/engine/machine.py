@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from trainer import __version__, allocator, console
+from trainer import __version__, allocator, console, processes
 from trainer.errors import UsageError
 from trainer.settings.groups import ComputeSettings
 from trainer.settings.request import Request
@@ -96,6 +96,8 @@ def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) 
 
 def configure(machine: Machine, settings: ComputeSettings) -> None:
     select(machine.device)
+    if "OMP_NUM_THREADS" not in os.environ and processes.usable_cores() < torch.get_num_threads():
+        torch.set_num_threads(processes.usable_cores())
     torch.use_deterministic_algorithms(settings.deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if machine.has_gpu:
