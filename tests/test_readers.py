@@ -89,6 +89,7 @@ SAVED = {
     "no-mark.jsonl": as_lines(ROWS).encode("utf-16-le"),
     "UPPER.CSV": as_table(ROWS, header=(" Prompt", "COMPLETION ")).encode(),
     "excel.csv": ("Report;\n;\n" + as_table(ROWS, ";") + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "spaced.csv": b'"prompt", "completion"\n' + as_table(ROWS).split("\n", 1)[1].replace('",', '", ').encode(),
     "mac.tsv": as_table(ROWS, "\t").replace("\n", "\r").encode(),
     "unicode-text.txt": as_table(ROWS, "\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(as_table(ROWS).encode()),

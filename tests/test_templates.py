@@ -106,7 +106,7 @@ def assert_agrees_with_trl(name, tokenizer, turns):
     prompt = THINKING_TAGS.sub("", render(tokenizer, CHAT[:1], add_generation_prompt=True, tokenize=False))
     for our_turn, their_turn in zip(turns, theirs, strict=True):
         ours, trl = THINKING_TAGS.sub("", our_turn), THINKING_TAGS.sub("", their_turn)
-        ours = ours.replace("</s>", "<|im_end|>") if name.startswith("olmo3") else ours
+        ours = ours.replace("</s>", "<|im_end|>") if name.startswith("olmo3_instruct") else ours
         assert ours in trl, (name, our_turn, their_turn)
         before, _, after = trl.partition(ours)
         assert prompt.endswith(before), (name, our_turn, their_turn)

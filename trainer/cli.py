@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop = StopRequest()
     if argv is None:
         allocator.restart_tuned()
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         stop.listen()  # This is the whole process, so the handlers stay until it is gone.
         return _run(sys.argv[1:], stop)
     with stop.listening():

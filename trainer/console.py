@@ -17,7 +17,7 @@ SHORTEST_SECRET = 6
 
 
 def redact(text: str) -> str:
-    for name, value in os.environ.items():
+    for name, value in os.environ.items() if len(text) >= SHORTEST_SECRET else ():
         if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return URL_PASSWORD.sub(r"\1:***@", text)
@@ -50,13 +50,17 @@ def result(text: str) -> None:
 
 def result_json(value: Any) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(redact(json.dumps(_finite(value))), flush=True)
+        print(json.dumps(fit_for_json(value)), flush=True)
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def fit_for_json(value: Any) -> Any:
+    """Without secrets, and without NaN or infinity, which JSON lacks."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: fit_for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [fit_for_json(item) for item in value]
+    if isinstance(value, str):
+        return redact(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -31,7 +31,7 @@ def die_with_parent() -> None:
 
 
 def usable_cores() -> int:
-    """A container sees all of the host's cores, and threads beyond its quota spend their time waiting for each other."""
+    """A container sees all of the host's cores, and threads beyond its quota only wait for each other."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -147,7 +147,7 @@ def _save(settings: EvalSettings, scores: dict[str, Any], measured: dict[str, "M
             prediction["base_prediction"] = base["prediction"]
         scores["predictions"] = str(folder / "predictions.jsonl")
         files.write_text(folder / "predictions.jsonl", "".join(json.dumps(line) + "\n" for line in predictions))
-    files.write_json(folder / "eval.json", scores)
+    files.write_json(folder / "eval.json", console.fit_for_json(scores))
 
 
 def _table(scores: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ LABELS = {
     "text_dropped": "rows whose text beside a tool call it drops",
     "tools_dropped": "rows whose tool definitions it drops",
     "system_folded": "system messages folded into the first user turn",
+    "empty_prompt": "rows with an empty prompt",
     "empty_turn": "rows with an empty answer, kept as context",
     "no_stop": "rows with an answer that it ends in no stop token",
     "tokens": "tokens",

@@ -92,6 +92,8 @@ class Encoder:
             raise BadRowError(
                 "it holds half of a \\u surrogate pair, as when an emoji is cut in two. Remove that escape"
             )
+        if isinstance(example, Pair) and not example.question.strip():
+            rendered.events.append("empty_prompt")
         if self._control.search(typed):
             self.counts.add("control_tokens", place)
         return rendered

@@ -67,6 +67,7 @@ def _problem(value: Any, text: str) -> str | None:
 def _syntax(error: json.JSONDecodeError, column: int) -> str:
     near = error.doc[error.pos : error.pos + 1]
     hints = {"'": "use double quotes", "“": "use straight quotes", "/": "remove comments", "#": "remove comments"}
+    hints["`"] = "remove the Markdown fence"
     hint = hints.get(near, "look for a missing quote or bracket, or a stray comma" if near else "it is cut short")
     return f"not valid JSON ({error.msg.removesuffix(' at')} at column {column}); {hint}"
 

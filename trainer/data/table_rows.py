@@ -22,13 +22,15 @@ def read_table(path: Path, usual_delimiter: str, is_header: Callable[[list[str]]
         delimiter, skipped = _find_header(file.read(1 << 16), usual_delimiter, is_header)
     with open_text(path) as file:
         lines = itertools.islice(_bounded_lines(file, path), skipped, None)
-        header = [name.strip() for name in next(csv.reader(lines, delimiter=delimiter), [])]
+        first = next(lines, "")
+        spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Typed as "a, b", and so are the rows.
+        header = [name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])]
         named = [name.lower() for name in header if name]
         if problem := encoding_problem("".join(header)):
             raise UsageError(f"{path}, line {skipped + 1}: {problem}.")
         if len(set(named)) < len(named):
             raise UsageError(f"{path}, line {skipped + 1}: a column name appears twice. Rename one.")
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         while True:
             number = skipped + 2 + reader.line_num
             try:
@@ -64,7 +66,7 @@ def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
 def _find_header(head: str, usual: str, is_header: Callable[[list[str]], bool]) -> tuple[str, int]:
     """The delimiter, and the lines above the first that names known columns (else above the widest)."""
     splits = [
-        (next(csv.reader([line], delimiter=delimiter)), delimiter, skipped)
+        (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), delimiter, skipped)
         for skipped, line in enumerate(itertools.islice(io.StringIO(head), HEADER_WITHIN))
         for delimiter in (usual, *DELIMITERS)
         if line.strip() and not line.lower().startswith("sep=")

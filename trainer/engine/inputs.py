@@ -45,9 +45,13 @@ def locate_model(request: Request[T]) -> tuple[Request[T], ModelSource, Any]:
 
 
 def fit_length(request: Request[D], config: Any) -> Request[D]:
-    """Learned positions end at the model's limit. Rotary ones go on, though the model has never seen them."""
     settings, limit = request.settings, structure.position_limit(config)
-    if limit and (settings.max_length or 0) > limit and not structure.is_rotary(config):
+    if (
+        limit
+        and (settings.max_length or 0) > limit
+        and not structure.is_rotary(config)
+        and "max_length" not in request.typed
+    ):
         request = request.without(("max_length",), f"the model has {limit} positions")
     sides = (settings.source_max_len or 0) + (settings.target_max_len or 0)
     default = min(max(DEFAULT_MAX_LENGTH, sides), limit or 1 << 30)
@@ -77,18 +81,24 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
         request = request.changed(val_set_size=0.1)
     if request.settings.val_set_size:
         dataset.hold_out(request.settings.val_set_size, settings.seed)
-    limit = structure.position_limit(config)
-    if limit and dataset.train.longest > limit:
-        console.notice(f"The longest example has {dataset.train.longest} tokens, and the model was made for {limit}.")
+    check_positions(max(dataset.train.longest, dataset.held_out.longest), config)
     rows = list(range(config.get_text_config().vocab_size, len(tokenizer)))
     if rows and settings.noresize:
-        raise UsageError(
-            f"The tokenizer has {len(rows)} new tokens, and --noresize forbids adding them."
-        )
+        raise UsageError(f"The tokenizer has {len(rows)} new tokens, and --noresize forbids adding them.")
     if _uses_chatml(tokenizer) and not knows_chatml:
         added = tokenizer.get_added_vocab()
         rows = sorted({*rows, *(added[token] for token in tokenizers.CHATML_TOKENS if token in added)})
     return request, dataset, rows
+
+
+def check_positions(longest: int, config: Any) -> None:
+    """Learned positions end at the model's limit. Rotary ones go on, though the model has never seen them."""
+    limit = structure.position_limit(config)
+    if limit and longest > limit:
+        problem = f"The longest example has {longest} tokens, and the model was made for {limit}."
+        if not structure.is_rotary(config):
+            raise UsageError(f"{problem} Give --max_length {limit}.")
+        console.notice(problem)
 
 
 def _uses_chatml(tokenizer: Any) -> bool:

@@ -1,6 +1,5 @@
 """What a result says about itself: a model card for people, and its provenance for `eval` and `merge`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ FORMAT_SETTINGS = ("prompt_template", "system_prompt", "template_date", "max_len
 
 
 def write(folder: Path, provenance: dict[str, Any], is_adapter: bool) -> None:
-    provenance = {**provenance, "tunecrate": __version__}
-    files.write_text(folder / PROVENANCE, console.redact(json.dumps(provenance, indent=1)) + "\n")
+    provenance = console.fit_for_json({**provenance, "tunecrate": __version__})
+    files.write_json(folder / PROVENANCE, provenance)
     base = provenance["base_model"]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -36,7 +35,7 @@ def write(folder: Path, provenance: dict[str, Any], is_adapter: bool) -> None:
         f'    from {package} import {loader}\n\n    model = {loader}.from_pretrained("PATH_OF_THIS_FOLDER")\n\n'
         f"The licences of the base model and of the data apply.\n\n## Origin\n\n{facts}"
     )
-    files.write_text(folder / "README.md", console.redact(text))
+    files.write_text(folder / "README.md", text)
 
 
 def read(source: ModelSource) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The run folder: its layout, its lock, and its record."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +56,7 @@ class RunFolder:
         raise UsageError(f"{self.path} has no run.json, so it is not a run folder.")
 
     def write(self, record: Record) -> None:
-        files.write_text(self.record_file, console.redact(json.dumps(record, indent=1, ensure_ascii=False)) + "\n")
+        files.write_json(self.record_file, console.fit_for_json(record))
 
     def refuse_foreign_files(self) -> None:
         if not self.record_file.exists() and (taken := [path.name for path in self.contents if path.exists()]):

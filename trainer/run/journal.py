@@ -55,7 +55,7 @@ class Journal:
 
     def evaluated(self, line: Line) -> None:
         if self.writes:
-            metrics.append(self.folder.metrics, line)
+            metrics.append(self.folder.metrics, console.fit_for_json(line))
             self._shown(line["step"]).evaluated(line)
 
     def _shown(self, step: int) -> Display:

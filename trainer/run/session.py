@@ -50,6 +50,11 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
     except (RuntimeError, MemoryError) as error:
         if _is_out_of_memory(error):
             raise _out_of_memory(request.settings, error) from None
+        if "does not have a deterministic implementation" in str(error):
+            kernel = str(error).split()[0]
+            raise UsageError(
+                f"This model needs {kernel}, which is not deterministic. Give --deterministic false."
+            ) from None
         raise
 
 

@@ -40,6 +40,7 @@ class Subject:
         if settings.data:
             dataset = datasets.prepare(self.tokenizer, settings, settings.cache_dir)
             inputs.check_use(self.request, dataset)
+            inputs.check_positions(dataset.train.longest, self.config)
             console.say(dataset.summary())
             return dataset.train, dataset.formatter
         assert record

@@ -55,6 +55,7 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
 class MergeSettings(groups.ModelSettings, groups.SaveSettings, groups.OutputSettings):
     """Merging"""
 
+    model: str | None = flag(None, "The base, if not the one that the adapter names.", "base_model", "base")
     adapter: str | None = flag(None, "Adapter folder, run folder or hub id.")
     check: bool | None = flag(None, "Compare merged and adapter logits (unset: if the model fits in memory).")
 
