@@ -9,7 +9,7 @@ from benchmarks import common
 from trainer.run import metrics
 
 FLAGS: dict[str, dict[str, Any]] = {"sft": {}, "dyntrain": {"quantize": "int8"}, "lora": {}}
-RATES = {"sft": [1e-4, 2e-4, 4e-4], "dyntrain": [5e-4, 1e-3, 2e-3], "lora": [5e-4, 1e-3, 2e-3]}
+RATES = {"sft": [1e-4, 2e-4, 4e-4], "dyntrain": [6e-4, 1e-3, 1.6e-3], "lora": [1e-3, 2e-3]}
 
 
 def train(command: str, flags: dict[str, Any]) -> tuple[list[float], float]:

@@ -173,6 +173,8 @@ def _choose(
         choices = [(settings.micro_batch_tokens, count) for count in counts]
     else:
         usual, fewest = MICRO_BATCH_TOKENS[kind]
+        if kind == "cpu" and (settings.quantize or settings.max_instant_params):
+            usual *= 2  # Frozen weights are unpacked once per micro-batch.
         larger = [usual << doublings for doublings in range(DOUBLINGS_FOR_SHARING + 1)]
         most = next(
             size for size in larger if WORTH_DOUBLING * sum(sample.sizes(size)) <= sum(sample.sizes(larger[-1]))

@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Rotations:
-    """Each cycle is a seeded order of all groups. A group's turn comes once per cycle."""
+    """Each cycle is a seeded order of all groups, so a group's turn comes once per cycle.
+
+    Training neighbouring groups together would shorten the backward pass, but it learns less in the same steps.
+    """
 
     def __init__(
         self, sizes: Sequence[int], budget: int, churn_percent: float, seed: int, cards: Sequence[int] = ()
