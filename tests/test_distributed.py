@@ -141,6 +141,16 @@ def test_a_signal_to_one_worker_stops_the_launcher_with_75(launch, model, chats,
     assert run.checkpoints == [len(run.losses)]
 
 
+def test_a_rank_that_waits_for_its_peers_can_be_stopped(model, chats, tmp_path):
+    port = free_port()
+    meeting = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    rank = forked.start(words("sft", model=model, data=chats, output_dir=tmp_path / "run"), tmp_path / "log", meeting)
+    while rank.is_alive() and not psutil.Process(rank.pid).net_connections():
+        rank.join(0.05)
+    rank.terminate()
+    assert forked.wait(rank, 30) == 75
+
+
 def test_the_launcher_waits_for_a_long_save_but_not_after_a_failure(monkeypatch):
     from trainer.engine import launcher
     from trainer.signals import StopRequest

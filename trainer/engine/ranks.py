@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -91,7 +92,11 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         yield Ranks()
         return
     try:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        # Waiting for the others happens in C++, and on the main thread that would keep signal handlers from running.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(
+                distributed.init_process_group, "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            ).result()
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or NETWORK_FAILURE.search(str(error)):

@@ -65,7 +65,12 @@ def _claim(request: Request[TrainSettings], folder: RunFolder, ranks: Ranks, hel
         card.refuse_occupied(Path(settings.model_dir), "--model_dir")
     held.enter_context(folder.locked())
     record = None if settings.overwrite else folder.read()
-    if record and record["status"] == "failed" and record["step"] == 0:
+    if (
+        record
+        and record["status"] == "failed"
+        and not Checkpoints(folder.checkpoints, ranks).steps()
+        and not record["step"]
+    ):
         return None  # It holds nothing to lose, and mending it takes other settings.
     if record:
         _require_same_settings(request, record, ranks.size)
