@@ -1,6 +1,7 @@
 """How much of full training's fall in held-out loss `dyntrain` and `lora` reach in equal steps, and how fast."""
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,20 @@ from typing import Any
 from benchmarks import common
 from trainer.run import metrics
 
-FLAGS: dict[str, dict[str, Any]] = {"sft": {}, "dyntrain": {"quantize": "int8"}, "lora": {}}
+EXACT = {"save_dtype": "float32"}
+FLAGS: dict[str, dict[str, Any]] = {"sft": EXACT, "dyntrain": {"quantize": "int8", **EXACT}, "lora": {}}
 RATES = {"sft": [1e-4, 2e-4, 4e-4], "dyntrain": [6e-4, 1e-3, 1.6e-3], "lora": [1e-3, 2e-3]}
 
 
 def train(command: str, flags: dict[str, Any]) -> tuple[list[float], float]:
-    """The held-out losses, and tokens per second."""
+    """The held-out losses, the last being the delivered model's, and tokens per second."""
     with tempfile.TemporaryDirectory() as folder:
         common.tunecrate(command, output_dir=folder, **flags)
+        delivered = json.loads(common.tunecrate("eval", model=folder, json=True))["loss"]
         lines = metrics.read(Path(folder, "metrics.jsonl"))
     steps = [line for line in lines if "loss" in line]
     speed = sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps)
-    return [line["eval_loss"] for line in lines if "eval_loss" in line], speed
+    return [line["eval_loss"] for line in lines if "eval_loss" in line] + [delivered], speed
 
 
 def main() -> None:

@@ -101,7 +101,5 @@ def block_activations(
         elements += hidden * (not on_gpu)
     else:
         elements += min(own_inputs, shared_inputs)
-    if settings.quantize == "int8":  # bitsandbytes holds on to each layer's input, and to its int8 copy.
-        kept += sum(inputs for inputs, _ in shapes.values()) + shared_inputs * width
     elements += sum(settings.lora_r + 2 * outputs * settings.use_dora for _, outputs in adapted)
     return kept + width * elements
