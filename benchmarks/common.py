@@ -111,7 +111,7 @@ def hardware() -> str:
 
 
 def random_billion(folder: Path) -> Path:
-    """A Llama of 1.09 billion random bf16 parameters, with a real tokenizer."""
+    """A Llama of 1.16 billion random bf16 parameters, with a real tokenizer."""
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 

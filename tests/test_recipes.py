@@ -132,6 +132,18 @@ def test_a_gated_model_says_what_to_do(tunecrate, chats, monkeypatch):
     assert "Set HF_TOKEN" in tunecrate("sft", model="owner/gated", data=chats, exits=2).err
 
 
+def test_a_cached_hub_model_trains_offline_and_stays_at_its_commit(train, model, model_of, tmp_path):
+    repository = tmp_path / "hub" / "models--owner--tiny"
+    for commit, folder in (("a" * 40, model), ("b" * 40, model_of("qwen3"))):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    run = train(model="owner/tiny", cache_dir=tmp_path, stop_at_step=2, exits=75)
+    (repository / "refs" / "main").write_text("b" * 40)
+    run.again().assert_same_as(train())
+    assert run.record["model"]["revision"] == "a" * 40
+
+
 def test_a_target_that_matches_nothing_lists_the_modules(train, model_of):
     assert "gate_up_proj" in train("lora", model=model_of("phi3"), lora_target_modules="o_proj,q_proj", exits=2).err
 

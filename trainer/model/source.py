@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import files, places
+from trainer import console, files, places
 from trainer.errors import CommandError, UsageError, first_line
 from trainer.settings.groups import ModelSettings
 
@@ -22,6 +22,7 @@ class ModelSource:
     commit: str | None = None
     cache_dir: str | None = None
     trust_remote_code: bool = False
+    offline: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -29,7 +30,11 @@ class ModelSource:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"revision": self.commit, "cache_dir": self.cache_dir, "trust_remote_code": self.trust_remote_code}
+        return self._hub_options | {"trust_remote_code": self.trust_remote_code}
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        return {"revision": self.commit, "cache_dir": self.cache_dir, "local_files_only": self.offline}
 
     def file(self, name: str) -> Path | None:
         if self.is_local:
@@ -44,7 +49,7 @@ class ModelSource:
             return Path(known) if isinstance(known, str) else None
         with _hub_errors(self.name):
             try:
-                return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.cache_dir))
+                return Path(hf_hub_download(self.name, name, **self._hub_options))
             except errors.RemoteEntryNotFoundError:
                 return None
 
@@ -114,15 +119,31 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
         return ModelSource(str(path), None, cache_dir, settings.trust_remote_code)
     if not HUB_ID.fullmatch(name) or places.find_input(name):
         raise UsageError(f"'{name}' is neither a folder nor a hub id. Check the path, and that its volume is mounted.")
+    offline = _only_the_cache_has(name, marker, cache_dir, revision)
     if not _is_commit(revision):
-        unpinned = ModelSource(name, revision, cache_dir)
+        unpinned = ModelSource(name, revision, cache_dir, offline=offline)
         found = next(
             filter(None, map(unpinned.file, dict.fromkeys((marker, "config.json", "adapter_config.json")))), None
         )
         if not found:
             raise UsageError(f"{name} has no {marker}, so it isn't in transformers' format.")
         revision = found.parent.name
-    return ModelSource(name, revision, cache_dir, settings.trust_remote_code)
+    return ModelSource(name, revision, cache_dir, settings.trust_remote_code, offline)
+
+
+def _only_the_cache_has(name: str, marker: str, cache_dir: str | None, revision: str | None) -> bool:
+    """Without a network, the libraries would retry for minutes, file by file, before they turn to the cache."""
+    from huggingface_hub import constants, get_session, try_to_load_from_cache
+
+    with _hub_errors(name):
+        if not isinstance(try_to_load_from_cache(name, marker, cache_dir, revision), str):
+            return False
+    try:
+        get_session().head(f"{constants.ENDPOINT}/{name}/resolve/main/{marker}", timeout=10)
+    except Exception:  # Whichever HTTP library is in use.
+        console.notice(f"The hub can't be reached, so {name} comes from the cache.")
+        return True
+    return False
 
 
 def local_folder(name: str) -> Path | None:
