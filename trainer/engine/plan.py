@@ -17,8 +17,8 @@ from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 
 # At the first size matrix products run at full speed. Below the second, recomputing is the lesser loss.
-MICRO_BATCH_TOKENS = {"cpu": (512, 256), "cuda": (16384, 2048)}
-DOUBLINGS_FOR_SHARING = 3
+MICRO_BATCH_TOKENS = {"cpu": (1024, 256), "cuda": (16384, 2048)}
+DOUBLINGS_FOR_SHARING = 2
 WORTH_DOUBLING = 0.9  # If it leaves at most this share of the tokens to compute.
 SAMPLED_STEPS, SAMPLED_EXAMPLES = 20, 2000
 USABLE_SHARE = 0.9
@@ -173,8 +173,6 @@ def _choose(
         choices = [(settings.micro_batch_tokens, count) for count in counts]
     else:
         usual, fewest = MICRO_BATCH_TOKENS[kind]
-        if kind == "cpu" and (settings.quantize or settings.max_instant_params):
-            usual *= 2  # Frozen weights are unpacked once per micro-batch.
         larger = [usual << doublings for doublings in range(DOUBLINGS_FOR_SHARING + 1)]
         most = next(
             size for size in larger if WORTH_DOUBLING * sum(sample.sizes(size)) <= sum(sample.sizes(larger[-1]))

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-# On a CPU, just under the size from which the allocator goes to the kernel each time.
-LOGITS_AT_ONCE = {"cpu": 8_300_000, "cuda": 1 << 27}
+# Each chunk reads the whole head, so it needs some hundreds of rows to run at speed.
+LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 27}
 FUSED_VOCABULARY_CHUNK = 32768
 
 
