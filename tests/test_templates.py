@@ -93,11 +93,12 @@ def test_every_template_that_trl_ships(tmp_path):
 
 
 def assert_agrees_with_trl(name, tokenizer, turns):
-    """TRL's training templates are rewritten to render every turn alike, so five differences are expected:
+    """TRL's training templates are rewritten to render every turn alike, so six differences are expected:
 
     they train the white space after the end-of-turn token, which no model ever generates; they put empty thinking
     tags in every turn; some train the part of the header that the generation prompt supplies; GLM's add the next
-    turn's header as a stop token, which the original lacks; and OLMo's end the last turn like the others, not in EOS.
+    turn's header as a stop token, which the original lacks; OLMo's end the last turn like the others, not in EOS; and
+    Phi's also train the EOS that follows the last end-of-turn token, where generation has already stopped.
     """
     marked = render(
         tokenizer, CHAT, chat_template=NAMED[f"{name}_training"].read_text(), return_assistant_tokens_mask=True
@@ -110,7 +111,7 @@ def assert_agrees_with_trl(name, tokenizer, turns):
         assert ours in trl, (name, our_turn, their_turn)
         before, _, after = trl.partition(ours)
         assert prompt.endswith(before), (name, our_turn, their_turn)
-        assert after == ("<|user|>" if name.startswith("glm") else ""), (name, our_turn, their_turn)
+        assert after in ("", {"glm": "<|user|>", "phi": "</s>"}.get(name[:3])), (name, our_turn, their_turn)
 
 
 OWN_TEMPLATES = {
