@@ -49,7 +49,7 @@ fail() { echo "image-test: $*" >&2 && exit 1; }
 clean_up() {
     "${engine[@]}" rm --force "$name" >/dev/null 2>&1 || true
     # Only the container's user may remove what it wrote.
-    run --rm --volume "$work:/work" --entrypoint sh "$image" -c 'rm -rf /work/*/* 2>/dev/null' || true
+    run --rm --volume "$work:/mnt" --entrypoint sh "$image" -c 'rm -rf /mnt/*/* 2>/dev/null' || true
     rm -rf "$work"
 }
 trap clean_up EXIT
