@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from trainer import console
@@ -88,13 +87,6 @@ def mapped(source: ModelSource, compute: torch.dtype) -> Any:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
     return model
-
-
-def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
-    """`module.to(dtype)` would also round buffers, such as the RoPE frequencies."""
-    for parameter in module.parameters():
-        if parameter.is_floating_point() and not hasattr(parameter, "device_mesh"):
-            parameter.data = parameter.data.to(dtype)
 
 
 def grow_vocabulary(model: Any, size: int) -> None:

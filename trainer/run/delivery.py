@@ -17,7 +17,7 @@ from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import ModelSettings
 
 
-def provenance(job: Job) -> dict[str, Any]:
+def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
     settings = job.settings.model_dump(mode="json")
     asked_as = {name: settings[name] for name in card.FORMAT_SETTINGS}
     template = job.dataset.formatter.prompt_template
@@ -25,7 +25,7 @@ def provenance(job: Job) -> dict[str, Any]:
     return {
         "base_model": job.source.name,
         "base_revision": job.source.commit,
-        "base_checksum": job.source.checksum(),
+        "base_checksum": base_checksum,
         "command": job.request.command,
         "quantize": settings["quantize"] if job.settings.use_lora else None,
         "steps": job.sampler.steps,
@@ -35,7 +35,7 @@ def provenance(job: Job) -> dict[str, Any]:
     }
 
 
-def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
+def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks, base_checksum: str | None) -> dict[str, Any]:
     """Returns its checksums, for the record."""
     asked = job.settings.save_dtype
     dtype = getattr(torch, asked) if asked else load.stored_dtype(job.source)
@@ -43,7 +43,7 @@ def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks) -> di
         with files.atomic_folder(folder.model) as partial:
             method.export(partial, dtype)
             export.write_text_files(partial, method.model, job.tokenizer, job.stop_ids)
-            card.write(partial, provenance(job), method.is_adapter)
+            card.write(partial, provenance(job, base_checksum), method.is_adapter)
     else:
         method.export(None, dtype)
     return ranks.on_leader(

@@ -144,7 +144,7 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     loop.load_best()
     if job.settings.eval_samples:
         journal.note(samples=samples.answer(job, journal.record.get("samples", []), "after", loop.generate))
-    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks)
+    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks, journal.record["model"]["checksum"])
     ranks.on_leader(lambda: delivery.write_copies(job.settings, folder))
     if ranks.is_leader:
         files.remove(folder.masters)
