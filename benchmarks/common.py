@@ -47,12 +47,12 @@ def peak_memory() -> int:
 
 
 @contextmanager
-def sampled(field: str) -> Iterator[list[int]]:
-    samples, done = [status(field)], threading.Event()
+def sampled(read: Callable[[], int], every: float = 0.01) -> Iterator[list[int]]:
+    samples, done = [read()], threading.Event()
 
     def sample() -> None:
-        while not done.wait(0.01):
-            samples.append(status(field))
+        while not done.wait(every):
+            samples.append(read())
 
     thread = threading.Thread(target=sample)
     thread.start()

@@ -3,11 +3,17 @@
 import argparse
 import json
 import random
+import statistics
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from benchmarks import common, workloads
+from trainer.processes import usable_cores
 
 MODEL = f"{common.SMALL_MODEL}-Instruct"
 
@@ -25,6 +31,22 @@ def write(path: Path, count: int) -> Path:
     return path
 
 
+def workers_memory() -> int:
+    total = 0
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total
+
+
+def cost(work: Callable[[], object]) -> tuple[float, int]:
+    """Seconds; and this process's growth, plus what its workers don't share with it."""
+    before, started = common.status("VmHWM"), time.perf_counter()
+    with common.sampled(workers_memory, every=2) as samples:
+        work()
+        return time.perf_counter() - started, common.status("VmHWM") - before + max(samples)
+
+
 def ours(data: Path, cache: Path) -> tuple[float, int]:
     from transformers import AutoTokenizer
 
@@ -32,9 +54,7 @@ def ours(data: Path, cache: Path) -> tuple[float, int]:
     from trainer.settings.groups import DataSettings
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    before, started = common.status("VmHWM"), time.perf_counter()
-    dataset.prepare(tokenizer, DataSettings(data=(str(data),), max_length=1024), str(cache))
-    return time.perf_counter() - started, common.status("VmHWM") - before
+    return cost(lambda: dataset.prepare(tokenizer, DataSettings(data=(str(data),), max_length=1024), str(cache)))
 
 
 def sft_trainer(data: Path, cache: Path, processes: int | None) -> tuple[float, int]:
@@ -44,31 +64,40 @@ def sft_trainer(data: Path, cache: Path, processes: int | None) -> tuple[float, 
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
     config = SFTConfig(str(cache), assistant_only_loss=True, dataset_num_proc=processes, bf16=False, report_to=[])
-    before, started = common.status("VmHWM"), time.perf_counter()
-    rows = datasets.load_dataset("json", data_files=str(data), split="train", cache_dir=str(cache))
-    SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
-    return time.perf_counter() - started, common.status("VmHWM") - before
+
+    def prepare() -> None:
+        rows = datasets.load_dataset("json", data_files=str(data), split="train", cache_dir=str(cache))
+        SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+
+    return cost(prepare)
+
+
+def one_round(data: Path, processes_tried: Sequence[int | None]) -> dict[str, tuple[float, int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        ways = {way: common.isolated(ours, data, Path(folder)) for way in ("tunecrate", "tunecrate, second start")}
+        for processes in processes_tried:
+            cache = Path(folder, f"trl-{processes}")
+            ways[f"SFTTrainer, dataset_num_proc={processes}"] = common.isolated(sft_trainer, data, cache, processes)
+    return ways
 
 
 def main() -> None:
-    from trainer.processes import usable_cores
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--trl-up-to", type=int, default=100_000, help="the most rows to give SFTTrainer")
+    parser.add_argument("--rounds", type=int, default=3, help="the ways take turns, and the median counts")
     options = parser.parse_args()
-    table = [("Rows", "Way", "Seconds", "Rows/s", "Memory above start-up")]
+    print(common.isolated(common.hardware))
     for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
-            data, cache = write(Path(folder, "chats.jsonl"), count), Path(folder)
-            ways = {way: common.isolated(ours, data, cache) for way in ("tunecrate", "tunecrate, second start")}
-            for processes in (None, usable_cores()) if count <= options.trl_up_to else ():
-                found = common.isolated(sft_trainer, data, cache / f"trl-{processes}", processes)
-                ways[f"SFTTrainer, dataset_num_proc={processes}"] = found
-        for way, (seconds, memory) in ways.items():
-            table.append((f"{count:,}", way, f"{seconds:.1f}", f"{count / seconds:,.0f}", f"{memory / 1e6:.0f} MB"))
-    print(common.hardware())
-    common.show(table)
+            data = write(Path(folder, "chats.jsonl"), count)
+            tried = [usable_cores(), None] if count == min(options.rows) else [usable_cores()]
+            rounds = [one_round(data, tried) for _ in range(options.rounds)]
+        table = [(f"{count:,} rows", "Seconds", "Each round", "Rows/s", "Memory above start-up")]
+        for way in rounds[0]:
+            times, memory = zip(*(found[way] for found in rounds), strict=True)
+            seconds, each = statistics.median(times), ", ".join(f"{value:.1f}" for value in times)
+            table.append((way, f"{seconds:.1f}", each, f"{count / seconds:,.0f}", f"{max(memory) / 1e6:.0f} MB"))
+        common.show(table)
 
 
 if __name__ == "__main__":

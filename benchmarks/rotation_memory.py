@@ -30,7 +30,7 @@ def measure(command: str, flags: dict[str, Any], masters: Path) -> tuple[float, 
     steps = stepper.method.rotations.cycle_length() if command == "dyntrain" else 3
     held, peaks = [], []
     for step in range(1, steps + 1):
-        with common.sampled("RssAnon") as samples:
+        with common.sampled(lambda: common.status("RssAnon")) as samples:
             stepper.take(step, None, lambda: None)
         held.append(held_bytes(stepper))
         peaks.append(max(samples))

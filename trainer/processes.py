@@ -24,10 +24,14 @@ def child_environment() -> dict[str, str]:
 def die_with_parent() -> None:
     """A worker must not outlive a launcher that was killed."""
     if parent := os.environ.pop(PARENT, None):
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(parent):
-            os._exit(1)
+        die_with(int(parent))
+
+
+def die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def usable_cores() -> int:

@@ -12,6 +12,7 @@ from trainer.data import cache, counts, prompts, sources
 from trainer.data import tokenizer as tokenizers
 from trainer.data.encoder import Encoder
 from trainer.data.formatter import Formatter, NeedsChatTemplateError
+from trainer.data.intake import Intake
 from trainer.data.sources import Source
 from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
@@ -147,29 +148,29 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
 
 
 def _encode(folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings) -> dict[str, Any]:
-    formatter = Formatter(tokenizer, settings)
+    encoder = Encoder(Formatter(tokenizer, settings), settings)
     meta: dict[str, Any] = {"counts": {}}
     with StoreWriter(folder) as writer:
         for side, found in sides.items():
-            encoder, before = Encoder(formatter, settings, writer), writer.count
-            encoder.encode(found)
-            meta["counts"][side] = encoder.counts.as_dict() | {"examples": writer.count - before}
+            intake, before = Intake(encoder, writer), writer.count
+            intake.take(found)
+            meta["counts"][side] = intake.counts.as_dict() | {"examples": writer.count - before}
             if writer.count == before:
-                raise _nothing_left(encoder, found)
+                raise _nothing_left(intake, found)
             if side == "train":
-                meta |= {"shapes": sorted(encoder.shaper.found), "unread": sorted(encoder.shaper.unread)[:50]}
-                if absent := set(encoder.shaper.renamed) - encoder.shaper.read_columns:
+                meta |= {"shapes": sorted(intake.shaper.found), "unread": sorted(intake.shaper.unread)[:50]}
+                if absent := set(intake.shaper.renamed) - intake.shaper.read_columns:
                     raise UsageError(f"--columns names '{min(absent)}', which no row has. Check its spelling.")
     return meta
 
 
-def _nothing_left(encoder: Encoder, found: list[Source]) -> UsageError:
+def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
     names = console.excerpt(", ".join(source.name for source in found), 200)
-    if length := encoder.length_that_would_do:
+    if length := intake.length_that_would_do:
         return UsageError(
-            f"No row of {names} has an answer within max_length {encoder.max_length}. "
+            f"No row of {names} has an answer within max_length {intake.encoder.max_length}. "
             f"The shortest needs --max_length {length}."
         )
-    first = next(iter(encoder.counts.places.get("bad", ())), None)
+    first = next(iter(intake.counts.places.get("bad", ())), None)
     cause = f"The first unreadable one: {first}." if first else "Each needs an answer or a text that isn't empty."
     return UsageError(f"No row of {names} can be used. {cause}")

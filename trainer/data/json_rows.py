@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.data.decoding import encoding_problem, open_text
-from trainer.data.rows import LARGEST_ROW, TOO_DEEP, TOO_LARGE, BadRowError, Row, WrittenFloat, too_deep
+from trainer.data.rows import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE, BadRowError, Row, WrittenFloat, too_deep
 from trainer.errors import UsageError
 
 CHUNK = 1 << 20
@@ -57,7 +57,7 @@ DECODER = json.JSONDecoder(
 def _problem(value: Any, text: str) -> str | None:
     if len(text) > LARGEST_ROW:
         return TOO_LARGE
-    if too_deep(value):
+    if text.count("{") + text.count("[") > DEEPEST_ROW and too_deep(value):
         return TOO_DEEP
     if key := _repeated_key([value]):
         return f"the key {key!r} appears twice in one object. Keep one"

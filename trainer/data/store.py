@@ -39,7 +39,7 @@ class StoreWriter(ExitStack):
         self._offset = 0
         self.count = 0
 
-    def add(self, ids: Sequence[int], trained: bytearray, answer: tuple[int, int] = (0, 0), options: int = 0) -> None:
+    def add(self, ids: Sequence[int], trained: bytes, answer: tuple[int, int] = (0, 0), options: int = 0) -> None:
         packed = np.array(ids, dtype="<i4").tobytes()
         entry = (self._offset, xxhash.xxh3_64_intdigest(packed), len(ids), trained.count(1), *answer, options)
         self._tokens.write(packed)

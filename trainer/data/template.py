@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from datetime import date, datetime, time
+from functools import lru_cache
 from typing import Any
 
 from trainer.data import marks
@@ -19,6 +20,16 @@ PROBE_TOOL = {
 }
 
 
+@lru_cache
+def _compile(source: str) -> Any:
+    """In transformers' sandbox. Its public renderer turns a callable into text, so it could not fix the date."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template = _compile_jinja_template("").environment.from_string(source)
+    template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow to copy.
+    return template
+
+
 class ChatTemplate:
     """After construction:
 
@@ -29,11 +40,8 @@ class ChatTemplate:
     def __init__(
         self, sources: dict[str, str], variables: dict[str, Any], controls: Iterable[str], today: date
     ) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         try:
-            # The public renderer turns a callable into text, so the date could not be fixed through it.
-            self._compiled = {name: _compile_jinja_template(source) for name, source in sources.items()}
+            self._compiled = {name: _compile(source) for name, source in sources.items()}
         except Exception as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise UsageError(f"The chat template is not valid Jinja{line}: {first_line(error)}") from None
