@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
 
 from trainer import console
 from trainer.errors import UsageError, first_line
@@ -21,16 +21,25 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
     return max(floats, key=totals.__getitem__) if floats else source.config().dtype or torch.float32
 
 
-def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
-    """Parameters have shapes and no values; buffers are real."""
+def plain_config(source: ModelSource) -> Any:
+    """Refuses a model that can't be trained or merged into, before any weight is read."""
     config = source.config()
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{source.name} is stored quantized. Give its 16-bit original, with --quantize if need be.")
+    is_remote = source.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+        raise UsageError(f"{source.name} is not a causal language model: its type is {config.model_type}.")
+    return config
+
+
+def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
+    """Parameters have shapes and no values; buffers are real."""
+    config = plain_config(source)
     try:
         with init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
     except ValueError as error:
-        raise UsageError(f"{source.name} is not a causal language model: {first_line(error)}") from None
+        raise UsageError(f"{source.name} can't be built from its config: {first_line(error)}") from None
     model.tie_weights()
     return model
 

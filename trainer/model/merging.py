@@ -1,20 +1,19 @@
 """Fold an adapter into its base, one tensor at a time. peft's own layers do the arithmetic."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer import console, files
 from trainer.data import tokenizer as tokenizers
 from trainer.engine.machine import host_memory
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, export, load, results, structure
+from trainer.model import adapters, card, export, load, results, streamed, structure
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
 from trainer.settings.groups import ModelSettings
@@ -35,7 +34,7 @@ def merge(
         raise UsageError(
             f"{target} holds the adapter or its base, which merging would replace. Choose another --output_dir."
         )
-    load.skeleton(base)
+    load.plain_config(base)
     tokenizer, weights = result.tokenizer(access, base), adapters.read_weights(result.source)
     dtype = getattr(torch, save_dtype) if save_dtype else load.stored_dtype(base)
     model = load.mapped(base, torch.float32)
@@ -44,8 +43,9 @@ def merge(
     ids = [token for token in tokenizer(PROBE_TEXT)["input_ids"] if token < merger.vocabulary][:32]
     probe = torch.tensor([[*ids, min(len(tokenizer), merger.vocabulary) - 1]])
     facts: dict[str, Any] = {"model": str(target), "dtype": str(dtype).removeprefix("torch.")}
-    with files.atomic_folder(target) as partial:
+    with files.atomic_folder(target) as partial, ThreadPoolExecutor(1) as disk:
         export.write_weights(partial, model, merger.shapes, merger.merged, dtype)
+        synced = disk.map(files.sync, list(partial.iterdir()))  # While the check runs.
         template = tokenizers.usable_template(tokenizer)
         export.write_text_files(partial, model, tokenizer, tokenizers.stop_ids(tokenizer, template))
         origin = {
@@ -57,11 +57,11 @@ def merge(
         origin |= {"base_checksum": None} if access.model else {}
         card.write(partial, result.provenance | origin, is_adapter=False)
         if check is not False:
-            expected = _streamed_logits(model, probe)
+            expected = streamed.logits(model, probe)
             del merger, model
             gc.collect()
             written = ModelSource(str(partial.absolute()), trust_remote_code=base.trust_remote_code)
-            merged = _streamed_logits(load.mapped(written, torch.float32), probe)
+            merged = streamed.logits(load.mapped(written, torch.float32), probe)
             if not merged.isfinite().all():
                 raise CommandError(
                     "The merged model's logits are not finite, so it is not written. Try --save_dtype float32."
@@ -69,6 +69,7 @@ def merge(
             facts |= _gap(merged, expected, "", "the adapter over the base")
             if quantize := result.provenance.get("quantize"):
                 facts |= _quantized_gap(base, result.source, len(tokenizer), quantize, probe, merged, bool(check))
+        list(synced)  # A failed write is reported only once, to the first who syncs.
     return facts
 
 
@@ -113,7 +114,7 @@ class Merger:
         if not isinstance(layer, BaseTunerLayer):
             return self._last
         chain = [part for part in layer.modules() if isinstance(part, BaseTunerLayer)]
-        with _float_copies(module, self._files):
+        with streamed.float_copies(module, self._files):
             for part in chain:
                 try:
                     part.merge()
@@ -121,44 +122,6 @@ class Merger:
                     raise UsageError(f"peft can't merge this kind of adapter: {first_line(error)}") from None
                 part.merged_adapters.clear()
             return getattr(module, attribute).data
-
-
-@contextmanager
-def _float_copies(module: nn.Module, mapped: MappedFiles) -> Iterator[None]:
-    """For a while, the module's parameters are private fp32 copies."""
-    originals = [(parameter, parameter.data) for parameter in module.parameters() if parameter.is_floating_point()]
-    for parameter, data in originals:
-        parameter.data = data.to(torch.float32, copy=True)
-        mapped.release([data])
-    try:
-        yield
-    finally:
-        for parameter, data in originals:
-            parameter.data = data
-
-
-@torch.no_grad()
-def _streamed_logits(model: Any, ids: Tensor) -> Tensor:
-    """A forward pass in fp32 that holds one layer at a time."""
-    mapped = MappedFiles()
-    units = [model.get_input_embeddings(), *structure.blocks(model).values(), model.get_output_embeddings()]
-    inside = {id(parameter) for unit in units for parameter in unit.parameters()}
-    for parameter in model.parameters():
-        if id(parameter) not in inside:
-            parameter.data = parameter.data.float()
-    entered: list[Any] = []
-
-    def enter(unit: nn.Module, _: Any) -> None:
-        entered.append(_float_copies(unit, mapped))
-        entered[-1].__enter__()
-
-    def leave(*_: Any) -> None:
-        entered.pop().__exit__(None, None, None)
-
-    for unit in units:
-        unit.register_forward_pre_hook(enter)
-        unit.register_forward_hook(leave)
-    return model.eval()(input_ids=ids, use_cache=False).logits[0].float()
 
 
 def _gap(merged: Tensor, expected: Tensor, prefix: str, what: str) -> dict[str, float]:

@@ -70,7 +70,7 @@ class Subject:
         settings, result = self.request.settings, self.result
         origin = result.source if tuned and not result.is_adapter else self.base
         assert origin
-        load.skeleton(origin)
+        load.plain_config(origin)
         model = load.load(origin, machine.dtype, machine.device, settings.quantize)
         weights = adapters.read_weights(result.source) if tuned and result.is_adapter else None
         if weights is not None:
