@@ -54,6 +54,14 @@ def _aim(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
     sys.addaudithook(hook)
 
 
+def _prepare(more: Any) -> None:
+    from trainer.run import checkpoints
+
+    checkpoints.BACKGROUND_BYTES = 0  # Tiny checkpoints would be published before the next step starts.
+    if more:
+        more()
+
+
 def outcome(folder: Path) -> tuple[str, list[Any]]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     logged = [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
@@ -82,7 +90,7 @@ class Bench:
 
     def _start(self, command: str, folder: Path, prepare: Any = None) -> Any:
         argv = [command, *self.flags, *COMMANDS[command], f"--output_dir={folder}"]
-        return forked.start(argv, folder.with_suffix(".log"), prepare=prepare)
+        return forked.start(argv, folder.with_suffix(".log"), prepare=partial(_prepare, prepare))
 
     def unbroken(self, command: str) -> tuple[Any, float, list[str]]:
         """Its outcome, its duration, and the file operations that it made."""

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import resource
@@ -5,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import pytest
@@ -12,7 +14,9 @@ import torch
 
 from benchmarks import faults, forked, tiny
 from tests.support import ROOT, Run, snapshot, words
+from trainer import files
 from trainer.engine.step import Stepper
+from trainer.run import checkpoints
 
 DROPOUT = {"lora_dropout": 0.1}
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
@@ -117,6 +121,41 @@ def test_a_full_disk_says_how_much_and_harms_nothing(process, tmp_path):
     assert Run(tmp_path / "run").checkpoints == [2]
     assert forked.wait(process("run")) == forked.wait(process("unbroken")) == 0
     Run(tmp_path / "run").assert_same_as(Run(tmp_path / "unbroken"))
+
+
+def test_training_goes_on_while_a_checkpoint_reaches_the_disk(train, monkeypatch):
+    usual = train(stop_at_step=2, exits=75)
+    publish, take, stepped_on = files.publish, Stepper.take, threading.Event()
+
+    def slow_publish(partial, target):
+        assert stepped_on.wait(30)
+        publish(partial, target)
+
+    def watched_take(self, step, *rest):
+        line = take(self, step, *rest)
+        if step == 3:
+            stepped_on.set()
+        return line
+
+    monkeypatch.setattr(checkpoints, "BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(files, "publish", slow_publish)
+    monkeypatch.setattr(Stepper, "take", watched_take)
+    run = train(save_steps=2, stop_at_step=3, exits=75)
+    assert (run.checkpoints, run.record["step"]) == ([2, 3], 3)
+    manifests = [(each.path / "checkpoints" / "step-2" / "manifest.json").read_text() for each in (run, usual)]
+    assert manifests[0] == manifests[1]
+
+
+def test_a_save_that_fails_in_the_background_ends_the_run(train, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = train(max_steps=999, stop_at_step=2, exits=75)
+    monkeypatch.setattr(checkpoints, "BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(files, "publish", refuse)
+    assert "The disk is full" in run.again(save_steps=3, exits=1).err
+    assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["step-2"]
+    assert (run.record["status"], run.record["step"]) == ("failed", 2)
 
 
 def test_fault_injection(tmp_path):

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,23 +49,26 @@ class Loop:
         self._first_step = self._saved_step = step
 
     def train(self) -> None:
-        progress, steps = self.progress, self.job.sampler.steps
         try:
-            self._evaluate_if_due()  # A stop may have cut this one short.
-            while progress.step < steps:
-                line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
-                progress.step += 1
-                self.journal.stepped(
-                    line, logged=progress.step % self.settings.logging_steps == 0 or progress.step == steps
-                )
-                self._evaluate_if_due()
-                if self._save_is_due():
-                    self._save()
-            self.check_stop()
+            self._take_steps()
+            self._save(wait=True)
         except Stopped:
-            self._save()
+            self._save(wait=True)
             raise
-        self._save()
+        finally:
+            self.checkpoints.wait_alone()
+
+    def _take_steps(self) -> None:
+        progress, steps = self.progress, self.job.sampler.steps
+        self._evaluate_if_due()  # A stop may have cut this one short.
+        while progress.step < steps:
+            line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
+            progress.step += 1
+            self.journal.stepped(line, progress.step % self.settings.logging_steps == 0 or progress.step == steps)
+            self._evaluate_if_due()
+            if self._save_is_due():
+                self._save()
+        self.check_stop()
 
     def check_stop(self) -> None:
         """Between micro-batches. Every rank calls it equally often, and all get the same answer."""
@@ -136,10 +140,12 @@ class Loop:
         settings = self.settings
         if settings.save_steps and self.progress.step % settings.save_steps == 0:
             return True
-        return self.ranks.any(0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at)
+        is_time = 0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at
+        return self.ranks.any(is_time or self.checkpoints.has_failed)  # Saving reports that failure.
 
-    def _save(self) -> None:
+    def _save(self, wait: bool = False) -> None:
         progress, method = self.progress, self.stepper.method
+        self.checkpoints.settle()
         if progress.step == self._saved_step:
             return
         weights = method.state_dict()
@@ -155,10 +161,15 @@ class Loop:
             asdict(progress),
             {name: _part(tensors) for name, tensors in parts.items()},
             method.finished_files(),
+            then=partial(self._published, progress.step, progress.best_step),
         )
         self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self.journal.saved(progress.step)
-        self.prune()
+        if wait:
+            self.checkpoints.settle()
+
+    def _published(self, step: int, best_step: int | None) -> None:
+        self.journal.saved(step)
+        self.checkpoints.prune(self.settings.save_total_limit, best_step)
 
     def prune(self) -> None:
         self.checkpoints.prune(self.settings.save_total_limit, self.progress.best_step)

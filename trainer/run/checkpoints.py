@@ -3,6 +3,9 @@
 import errno
 import re
 import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from trainer.model import tensor_files
 
 MANIFEST, STATE = "manifest.json", "state.json"
 NAME = re.compile(r"step-(\d+)")
+BACKGROUND_BYTES = 1 << 24  # A smaller checkpoint is on the disk in a moment.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Saved:
 class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder, self.ranks = folder, ranks
+        self._publishing: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -69,30 +74,73 @@ class Checkpoints:
         linked = [StoredFile(folder / name, checksum) for name, checksum in listed.items() if name.startswith("group-")]
         return Saved([folder / name for name in sorted(listed) if name.startswith(f"{part}.")], linked)
 
-    def save(self, step: int, state: dict[str, Any], parts: dict[str, Part], linked: list[StoredFile]) -> None:
+    def save(
+        self,
+        step: int,
+        state: dict[str, Any],
+        parts: dict[str, Part],
+        linked: list[StoredFile],
+        then: Callable[[], None],
+    ) -> None:
+        """Returns once the tensors may change. A large checkpoint then reaches the disk in the background.
+
+        The leader calls `then` when it is published. Call `settle` before the next save, and before leaving.
+        """
         partial = files.aside(self.path(step))
-        sizes = (
-            sum(value.nbytes for value in part.tensors.values()) * (self.ranks.size if part.sharded else 1)
+        needed = sum(
+            value.nbytes * (self.ranks.size if part.sharded else 1)
             for part in parts.values()
+            for value in part.tensors.values()
         )
-        needed = sum(sizes)
-        try:
-            self.ranks.on_leader(lambda: self._begin(partial, needed))
+
+        def publish() -> None:
+            with self._guarded(partial, needed):
+                self._publish(partial, step, state, checksums | {file.path.name: file.checksum for file in linked})
+            then()
+
+        with self._guarded(partial, needed):
+            self.ranks.on_leader(lambda: self._begin(partial, needed, linked))
             written = self.ranks.gather(self._write_parts(partial, parts))
-            checksums = {name: checksum for found in written for name, checksum in found.items()}
-            self.ranks.on_leader(lambda: self._publish(partial, step, state, checksums, linked))
+        checksums = {name: checksum for found in written for name, checksum in found.items()}
+        if self.ranks.is_leader:
+            thread = ThreadPoolExecutor(1)
+            self._publishing = thread.submit(publish)
+            thread.shutdown(wait=False)
+        if needed < BACKGROUND_BYTES:
+            self.settle()
+
+    def settle(self) -> None:
+        """Every rank waits for the last save, and gets its error."""
+        publishing, self._publishing = self._publishing, None
+        self.ranks.on_leader(lambda: publishing and publishing.result())
+
+    def wait_alone(self) -> None:
+        """For leaving on an error, which the other ranks may not share."""
+        if self._publishing:
+            self._publishing.exception()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._publishing and self._publishing.done() and self._publishing.exception())
+
+    @contextmanager
+    def _guarded(self, partial: Path, needed: int) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise self._full(needed) from None
             raise
 
-    def _begin(self, partial: Path, needed: int) -> None:
+    def _begin(self, partial: Path, needed: int, linked: list[StoredFile]) -> None:
         self.folder.mkdir(exist_ok=True)
         if needed > shutil.disk_usage(self.folder).free > 0:  # Some network mounts report no free space at all.
             raise self._full(needed)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
+        for file in linked:
+            files.link_or_copy(file.path, partial / file.path.name)
 
     def _full(self, needed: int) -> CommandError:
         return CommandError(
@@ -107,18 +155,13 @@ class Checkpoints:
             if part.sharded or self.ranks.is_leader:
                 path = partial / (f"{name}.{self.ranks.rank:05}.safetensors" if part.sharded else f"{name}.safetensors")
                 checksums[path.name] = tensor_files.write(path, part.tensors)
-                files.sync(path)
+                if part.sharded:  # The leader can sync only what its own node has written.
+                    files.sync(path)
         return checksums
 
-    def _publish(
-        self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str], linked: list[StoredFile]
-    ) -> None:
-        for file in linked:
-            files.link_or_copy(file.path, partial / file.path.name)
+    def _publish(self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str]) -> None:
         files.write_json(partial / STATE, state)
-        listed = (
-            checksums | {file.path.name: file.checksum for file in linked} | {STATE: files.checksum(partial / STATE)}
-        )
+        listed = checksums | {STATE: files.checksum(partial / STATE)}
         files.write_json(partial / MANIFEST, {"files": listed, "checksum": files.fingerprint([step, listed])})
         files.publish(partial, self.path(step))
 
