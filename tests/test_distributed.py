@@ -134,10 +134,11 @@ def test_two_nodes_survive_sigterm_and_sigkill(launch, two_ranks, model, chats, 
 
 def test_a_signal_to_one_worker_stops_the_launcher_with_75(launch, model, chats, tmp_path):
     run = Run(tmp_path / "run")
-    launcher = launch(words("sft", model=model, data=chats, output_dir=run.path, nproc=2, max_steps=99999))
+    launcher = launch(words("sft", model=model, data=chats, output_dir=run.path, nproc=2, max_steps=99999, epochs=1))
     run.wait_for_step(2)
     psutil.Process(launcher.pid).children()[-1].terminate()
     assert launcher.wait(60) == 75
+    assert (tmp_path / "launchers.log").read_text().count("note: max_steps sets") == 1
     assert run.checkpoints == [len(run.losses)]
 
 

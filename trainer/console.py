@@ -14,6 +14,7 @@ CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 # GitHub Actions obeys these when it finds them in a job's log.
 RUNNER_COMMAND = re.compile(r"^(\s*):(?=:)|#(?=#\[)", re.MULTILINE)
 SHORTEST_SECRET = 6
+ALREADY_NOTED = "TUNECRATE_NOTED"  # Set while a worker reads the settings that its launcher has remarked on.
 
 
 def redact(text: str) -> str:
@@ -40,7 +41,8 @@ def say(message: str) -> None:
 
 
 def notice(message: str) -> None:
-    say(f"note: {message}")
+    if ALREADY_NOTED not in os.environ:
+        say(f"note: {message}")
 
 
 def result(text: str) -> None:

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from trainer.errors import UsageError
 BLOCK = 1 << 22
 
 
-def checksum(*paths: Path) -> str:
+def checksum(*paths: Path, also: Callable[[bytes], None] | None = None) -> str:
     digest = xxhash.xxh3_128()
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(BLOCK):
                 digest.update(block)
+                if also:
+                    also(block)
     return digest.hexdigest()
 
 

@@ -32,6 +32,7 @@ def run(request: Request[TrainSettings], stop: StopRequest) -> None:
     if not is_finished:
         _check_places(settings, folder)
     workers = _workers(request)
+    os.environ.pop(console.ALREADY_NOTED, None)
     if "RANK" in os.environ:
         here = int(os.environ.get("LOCAL_WORLD_SIZE", workers))
         if settings.nproc not in (None, here):

@@ -55,10 +55,11 @@ def _result(folder: RunFolder, record: Record) -> list[str]:
         return []
     if not folder.model.is_dir():
         return ["model/ is missing"]
-    found, recorded = export.file_checksums(folder.model), record["result_files"]
+    checksums = export.checksums(folder.model)
+    found, recorded = checksums["result_files"], record["result_files"]
     problems = [f"model/{name} is missing" for name in recorded if name not in found]
     problems += [f"model/{name} has changed" for name in recorded if found.get(name, recorded[name]) != recorded[name]]
-    if export.weights_sha256(folder.model) != record["weights_sha256"]:
+    if checksums["weights_sha256"] != record["weights_sha256"]:
         problems.append("the weights don't match weights_sha256")
     return problems
 

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from trainer import processes
+from trainer import console, processes
 from trainer.errors import CommandError, Stopped, UsageError
 from trainer.settings.groups import MachineSettings
 from trainer.signals import StopRequest
@@ -78,7 +78,7 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
 
 def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
     node, address, port = 0, "127.0.0.1", settings.master_port
-    shared = processes.child_environment()
+    shared = processes.child_environment() | {console.ALREADY_NOTED: "1"}
     if settings.nnodes > 1:
         index = os.environ.get("JOB_COMPLETION_INDEX", "")
         address = settings.master_addr or os.environ.get("MASTER_ADDR", "")

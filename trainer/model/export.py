@@ -104,15 +104,9 @@ def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[in
     generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses configs that many bases have.
 
 
-def weights_sha256(folder: Path) -> str:
-    """Of the safetensors files, joined in name order."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            while block := file.read(files.BLOCK):
-                digest.update(block)
-    return digest.hexdigest()
-
-
-def file_checksums(folder: Path) -> dict[str, str]:
-    return {path.name: files.checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}
+def checksums(folder: Path) -> dict[str, Any]:
+    """For the record, in one pass: each file's checksum, and a SHA-256 of the safetensors files in name order."""
+    weights, found = hashlib.sha256(), {}
+    for path in sorted(filter(Path.is_file, folder.iterdir())):
+        found[path.name] = files.checksum(path, also=weights.update if path.suffix == ".safetensors" else None)
+    return {"weights_sha256": weights.hexdigest(), "result_files": found}

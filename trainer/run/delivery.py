@@ -46,12 +46,7 @@ def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks, base_
             card.write(partial, provenance(job, base_checksum), method.is_adapter)
     else:
         method.export(None, dtype)
-    return ranks.on_leader(
-        lambda: {
-            "weights_sha256": export.weights_sha256(folder.model),
-            "result_files": export.file_checksums(folder.model),
-        }
-    )
+    return ranks.on_leader(lambda: export.checksums(folder.model))
 
 
 def write_copies(settings: TrainSettings, folder: RunFolder, only_missing: bool = False) -> None:
