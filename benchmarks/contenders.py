@@ -97,14 +97,35 @@ def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> 
     return [step(_adapted(model), rows, changes) for changes in settings]
 
 
-def ours(model: str, flags: dict[str, Any], keep_memory: bool = True) -> dict[str, float]:
+def ours(
+    model: str, flags: dict[str, Any], keep_memory: bool = True, compiled: bool = False, steps: int = 1
+) -> list[dict[str, float]]:
+    """One outcome for each step. They repeat the same examples, and only the first has to grow the heap."""
     from trainer.data.store import Tokens
 
-    given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": RATE, "max_steps": 1}
+    given = {"model": model, "lora_r": RANK, "lora_alpha": ALPHA, "learning_rate": 0, "max_steps": steps}
     stepper = common.stepper("lora", given | flags, keep_memory=keep_memory)
+    if compiled:
+        _compile_blocks(stepper.scorer.model)
     short = stepper.job.dataset.train[0].ids[:32]
     stepper.scorer([Tokens(short, short.cumsum() > short[0])]).backward()
     stepper.optimizer.clear_gradients()
-    started = _clock()
-    line = stepper.take(1, None, lambda: None)
-    return _outcome(_clock() - started, line["loss"]) | {"computed_tokens": line["computed_tokens"]}
+    outcomes = []
+    for step in range(steps):
+        started = _clock()
+        line = stepper.take(step + 1, None, lambda: None)
+        outcomes.append(_outcome(_clock() - started, line["loss"]) | {"computed_tokens": line["computed_tokens"]})
+    return outcomes
+
+
+def _compile_blocks(network: Any) -> None:
+    import torch
+    from transformers import AttentionInterface
+
+    from trainer.model import attention, structure
+
+    torch.compiler.reset()
+    # Attention follows each row's own segments, so it would be compiled anew for every micro-batch.
+    AttentionInterface.register(attention.NAME, torch.compiler.disable(attention.attend))
+    for block in structure.blocks(network).values():
+        block.compile(dynamic=True)

@@ -6,7 +6,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,10 +72,10 @@ def sft_trainer(data: Path, cache: Path, processes: int | None) -> tuple[float, 
     return cost(prepare)
 
 
-def one_round(data: Path, processes_tried: Sequence[int | None]) -> dict[str, tuple[float, int]]:
+def one_round(data: Path) -> dict[str, tuple[float, int]]:
     with tempfile.TemporaryDirectory() as folder:
         ways = {way: common.isolated(ours, data, Path(folder)) for way in ("tunecrate", "tunecrate, second start")}
-        for processes in processes_tried:
+        for processes in (usable_cores(), None):
             cache = Path(folder, f"trl-{processes}")
             ways[f"SFTTrainer, dataset_num_proc={processes}"] = common.isolated(sft_trainer, data, cache, processes)
     return ways
@@ -90,8 +90,7 @@ def main() -> None:
     for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
             data = write(Path(folder, "chats.jsonl"), count)
-            tried = [usable_cores(), None] if count == min(options.rows) else [usable_cores()]
-            rounds = [one_round(data, tried) for _ in range(options.rounds)]
+            rounds = [one_round(data) for _ in range(options.rounds)]
         table = [(f"{count:,} rows", "Seconds", "Each round", "Rows/s", "Memory above start-up")]
         for way in rounds[0]:
             times, memory = zip(*(found[way] for found in rounds), strict=True)

@@ -5,26 +5,37 @@ import json
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import common, contenders, workloads
 from benchmarks.contenders import Row
 
 Runs = dict[str, list[dict[str, float]]]
-EXAMPLES, SEARCH_EXAMPLES = 16, 2
-UNCHECKPOINTED = {"activation_checkpointing": False}
+EXAMPLES, SEARCH_EXAMPLES, FINALISTS = 16, 4, 2
+FASTEST, NEXT_STEP = "SFTTrainer, fastest", "tunecrate, its next step"
 SEARCHED = [
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 1},
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 2},
-    {**UNCHECKPOINTED, "per_device_train_batch_size": 2, "padding_free": True, "max_length": None},
+    {"activation_checkpointing": False, "per_device_train_batch_size": size, **layout}
+    for layout, sizes in (({}, (1, 2, 4)), ({"padding_free": True, "max_length": None}, (2, 4)))
+    for size in sizes
 ]
+
+
+class Technique(NamedTuple):
+    flags: dict[str, Any]
+    tuned: bool
+    compiled: bool = False
+
+
 OFF: dict[str, Any] = {"share_prefixes": False, "fused_layers": False}
-TECHNIQUES: dict[str, tuple[dict[str, Any], bool]] = {
-    "logits only at labels, one example at a time": (OFF | {"per_device_train_batch_size": 1}, False),
-    "+ flat rows": (OFF, False),
-    "+ tuned allocator": (OFF, True),
-    "+ lean layers": ({"share_prefixes": False}, True),
+TECHNIQUES = {
+    "logits only at labels, one example at a time": Technique(OFF | {"per_device_train_batch_size": 1}, False),
+    "+ flat rows": Technique(OFF, False),
+    "+ tuned allocator": Technique(OFF, True),
+    "+ lean layers": Technique({"share_prefixes": False}, True),
+    "torch.compile in place of lean layers": Technique(OFF, True, compiled=True),
 }
 
 
@@ -63,25 +74,41 @@ def tokens_of(model: str, flags: dict[str, Any]) -> list[Row]:
     ]
 
 
+def finalists(model: str, rows: list[Row]) -> list[dict[str, Any]]:
+    """A short trial is too noisy to name one winner, so the best few of SFTTrainer's settings all go the distance."""
+    tried = common.isolated(contenders.sft_trainer, model, rows[:SEARCH_EXAMPLES], SEARCHED)
+    ranked = sorted(range(len(SEARCHED)), key=lambda index: tried[index]["seconds"])
+    return [SEARCHED[index] for index in ranked[:FINALISTS]]
+
+
+def median_seconds(runs: list[dict[str, float]]) -> float:
+    return statistics.median(run["seconds"] for run in runs)
+
+
 def measure(name: str, options: argparse.Namespace, rows: list[Row], flags: dict[str, Any]) -> tuple[Runs, float]:
     """Each way keeps a process of its own, and they take turns, so that a drifting machine treats them alike."""
-    model = options.model
-    tried = common.isolated(contenders.sft_trainer, model, rows[:SEARCH_EXAMPLES], SEARCHED + SEARCHED[::-1])
-    seconds = [first["seconds"] + second["seconds"] for first, second in zip(tried, reversed(tried), strict=True)]
-    fastest = SEARCHED[seconds.index(min(seconds))]
-    print(f"SFTTrainer's fastest setting on {name}: {fastest}\n", flush=True)
-    runs: Runs = {way: [] for way in ("SFTTrainer, fastest", "plain loop", "tunecrate")}
-    rates = []
-    with common.worker() as trl, common.worker() as plain, common.worker(tuned=True) as ours:
+    model, techniques = options.model, TECHNIQUES if name in options.techniques else {}
+    settings = finalists(model, rows)
+    runs: Runs = {way: [] for way in (FASTEST, "plain loop", *techniques, "tunecrate", NEXT_STEP)}
+    trials, rates = [], []
+    with ExitStack() as held:
+        trl, plain, ours = (held.enter_context(common.worker(tuned)) for tuned in (False, False, True))
+        workers = {way: held.enter_context(common.worker(technique.tuned)) for way, technique in techniques.items()}
         for _ in range(options.rounds):
-            runs["SFTTrainer, fastest"] += trl(contenders.sft_trainer, model, rows, [fastest])
+            trials.append(trl(contenders.sft_trainer, model, rows, settings))
             runs["plain loop"].append(plain(contenders.plain_loop, model, rows))
-            runs["tunecrate"].append(ours(contenders.ours, model, flags))
+            for way, (changes, tuned, compiled) in techniques.items():
+                runs[way] += workers[way](contenders.ours, model, flags | changes, tuned, compiled)
+            for way, step in zip(
+                ("tunecrate", NEXT_STEP), ours(partial(contenders.ours, steps=2), model, flags), strict=True
+            ):
+                runs[way].append(step)
             rates.append(plain(product_rate))
+    by_setting = [list(found) for found in zip(*trials, strict=True)]
+    runs[FASTEST] = min(by_setting, key=median_seconds)
+    print(f"SFTTrainer's fastest setting on {name}: {settings[by_setting.index(runs[FASTEST])]}\n", flush=True)
     if name in options.defaults:
         runs["SFTTrainer, defaults"] = common.isolated(contenders.sft_trainer, model, rows, [{}])
-    for technique, (changes, tuned) in TECHNIQUES.items() if name in options.techniques else ():
-        runs[technique] = [common.isolated(contenders.ours, model, flags | changes, tuned, tuned=tuned)]
     return runs, statistics.median(rates)
 
 
@@ -93,27 +120,28 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     rows = tokens_of(model, flags)
     runs, rate = measure(name, options, rows, flags | {"global_batch_size": EXAMPLES})
     tokens, config = sum(len(row["input_ids"]) for row in rows), AutoConfig.from_pretrained(model)
-    times = {way: statistics.median(run["seconds"] for run in found) for way, found in runs.items()}
-    table = [(f"{name}: {tokens:,} tokens", "Tokens/s", "Speed", "Peak memory", f"Of {rate / 1e9:.0f} GFLOP/s", "Loss")]
-    for way, (first, *_) in runs.items():
-        share = needed_operations(config, rows, first.get("computed_tokens", tokens)) / times[way] / rate
-        speed, memory = times["SFTTrainer, fastest"] / times[way], first["memory"] / 1e9
+    times, of_rate = {way: median_seconds(found) for way, found in runs.items()}, f"Of {rate / 1e9:.0f} GFLOP/s"
+    table = [(f"{name}: {tokens:,} tokens", "Tokens/s", "Each round", "Speed", "Peak memory", of_rate, "Loss")]
+    for way, found in runs.items():
+        share = needed_operations(config, rows, found[0].get("computed_tokens", tokens)) / times[way] / rate
         table.append(
             (
                 way,
                 f"{tokens / times[way]:.0f}",
-                f"{speed:.2f}×",
-                f"{memory:.2f} GB",
+                ", ".join(f"{tokens / run['seconds']:.0f}" for run in found),
+                f"{times[FASTEST] / times[way]:.2f}×",
+                f"{found[0]['memory'] / 1e9:.2f} GB",
                 f"{share:.0%}",
-                f"{first['loss']:.4f}",
+                f"{found[0]['loss']:.4f}",
             )
         )
     common.show(table)
-    for examples in (2, 20) if name in options.scaling else ():
+    for examples in (4, 40) if name in options.scaling else ():
         flags = workloads.write(name, getattr(options, name), examples, tokenizer, folder)
-        step = common.isolated(contenders.ours, model, flags | {"global_batch_size": examples}, tuned=True)
+        steps = partial(contenders.ours, steps=2)
+        step = common.isolated(steps, model, flags | {"global_batch_size": examples}, tuned=True)[-1]
         speed = sum(len(row["input_ids"]) for row in tokens_of(model, flags)) / step["seconds"]
-        print(f"A step of {examples} examples: {speed:.0f} tokens/s, {step['memory'] / 1e9:.2f} GB", flush=True)
+        print(f"A second step of {examples} examples: {speed:.0f} tokens/s, {step['memory'] / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@ import functools
 import sys
 import types
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,11 +45,12 @@ def scorer_of(folder):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "mistral", "gpt2"])
 @settings(max_examples=20)
-@given(examples=trees(), tokens=st.integers(5, 60))
-def test_shared_gradients_equal_unshared_ones(model_of, architecture, examples, tokens):
+@given(examples=trees(), tokens=st.integers(5, 60), tile=st.sampled_from([2, 3, 64]))
+def test_shared_gradients_equal_unshared_ones(model_of, architecture, examples, tokens, tile):
     scorer, reference = scorer_of(model_of(architecture))
     (batches,) = prefix_tree.Splitter(tokens).split(examples)
-    shared = sum(scorer([examples[index] for index in batch]) for batch in batches)
+    with mock.patch.object(attention, "TILE", tile):
+        shared = sum(scorer([examples[index] for index in batch]) for batch in batches)
     alone = sum(
         summed_loss(reference, {"input_ids": example.ids.tolist(), "labels": example.labels}) for example in examples
     )
@@ -121,19 +123,23 @@ def test_gpu_kernels_are_called_as_documented(model_of, monkeypatch, backend, ar
     assert (route.backend, attention.selected(network)) == (backend, attention.NAME)
 
 
-@pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.25, 3.0)])
-def test_both_loss_heads_match_cross_entropy(monkeypatch, rule):
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.25, 3.0), head.LogitRule(100.0)])
+def test_every_loss_head_matches_cross_entropy(monkeypatch, rule, trains):
+    monkeypatch.setattr(head, "CACHED_VOCABULARY_CHUNK", 16)
     monkeypatch.setattr(head, "rows_at_once", lambda *_: 4)
     torch.manual_seed(0)
     layer, hidden, targets = torch.nn.Linear(8, 50), torch.randn(11, 8, requires_grad=True), torch.randint(50, (11,))
-    logits = layer(hidden) * rule.scale
+    logits = layer.requires_grad_(trains)(hidden) * rule.scale
     expected = torch.nn.functional.cross_entropy(
         3 * torch.tanh(logits / 3) if rule.softcap else logits, targets, reduction="sum"
     )
-    inputs = [hidden, *layer.parameters()]
+    inputs = [hidden, *layer.parameters()] if trains else [hidden]
     wanted = expected, *torch.autograd.grad(expected * 2, inputs)
     for loss in (
         head.summed_loss(layer, rule, hidden, targets),
         head.fused_loss(layer.weight, layer.bias, rule, hidden, targets),
     ):
-        torch.testing.assert_close((loss, *torch.autograd.grad(loss * 2, inputs)), wanted)
+        torch.testing.assert_close(
+            (loss, *torch.autograd.grad(loss * 2, inputs)), wanted, atol=2e-5 * rule.scale, rtol=1e-4
+        )

@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from benchmarks import tiny
 from tests.support import load, mean_loss, plain_loop
 from trainer.model import head
+from trainer.model.scorer import Scorer
 
 PADDED = ("bloom", "mamba")
 
@@ -158,7 +160,8 @@ def test_gemma_3_is_refused_in_fp16(train, model_of):
     assert "overflow" in train(model=model_of("gemma3_text"), fp16=True, exits=2).err
 
 
-def test_full_logits_are_never_held(train, model_of, monkeypatch):
+@pytest.mark.parametrize("command", ["sft", "lora"])
+def test_full_logits_are_never_held(train, model_of, command):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     vocabulary, rows = 256_000, []
@@ -173,7 +176,7 @@ def test_full_logits_are_never_held(train, model_of, monkeypatch):
     model = model_of(vocab_size=vocabulary, hidden_size=8, tie_word_embeddings=True)
     with Watch():
         run = train(
-            "lora",
+            command,
             model=model,
             max_steps=1,
             global_batch_size=7,
@@ -182,6 +185,20 @@ def test_full_logits_are_never_held(train, model_of, monkeypatch):
             micro_batch_tokens=4096,
         )
     assert max(rows) <= head.rows_at_once(vocabulary, "cpu") < run.series("trained_tokens")[0]
+
+
+def test_one_micro_batch_is_freed_before_the_next(train, monkeypatch):
+    forward, losses, alive = Scorer.forward, [], []
+
+    def watched(*arguments):
+        alive.extend(loss() is not None for loss in losses)
+        loss = forward(*arguments)
+        losses.append(weakref.ref(loss))
+        return loss
+
+    monkeypatch.setattr(Scorer, "forward", watched)
+    train("int8", max_steps=1, per_device_train_batch_size=2)
+    assert alive == [False]
 
 
 def test_a_base_without_a_template_learns_chatml_and_stops_by_itself(train, tunecrate, model_of, tmp_path):

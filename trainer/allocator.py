@@ -10,8 +10,8 @@ from pathlib import Path
 from trainer.signals import STOP_SIGNALS
 
 # Aligning a tensor leaves a sliver beside it. Cached slivers keep freed tensors from merging, and the heap then
-# grows to twice what is in use.
-TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+# grows to twice what is in use. Huge pages, where the kernel offers them, spare most page faults and TLB misses.
+TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 LARGEST_KEPT = 1 << 25  # glibc's own limit for this setting.
 

@@ -75,6 +75,10 @@ class _Sample:
             self._sizes[tokens] = [len(prefix_tree.flatten(batch, share).ids) for batch in batches]
         return self._sizes[tokens]
 
+    def may_accumulate(self, tokens: int) -> bool:
+        """Whether a step may hold a second micro-batch. Any step that wasn't sampled may."""
+        return not self._is_whole_run or len(self.sizes(tokens)) > len(self._steps) * self._ranks
+
     def largest(self, tokens: int) -> int:
         return max(*self.sizes(tokens), 0 if self._is_whole_run else self._longest)
 
@@ -94,6 +98,7 @@ def make(
     kind = "cuda" if on_gpu else "cpu"
     capacity = int(settings.device_memory * 2**30) if settings.device_memory else machine.memory()
     parameters, layers = structure.count(skeleton), len(structure.blocks(skeleton))
+    share_in_blocks = sum(map(structure.count, structure.blocks(skeleton).values())) / parameters
     vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
     trained_share = (
         min(0.999, (settings.max_instant_params or 0) * 1e6 / parameters) if rotates else float(not settings.use_lora)
@@ -117,8 +122,10 @@ def make(
         ) * block  # One more for the gradients of the block at hand.
         activations = computed * (blocks + recomputed * hidden * 4) * (1 if on_gpu else HEAP_OVERHEAD)
         casts = 2 * weights.active * (width == 2 and shards == 1)  # Autocast's copies of the trained matrices.
-        logits = min(computed, head.rows_at_once(vocabulary, kind)) * vocabulary * 4 * (1 + on_gpu)
-        loss = logits + 4 * vocabulary * hidden * (weights.head_trains * (1 + (not on_gpu)) + weights.head_is_narrow)
+        accumulates = sample.may_accumulate(tokens)
+        if not accumulates and shards == 1:  # The blocks' gradients then take the place of their activations.
+            activations -= min(activations, 4 * weights.active * share_in_blocks)
+        loss = _loss_memory(weights, computed, vocabulary, hidden, kind, accumulates)
         return {
             name: int(value) for name, value in (fixed | {"activations": activations + casts, "loss": loss}).items()
         }
@@ -157,6 +164,17 @@ def make(
         checkpoint,
         disk,
     )
+
+
+def _loss_memory(
+    weights: footprint.Weights, computed: int, vocabulary: int, hidden: int, kind: str, accumulates: bool
+) -> int:
+    logits, matrix = 4 * min(computed, head.rows_at_once(vocabulary, kind)) * vocabulary, 4 * vocabulary * hidden
+    if kind == "cuda":
+        return 2 * logits + matrix * (weights.head_trains + weights.head_is_narrow)
+    if not weights.head_trains:
+        return 4 * computed * (head.CACHED_VOCABULARY_CHUNK + 4 * hidden)
+    return max(logits, matrix) + matrix * accumulates  # The embeddings' gradient comes when the logits are gone.
 
 
 def _choose(

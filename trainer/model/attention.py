@@ -15,6 +15,8 @@ from transformers import AttentionInterface
 from trainer.data.prefix_tree import FlatRow
 
 NAME = "tunecrate"
+# The CPU's kernel skips hidden keys only in blocks of 512, so on short segments half of its work is wasted.
+TILE, LONGEST_TILED = 64, 1024
 # Keyword arguments that reach an attention function without changing what it computes.
 HARMLESS = {
     "position_ids",
@@ -101,13 +103,23 @@ def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | Non
     return window if window and window < longest else None
 
 
+def _tiles(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each segment; on a CPU, a short one in runs of queries, each with only the keys up to its end."""
+    segments = query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths)
+    for q, k, v in zip(*segments, strict=True):
+        if query.device.type != "cpu" or len(q) < 2 * TILE or len(k) > LONGEST_TILED:
+            yield q, k, v
+            continue
+        end = len(k) - len(q)
+        for run in q.chunk(round(len(q) / TILE)):
+            end += len(run)
+            yield run, k[:end], v[:end]
+
+
 def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     outputs = []
-    segments = zip(
-        query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths), strict=True
-    )
-    for segment in segments:
-        q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in segment)
+    for tile in _tiles(query, key, value, layout):
+        q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in tile)
         queries, keys = q.shape[2], k.shape[2]
         plain = queries == keys and keys <= (options.window or keys) and not options.softcap
         bias = None if plain else layout.bias(queries, keys, options.window, q)

@@ -1,4 +1,4 @@
-"""The loss from hidden states, a few labelled positions at a time, so that full logits never exist."""
+"""The loss from hidden states, only at labels and in pieces, so that full logits never exist."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from trainer.model.lean import compute_dtype
+
 # Each chunk reads the whole head, so it needs some hundreds of rows to run at speed.
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 27}
 FUSED_VOCABULARY_CHUNK = 32768
+CACHED_VOCABULARY_CHUNK = 1024  # With a micro-batch's positions, these logits fit a CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class LogitRule:
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def cap_slope(self, capped: Tensor) -> Tensor | None:
+        return 1 - (capped / self.softcap).square_() if self.softcap else None
 
 
 def rows_at_once(vocabulary: int, device_type: str) -> int:
@@ -62,7 +68,8 @@ def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor) -> 
     if type(head) is nn.Linear or getattr(head, "is_plain_linear", False):
         if hidden.is_cuda:
             return fused_loss(head.weight, head.bias, rule, hidden, targets)
-        return _LossWithGradient.apply(hidden, head.weight, head.bias, targets, rule)
+        trains = any(parameter.requires_grad for parameter in head.parameters())
+        return (_TrainedHeadLoss if trains else _FrozenHeadLoss).apply(hidden, head.weight, head.bias, targets, rule)
 
     def piece_loss(piece: Tensor, wanted: Tensor) -> Tensor:
         return functional.cross_entropy(rule(_project(head, piece)), wanted, reduction="sum")
@@ -93,20 +100,29 @@ def scores_of(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class _LossWithGradient(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand, which spares computing them a second time."""
+    """Takes the gradients while the logits are at hand, which spares computing those a second time."""
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
+
+
+class _TrainedHeadLoss(_LossWithGradient):
+    """Some positions at a time, because the head's own gradient needs each one's whole softmax."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
     ) -> Tensor:
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
+        dtype = compute_dtype(hidden)
         matrix = weight.to(dtype)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         total, to_hidden = hidden.new_zeros((), dtype=torch.float32), []
         for piece, wanted in _chunks(hidden.to(dtype), targets, len(weight)):
             logits = rule(functional.linear(piece, matrix, None if bias is None else bias.to(dtype)))
-            slope = 1 - (logits / rule.softcap).square_() if rule.softcap else None
+            slope = rule.cap_slope(logits)
             rows = torch.arange(len(wanted))
             logits -= logits.amax(1, keepdim=True)
             chosen = logits[rows, wanted]
@@ -126,7 +142,31 @@ class _LossWithGradient(torch.autograd.Function):
         ctx.gradients = torch.cat(to_hidden).to(hidden.dtype), to_weight, to_bias
         return total
 
+
+class _FrozenHeadLoss(_LossWithGradient):
+    """Some of the vocabulary at a time. The sums are rescaled whenever a larger logit turns up."""
+
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
+    ) -> Tensor:
+        dtype, wanted = compute_dtype(hidden), targets[:, None]
+        states, pull = hidden.to(dtype), torch.zeros_like(hidden, dtype=torch.float32)
+        top, mass, chosen = (pull.new_full(wanted.shape, value) for value in (-torch.inf, 0, 0))
+        for start in range(0, len(weight), CACHED_VOCABULARY_CHUNK):
+            piece = slice(start, start + CACHED_VOCABULARY_CHUNK)
+            matrix = weight[piece].to(dtype)
+            logits = rule(functional.linear(states, matrix, None if bias is None else bias[piece].to(dtype)))
+            slope = rule.cap_slope(logits)
+            rows = ((piece.start <= targets) & (targets < piece.stop)).nonzero().squeeze(1)
+            own = rows, targets[rows] - start
+            chosen[rows, 0] = logits[own]
+            before, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+            fade, odds = (before - top).exp_(), logits.sub_(top).exp_()
+            odds[own] = 0  # The target's share is added last, where it can't cancel against a rounded sum.
+            mass.mul_(fade).add_(odds.sum(1, keepdim=True))
+            pull.mul_(fade).add_((odds if slope is None else odds.mul_(slope)).to(dtype) @ matrix)
+        whole, slope = mass + (chosen - top).exp(), rule.cap_slope(chosen)
+        pull -= (mass if slope is None else mass * slope) * weight[targets].to(dtype)
+        ctx.gradients = pull.mul_(rule.scale / whole).to(hidden.dtype), None, None
+        return (whole.log() + (top - chosen)).sum()

@@ -58,7 +58,7 @@ class _LoraProduct(torch.autograd.Function):
         weight, a, b, narrow, *ingredients = ctx.saved_tensors
         seen, upstream = ctx.make(*ingredients), upstream.reshape(-1, len(weight))
         to_narrow = (upstream @ b).mul_(ctx.scale)
-        to_a, to_b = to_narrow.T @ seen.flatten(0, -2), upstream.T @ narrow
+        to_a, to_b = (seen.flatten(0, -2).T @ to_narrow).T, upstream.T @ narrow
         to_x = to_d = None
         if ctx.needs_input_grad[0]:
             to_x = upstream @ weight
@@ -107,7 +107,8 @@ class LeanNorm(nn.Module):
         self.weight, self.epsilon = original.weight, original.variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        factor = x.detach().float().square().mean(-1, keepdim=True).add_(self.epsilon).rsqrt_()
+        length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+        factor = length.square_().div_(x.shape[-1]).add_(self.epsilon).rsqrt_()
         return _remakeable(_Norm.apply(x, factor, self.weight), _normed, x, factor, self.weight)
 
 
