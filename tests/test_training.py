@@ -10,7 +10,9 @@ from transformers import AutoTokenizer, GenerationConfig
 from benchmarks import tiny
 from tests.support import load, mean_loss, plain_loop
 from trainer.model import head
+from trainer.model import load as loading
 from trainer.model.scorer import Scorer
+from trainer.model.source import ModelSource
 
 PADDED = ("bloom", "mamba")
 
@@ -114,6 +116,7 @@ def test_lean_layers_drop_out_as_peft_does(train):
         ("sft", {}),
         ("lora", {"lora_dropout": 0.1}),
         ("lora", {"lora_target_modules": "layers.1.mlp.up_proj"}),
+        ("int8", {}),
         ("dyntrain", {}),
     ],
 )
@@ -199,6 +202,19 @@ def test_one_micro_batch_is_freed_before_the_next(train, monkeypatch):
     monkeypatch.setattr(Scorer, "forward", watched)
     train("int8", max_steps=1, per_device_train_batch_size=2)
     assert alive == [False]
+
+
+@pytest.mark.parametrize("training", [True, False])  # When it isn't training, a CPU runs the GPU's function.
+def test_an_int8_layer_keeps_no_input(model, training):
+    layer = loading.load(ModelSource(str(model)), torch.float32, "cpu", "int8").model.layers[0].mlp.up_proj
+    leaf = torch.randn(1, 5, layer.in_features, requires_grad=True)
+    inputs = leaf * 1
+    output, kept = layer.train(training)(inputs), weakref.ref(inputs)
+    del inputs
+    assert kept() is None
+    output.sum().backward()
+    expected = load(model).model.layers[0].mlp.up_proj.weight.sum(0).expand_as(leaf)
+    torch.testing.assert_close(leaf.grad, expected, atol=0.01 * expected.abs().max().item(), rtol=0.02)
 
 
 def test_a_base_without_a_template_learns_chatml_and_stops_by_itself(train, tunecrate, model_of, tmp_path):

@@ -85,7 +85,7 @@ class Stepper:
                 loss = self.scorer([examples[index] for index in chosen])
                 summed += loss.detach()
                 (loss * (weight * self.ranks.size if sharded else weight)).backward()  # FSDP averages over ranks.
-                del loss  # bitsandbytes keeps its layers' inputs for as long as the graph lives.
+                del loss  # What a custom function keeps by hand lives as long as the graph.
             elif sharded:
                 (self.scorer(evaluation.FILLER) * 0).backward()
                 self.scorer.computed_tokens -= 1

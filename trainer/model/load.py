@@ -80,7 +80,16 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
+        if type(module).__name__ == "Linear8bitLt":
+            module.register_forward_hook(_forget_input)
     return model
+
+
+def _forget_input(_layer: Any, _inputs: Any, output: Any) -> None:
+    """bitsandbytes keeps the input where recomputation can't drop it, though a frozen layer never reads it."""
+    for name, nothing in (("A", None), ("tensors", (None, None, None))):  # On a CPU, and on a GPU.
+        if hasattr(output.grad_fn, name):
+            setattr(output.grad_fn, name, nothing)
 
 
 def _device_map(device: torch.device | str) -> Any:
