@@ -90,12 +90,15 @@ def measure(name: str, options: argparse.Namespace, rows: list[Row], flags: dict
     model, techniques = options.model, TECHNIQUES if name in options.techniques else {}
     settings = finalists(model, rows)
     runs: Runs = {way: [] for way in (FASTEST, "plain loop", *techniques, "tunecrate", NEXT_STEP)}
-    trials, rates = [], []
+    by_setting: list[list[dict[str, float]]] = [[] for _ in settings]
+    rates = []
     with ExitStack() as held:
-        trl, plain, ours = (held.enter_context(common.worker(tuned)) for tuned in (False, False, True))
+        ours = held.enter_context(common.worker(tuned=True))
+        plain, *trls = (held.enter_context(common.worker()) for _ in range(1 + len(settings)))
         workers = {way: held.enter_context(common.worker(technique.tuned)) for way, technique in techniques.items()}
         for _ in range(options.rounds):
-            trials.append(trl(contenders.sft_trainer, model, rows, settings))
+            for trl, setting, found in zip(trls, settings, by_setting, strict=True):
+                found.extend(trl(contenders.sft_trainer, model, rows, [setting]))
             runs["plain loop"].append(plain(contenders.plain_loop, model, rows))
             for way, (changes, tuned, compiled) in techniques.items():
                 runs[way] += workers[way](contenders.ours, model, flags | changes, tuned, compiled)
@@ -104,7 +107,6 @@ def measure(name: str, options: argparse.Namespace, rows: list[Row], flags: dict
             ):
                 runs[way].append(step)
             rates.append(plain(product_rate))
-    by_setting = [list(found) for found in zip(*trials, strict=True)]
     runs[FASTEST] = min(by_setting, key=median_seconds)
     print(f"SFTTrainer's fastest setting on {name}: {settings[by_setting.index(runs[FASTEST])]}\n", flush=True)
     if name in options.defaults:

@@ -68,6 +68,11 @@ def test_two_ranks_match_one_and_resume_exactly(train, two_ranks, chats, command
         )
 
 
+def test_fsdp_shards_by_a_class_that_has_a_lean_form(train, two_ranks):
+    run = two_ranks("lora", "run", fsdp=True, fsdp_transformer_layer_cls_to_wrap="LlamaAttention")
+    assert run.losses == pytest.approx(train("lora", **FLAGS).losses, abs=1e-4)
+
+
 def test_int8_trains_on_two_ranks(train, two_ranks):
     assert two_ranks("int8", "run").losses == pytest.approx(train("int8", **FLAGS).losses, abs=1e-2)
 

@@ -1,6 +1,7 @@
 import json
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
@@ -9,10 +10,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from benchmarks import tiny
 from tests.support import load, mean_loss, plain_loop
-from trainer.model import head
+from trainer.data.store import Tokens
+from trainer.model import adapters, head, lean, probe
 from trainer.model import load as loading
 from trainer.model.scorer import Scorer
 from trainer.model.source import ModelSource
+from trainer.settings.groups import AdapterSettings, ComputeSettings
 
 PADDED = ("bloom", "mamba")
 
@@ -102,6 +105,27 @@ def test_how_a_step_is_computed_changes_neither_loss_nor_gradient(train, flags):
     usual, other = train("lora"), train("lora", **flags)
     assert other.losses == pytest.approx(usual.losses, abs=1e-5)
     assert other.series("grad_norm") == pytest.approx(usual.series("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.parametrize("targets", [("all-linear",), ("q_proj", "v_proj", "up_proj")])
+def test_lean_layers_give_the_stock_gradients(tmp_path, targets):
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}
+    folder, found = tiny.save_model(tmp_path, attention_bias=True, mlp_bias=True, rope_parameters=rope), []
+    example = Tokens(np.arange(10, 30), np.arange(20) > 0)
+    for is_lean in (True, False):
+        network, cpu = load(folder), torch.device("cpu")
+        route = probe.choose_route(network, ComputeSettings(), cpu, torch.float32, insist=True)
+        adapters.attach(network, AdapterSettings(lora_r=3, lora_alpha=7, lora_target_modules=targets), [], is_lean)
+        torch.manual_seed(0)
+        for value in network.parameters():  # Biases and each B start at zero, which would hide a fault.
+            value.data.normal_(std=0.3)
+        if is_lean:
+            lean.slim(network)
+        loss = Scorer(network, route, cpu, torch.float32)([example])
+        loss.backward()
+        found.append((loss, {name: value.grad for name, value in network.named_parameters() if value.requires_grad}))
+        assert isinstance(network.model.layers[0].self_attn, lean.LeanAttention) == is_lean
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_lean_layers_drop_out_as_peft_does(train):

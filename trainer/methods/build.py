@@ -42,13 +42,12 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     else:
         route = probe.choose_route(model, settings, machine.device, machine.dtype, insist)
     torch.manual_seed(settings.seed)
+    sharded_by = (settings.fsdp_transformer_layer_cls_to_wrap or "").split(",")  # These must stay, and be called.
     if settings.use_lora:
-        method = Adapter(
-            adapters.attach(model, settings, job.token_rows, settings.fused_layers and not settings.quantize),
-            job.source,
-        )
+        is_lean = settings.fused_layers and not settings.quantize and "Linear" not in sharded_by
+        method = Adapter(adapters.attach(model, settings, job.token_rows, is_lean), job.source)
     if settings.fused_layers:
-        lean.slim(model)
+        lean.slim(model, sharded_by)
     _recompute(model, settings.recompute_layers or 0)
     method = method or Method(model)
     scorer = Scorer(model, route, machine.device, machine.dtype)

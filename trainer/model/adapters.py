@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_di
 from torch import Tensor, nn
 
 from trainer.errors import UsageError, first_line, nearest
-from trainer.model import lean, load, structure, tensor_files
+from trainer.model import lean_lora, load, structure, tensor_files
 from trainer.model.source import ModelSource
 from trainer.settings.groups import AdapterSettings
 
@@ -53,7 +53,7 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
         use_rslora=settings.use_rslora,
     )
     if use_lean:
-        config._register_custom_module({nn.Linear: lean.LeanLora})
+        config._register_custom_module({nn.Linear: lean_lora.LeanLora})
     is_skeleton = next(model.parameters()).is_meta
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from trainer.model.lean import compute_dtype
+from trainer.model.lean_lora import compute_dtype
 
 # Each chunk reads the whole head, so it needs some hundreds of rows to run at speed.
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 27}

@@ -1,20 +1,17 @@
-"""Layers that compute what the stock ones do, with fewer passes over memory and less kept for the backward pass.
+"""Layers that compute what the stock ones do, with fewer passes over memory and less kept for the backward pass."""
 
-A norm's output and an MLP's gated product are cheap to make again from tensors that are kept anyway. They carry a
-`remake` attribute that says how, and an adapter keeps that in place of the tensor.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 
-ADAPTER = "default"
+from trainer.model import attention
+from trainer.model.lean_lora import project, remakeable
+
 # For each activation: the function, and its input's gradient from its output's.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "SiLUActivation": (functional.silu, torch.ops.aten.silu_backward),
@@ -23,61 +20,6 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
         partial(torch.ops.aten.gelu_backward, approximate="tanh"),
     ),
 }
-
-
-def compute_dtype(inputs: Tensor) -> torch.dtype:
-    kind = inputs.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
-
-
-def _remakeable(output: Tensor, make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
-    output.remake = make, tuple(ingredient.detach() for ingredient in ingredients)  # type: ignore[attr-defined]
-    return output
-
-
-class _LoraProduct(torch.autograd.Function):
-    """x W' + s (d A') B', accumulated in place. `d` is x after dropout, or None for x itself."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, d: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, s: float
-    ) -> Tensor:
-        rows, seen = x.flatten(0, -2), x if d is None else d
-        narrow = (seen.flatten(0, -2) @ a.T).mul_(s)
-        output = x.new_empty(*x.shape[:-1], len(weight))
-        flat = output.view(len(rows), -1)
-        torch.mm(rows, weight.T, out=flat) if bias is None else torch.addmm(bias, rows, weight.T, out=flat)
-        flat.addmm_(narrow, b.T)
-        ctx.make, ingredients = getattr(seen, "remake", (Tensor.detach, (seen,)))
-        ctx.save_for_backward(weight, a, b, narrow, *ingredients)
-        ctx.scale, ctx.dropped = s, d is not None
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, a, b, narrow, *ingredients = ctx.saved_tensors
-        seen, upstream = ctx.make(*ingredients), upstream.reshape(-1, len(weight))
-        to_narrow = (upstream @ b).mul_(ctx.scale)
-        to_a, to_b = (seen.flatten(0, -2).T @ to_narrow).T, upstream.T @ narrow
-        to_x = to_d = None
-        if ctx.needs_input_grad[0]:
-            to_x = upstream @ weight
-            to_d = (to_narrow @ a).view(seen.shape) if ctx.dropped else None
-            to_x = (to_x if ctx.dropped else to_x.addmm_(to_narrow, a)).view(seen.shape)
-        return to_x, to_d, None, None, to_a, to_b, None
-
-
-class LeanLora(lora.Linear):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        base, dtype = self.base_layer, compute_dtype(x)
-        if self.disable_adapters or self.merged or self.lora_variant or base.weight.dtype != dtype:
-            return super().forward(x, *args, **kwargs)
-        x = x.to(dtype)
-        dropped = self.lora_dropout[ADAPTER](x)
-        a, b = (matrix[ADAPTER].weight.to(dtype) for matrix in (self.lora_A, self.lora_B))
-        return _LoraProduct.apply(
-            x, None if dropped is x else dropped, base.weight, base.bias, a, b, self.scaling[ADAPTER]
-        )
 
 
 def _normed(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
@@ -109,7 +51,7 @@ class LeanNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
         factor = length.square_().div_(x.shape[-1]).add_(self.epsilon).rsqrt_()
-        return _remakeable(_Norm.apply(x, factor, self.weight), _normed, x, factor, self.weight)
+        return remakeable(_Norm.apply(x, factor, self.weight), _normed, x, factor, self.weight)
 
 
 def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
@@ -136,10 +78,49 @@ class LeanMLP(nn.Module):
         self.activation = type(original.act_fn).__name__
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        gate, up = project(x, self.gate_proj, self.up_proj)
         return self.down_proj(
-            _remakeable(_Gate.apply(self.activation, gate, up), partial(_gated, self.activation), gate, up)
+            remakeable(_Gate.apply(self.activation, gate, up), partial(_gated, self.activation), gate, up)
         )
+
+
+def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor) -> Tensor:
+    (first, second), turned = x.chunk(2, -1), x * cos
+    turned_first, turned_second = turned.chunk(2, -1)
+    turned_first.addcmul_(second, first_sin, value=-1)
+    turned_second.addcmul_(first, second_sin)
+    return turned.to(x.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, *sin.chunk(2, -1))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors  # The transpose turns the other way.
+        return _rotated(upstream, cos, *reversed((-sin).chunk(2, -1))), None, None
+
+
+class LeanAttention(LlamaAttention):
+    """Takes over the original's state, and leaves all but flat rows to the original's code."""
+
+    def __init__(self, original: Any) -> None:
+        self.__dict__.update(vars(original))
+
+    def forward(self, hidden_states: Tensor, position_embeddings: Any = None, **given: Any) -> Any:
+        if "flat_layout" not in given:
+            return super().forward(hidden_states, position_embeddings, **given)
+        projected = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = (states.unflatten(-1, (-1, self.head_dim)) for states in projected)
+        cos, sin = (angles.unsqueeze(2) for angles in position_embeddings)
+        turned = _Rope.apply(query, cos, sin), _Rope.apply(key, cos, sin), value
+        query, key, value = (states.transpose(1, 2) for states in turned)
+        dropout = self.attention_dropout if self.training else 0.0
+        output, _ = attention.attend(self, query, key, value, dropout=dropout, scaling=self.scaling, **given)
+        return self.o_proj(output.flatten(2)), None
 
 
 def _computes_as(module: nn.Module, model: type) -> bool:
@@ -154,11 +135,13 @@ def replacement(module: nn.Module) -> nn.Module | None:
         return LeanNorm(module)
     if _computes_as(module, LlamaMLP) and type(module.act_fn).__name__ in ACTIVATIONS:
         return LeanMLP(module)
+    if type(module) is LlamaAttention and "forward" not in vars(module):
+        return LeanAttention(module)
     return None
 
 
-def slim(model: nn.Module) -> None:
+def slim(model: nn.Module, spared_classes: Collection[str] = ()) -> None:
     for name, module in list(model.named_modules()):
-        if lean := replacement(module):
+        if type(module).__name__ not in spared_classes and (lean := replacement(module)):
             owner, _, attribute = name.rpartition(".")
             model.get_submodule(owner).register_module(attribute, lean)

@@ -170,7 +170,7 @@ class MachineSettings(Group):
         None, "Recompute every layer, or none (unset: as few as fit).", free=True
     )
     recompute_layers: int | None = flag(None, "Recompute exactly this many layers.", free=True, ge=0)
-    fused_layers: bool = flag(True, "Use the leaner adapter, norm and MLP layers where they fit the model.")
+    fused_layers: bool = flag(True, "Use the leaner adapter, attention, norm and MLP layers where they fit.")
     nproc: int | None = flag(
         None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1
     )
