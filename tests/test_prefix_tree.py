@@ -110,6 +110,7 @@ def kernel_by_its_documentation(q, k, v, query_edges, key_edges, scale, window, 
 def test_gpu_kernels_are_called_as_documented(model_of, monkeypatch, backend, architecture):
     def flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal, window_size, softcap, deterministic):
         assert causal
+        assert not (softcap and dropout_p)
         return kernel_by_its_documentation(q, k, v, cu_q, cu_k, softmax_scale, window_size, softcap)
 
     def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
@@ -118,9 +119,11 @@ def test_gpu_kernels_are_called_as_documented(model_of, monkeypatch, backend, ar
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash))
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
-    network = load(model_of(architecture))
+    network = load(model_of(architecture, attention_dropout=0.1))
     route = probe.choose_route(network, ComputeSettings(attn_implementation=backend), CPU, torch.float32, insist=True)
     assert (route.backend, attention.selected(network)) == (backend, attention.NAME)
+    example = Tokens(np.arange(10, 20), np.arange(10) > 0)
+    assert Scorer(network, route, CPU, torch.float32).train()([example]).isfinite()  # The trial has no dropout.
 
 
 @pytest.mark.parametrize("trains", [True, False])

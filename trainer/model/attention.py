@@ -152,6 +152,8 @@ def _edges(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor, int, i
 def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
+    if options.softcap and options.dropout:  # The kernel takes either, but not both.
+        return _per_segment(query, key, value, layout, options)
     return flash_attn_varlen_func(
         query,
         key,

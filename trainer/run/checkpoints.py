@@ -106,7 +106,7 @@ class Checkpoints:
             thread = ThreadPoolExecutor(1)
             self._publishing = thread.submit(publish)
             thread.shutdown(wait=False)
-        if needed < BACKGROUND_BYTES:
+        if self.ranks.any(needed < BACKGROUND_BYTES):  # Shards differ in size, and the ranks must agree.
             self.settle()
 
     def settle(self) -> None:

@@ -170,13 +170,18 @@ def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, mod
     }
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def _overview(job: Job, ranks: Ranks) -> str:
-    plan, unit = job.plan, "packed rows" if job.settings.packing else "examples"
+    plan, unit = job.plan, "packed row" if job.settings.packing else "example"
     text = (
         f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
-        f"{job.sampler.steps:,} steps of {job.sampler.batch} {unit}, on {ranks.size} x {job.machine.device.type} in "
-        f"{str(job.machine.dtype).removeprefix('torch.')}: {plan.micro_batch_tokens:,} tokens at a time, "
-        f"{plan.recompute_layers} layers recomputed, about {console.size(plan.device_memory)} of memory."
+        f"{_counted(job.sampler.steps, 'step')} of {_counted(job.sampler.batch, unit)}, "
+        f"on {ranks.size} x {job.machine.device.type} in {str(job.machine.dtype).removeprefix('torch.')}: "
+        f"{plan.micro_batch_tokens:,} tokens at a time, "
+        f"{_counted(plan.recompute_layers, 'layer')} recomputed, about {console.size(plan.device_memory)} of memory."
     )
     if plan.device_memory > plan.capacity:
         text += (
