@@ -127,15 +127,17 @@ def _computes_as(module: nn.Module, model: type) -> bool:
     """transformers copies these layers from model to model. Equal code is proof that a copy is unchanged."""
     ours, theirs = getattr(type(module).forward, "__code__", None), model.forward.__code__  # type: ignore[attr-defined]
     same = ours and all(getattr(ours, part) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
-    return bool(same) and "forward" not in vars(module)  # accelerate moves tensors between GPUs from there.
+    return bool(same)
 
 
 def replacement(module: nn.Module) -> nn.Module | None:
+    if "forward" in vars(module):  # accelerate moves tensors between GPUs from there.
+        return None
     if _computes_as(module, LlamaRMSNorm):
         return LeanNorm(module)
     if _computes_as(module, LlamaMLP) and type(module.act_fn).__name__ in ACTIVATIONS:
         return LeanMLP(module)
-    if type(module) is LlamaAttention and "forward" not in vars(module):
+    if type(module) is LlamaAttention:
         return LeanAttention(module)
     return None
 
