@@ -1,3 +1,3 @@
 """tunecrate: a reproducible appliance for fine-tuning language models."""
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
