@@ -20,6 +20,7 @@ CHOICES = (
     "reshuffle_steps",
     "rotation_warmup_steps",
     "bf16",
+    "kernels",
 )
 BY_CONTENT = ("data", "chat_template", "prompt_template", "tokenizer")
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
@@ -113,6 +114,7 @@ def compare_environment(before: dict[str, Any], now: dict[str, Any]) -> list[str
             **environment["hardware"],
             "image": environment["image"],
             "attention": environment.get("attention"),
+            "kernels": environment.get("kernels"),
         }
 
     old, new = flat(before), flat(now)

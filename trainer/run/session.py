@@ -101,10 +101,12 @@ def _train(
     record = _record(asked, job, earlier, ranks.on_leader(job.source.checksum))
     console.say(_overview(job, ranks))
     stepper = build(job, ranks, folder.masters)
+    record["settings"] = resume.dump(stepper.job.settings)  # With the kernels that passed their trial.
     checkpoints, journal = Checkpoints(folder.checkpoints, ranks), Journal(folder, record, ranks.is_leader, started)
     loop = Loop(stepper, checkpoints, journal, stop)
     step = ranks.on_leader(lambda: checkpoints.newest_sound() if earlier else folder.clear())
     environment = machines.environment(machine, ranks.size) | {"attention": stepper.scorer.route.backend}
+    environment["kernels"] = record["settings"]["kernels"]
     if step:
         loop.resume(step)
         console.say(f"Resuming from step {step} of {job.sampler.steps}.")

@@ -82,9 +82,9 @@ class Subject:
                 )
             console.notice(f"{origin.name} has never seen some of the tokenizer's tokens; they get average embeddings.")
             load.grow_vocabulary(model, len(self.tokenizer))
-        route = probe.choose_route(model, settings, machine.device, machine.dtype, insist=True)
         if weights is not None:
             adapters.attach_stored(model, result.source, weights)
+        route = probe.choose_route(model, settings, machine.device, machine.dtype, insist=True)
         return Scorer(model, route, machine.device, machine.dtype).eval()
 
 

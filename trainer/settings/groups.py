@@ -11,6 +11,7 @@ Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit", "sgd"]
+Kernel = Literal["norm", "gate", "rope", "loss"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -140,6 +141,9 @@ class MachineSettings(Group):
     )
     recompute_layers: int | None = flag(None, "Recompute exactly this many layers.", free=True, ge=0)
     fused_layers: bool = flag(True, "Use the leaner adapter, attention, norm and MLP layers where they fit.")
+    kernels: tuple[Kernel, ...] | None = flag(
+        None, "Fused GPU kernels to use, or none (unset: all that pass their trial on this card)."
+    )
     nproc: int | None = flag(
         None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1
     )
