@@ -1,7 +1,9 @@
 """The ways a command can end early, each with the exit code that tells a scheduler what to do."""
 
-import difflib
+import re
 from collections.abc import Iterable
+
+MOST_TYPOS = 2
 
 
 class CommandError(Exception):
@@ -39,9 +41,45 @@ class LostPeerError(CommandError):
 
 
 def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the closest choice, or nothing if none is close."""
-    match = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.55)
-    return f" Did you mean {prefix}{match[0]}?" if match else ""
+    """A sentence that offers the choice that `word` is a typo of, or nothing."""
+    near = [(count, choice) for choice in choices if (count := _typos(word.lower(), choice.lower())) is not None]
+    return f" Did you mean {prefix}{min(near)[1]}?" if near else ""
+
+
+def _typos(typed: str, name: str) -> int | None:
+    """How many typos turn `name` into `typed`. None if it is another name, however alike: top_k is not top_p."""
+    if abs(len(typed) - len(name)) > MOST_TYPOS + 1:
+        return None
+    digits = [sorted(filter(str.isdigit, text)) for text in (typed, name)]
+    if all(digits) and digits[0] != digits[1]:
+        return None
+    typed_words, words = (re.split(r"[-_. ]", text) for text in (typed, name))
+    if sorted(typed_words) == sorted(words):
+        return 0
+    if len(typed_words) != len(words):
+        count = _edits("".join(typed_words), "".join(words))
+        return count if count <= 1 else None
+    total = 0
+    for one, other in zip(typed_words, words, strict=True):
+        count, length = _edits(one, other), max(len(one), len(other))
+        is_other_word = length <= 3 and len(one) == len(other) and sorted(one) != sorted(other)
+        if is_other_word or count > (MOST_TYPOS if length > 6 else 1):
+            return None
+        total += count
+    return total if total <= MOST_TYPOS else None
+
+
+def _edits(one: str, other: str) -> int:
+    """The fewest letters to add, drop, replace or swap with a neighbour."""
+    rows = [list(range(len(other) + 1))]
+    for i, letter in enumerate(one):
+        row = [i + 1]
+        for j, wanted in enumerate(other):
+            best = min(row[j] + 1, rows[i][j + 1] + 1, rows[i][j] + (letter != wanted))
+            is_swap = i and j and letter == other[j - 1] and one[i - 1] == wanted
+            row.append(min(best, rows[i - 1][j - 1] + 1) if is_swap else best)
+        rows.append(row)
+    return rows[-1][-1]
 
 
 def first_line(error: BaseException) -> str:

@@ -1,18 +1,54 @@
 """Where data, caches and outputs live. The image points these at its volumes."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.errors import UsageError
+
+# pathlib turns s3://bucket into s3:/bucket.
+URL = re.compile(r"\s*([a-z][a-z0-9+.-]*(?=://)|(?:s3|gs|az|https?)(?=:/))", re.IGNORECASE)
+INSTEAD_OF_URL = {
+    "file": "Give the path without file://.",
+    **dict.fromkeys(("http", "https", "hf"), "Give a local path, or for the hub an id such as OWNER/NAME."),
+}
+
+
+def local_path(text: str, origin: str) -> str:
+    """`text` with `~` expanded. A URL is refused in the name of `origin`, the flag or variable that gave it."""
+    if url := URL.match(text):
+        scheme = url[1].lower()  # The rest may hold a password or a signature.
+        advice = INSTEAD_OF_URL.get(scheme, "Buckets are not supported yet: give a local path, or mount the bucket.")
+        raise UsageError(f"{origin} can't be a URL ({scheme}://...). {advice}")
+    if "\0" in text:
+        raise UsageError(f"{origin} holds a NUL character, which no path can. Remove it.")
+    expanded = os.path.expanduser(text)  # noqa: PTH111 (Path would also expand ./~)
+    if expanded.startswith("~") and not os.path.lexists(expanded) and not _is_on_data_volume(expanded):
+        home = text.partition("/")[0]
+        raise UsageError(f"{origin}: there is no home folder {home}. Write ~/ for yours, or ./{home} for that name.")
+    return expanded
+
+
+def _is_on_data_volume(name: str) -> bool:
+    volume = os.environ.get("TUNECRATE_DATA")
+    return bool(volume and os.path.lexists(Path(volume, name)))
+
+
+def _from_environment(name: str, default: str) -> Path:
+    return Path(local_path(os.environ.get(name) or default, name))
+
 
 def outputs() -> Path:
-    return Path(os.environ.get("TUNECRATE_OUTPUTS", "outputs"))
+    return _from_environment("TUNECRATE_OUTPUTS", "outputs")
 
 
 def cache(chosen: str | None = None) -> Path:
-    if folder := chosen or os.environ.get("TUNECRATE_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "tunecrate"
+    if chosen:
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111
+    if os.environ.get("TUNECRATE_CACHE"):
+        return _from_environment("TUNECRATE_CACHE", "")
+    return _from_environment("XDG_CACHE_HOME", "~/.cache") / "tunecrate"
 
 
 def make_scratch() -> None:
@@ -23,8 +59,7 @@ def make_scratch() -> None:
 
 
 def input_roots() -> list[Path]:
-    volume = os.environ.get("TUNECRATE_DATA")
-    return [Path(volume), Path()] if volume else [Path()]
+    return [_from_environment("TUNECRATE_DATA", ""), Path()] if os.environ.get("TUNECRATE_DATA") else [Path()]
 
 
 def find_input(name: str) -> Path | None:

@@ -45,6 +45,11 @@ def reproducing_settings(record: Record) -> dict[str, Any]:
     return settings
 
 
+def run_time(record: Record) -> str:
+    """Of all the run's starts together."""
+    return console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
+
+
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
     rough = max((high - low) / 4, least_gap)
     power = 10 ** math.floor(math.log10(rough))
@@ -96,7 +101,7 @@ def render(record: Record, lines: list[Line]) -> str:
         figures["Tokens per second"] = (
             f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"
         )
-    figures["Run time"] = console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
+    figures["Run time"] = run_time(record)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     words = arguments.join(record["command"], reproducing_settings(record))
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(

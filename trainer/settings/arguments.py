@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from trainer.errors import UsageError, nearest
+from trainer import console
+from trainer.errors import UsageError
+from trainer.settings import unknown
 from trainer.settings.commands import COMMANDS
 from trainer.settings.fields import FALSE, TRUE, extra_of, flag, has_kind, spellings
 from trainer.settings.shorthands import REFUSED, Shorthands
@@ -25,16 +28,54 @@ def known_flags(command: str) -> tuple[dict[str, FieldInfo], dict[str, str]]:
 
 
 def unknown_flag(name: str, names: dict[str, str], command: str) -> str:
-    if name in REFUSED:
-        return f"--{name} is not supported: {REFUSED[name]}."
-    return f"Unknown flag --{name}.{nearest(name, names, '--')} `tunecrate {command} --help` lists the flags."
+    return _unknown_flags([name], names, command)
+
+
+def _unknown_flags(given: list[str], names: dict[str, str], command: str) -> str:
+    lines = [
+        f"--{name} is not supported: {REFUSED[name]}."
+        if name in REFUSED
+        else f"Unknown flag --{name}.{unknown.explain(name, names, '--')}"
+        for name in dict.fromkeys(given)
+    ]
+    return ("\n" if len(lines) > 1 else " ").join([*lines, f"`tunecrate {command} --help` lists the flags."])
+
+
+def note_batch_size(dashes: str) -> None:
+    console.notice(
+        f"{dashes}batch_size is the evaluation batch. "
+        f"For training, give {dashes}per_device_train_batch_size or {dashes}global_batch_size."
+    )
+
+
+def _stray_word(word: str, previous: str | None, names: dict[str, str]) -> str:
+    if previous == "wandb_api_key":  # The word may be the key.
+        return "Stray word after --wandb_api_key. Write --wandb_api_key KEY."
+    meant = word.lstrip("-\u2013\u2014").partition("=")[0].replace("-", "_")  # Editors turn -- into a long dash.
+    if meant in names:
+        word = word.partition("=")[0]
+    advice = f"Write it as --{meant}." if meant in names else "Write --flag VALUE, and quote a value that has spaces."
+    return f"Stray word '{console.excerpt(word, 60)}'{f' after --{previous}' if previous else ''}. {advice}"
 
 
 def split(command: str, words: list[str]) -> dict[str, Any]:
     fields, names = known_flags(command)
     positional = COMMANDS[command].positional
     flags: dict[str, Any] = {}
-    rest = list(words)
+    rest, spelling = list(words), None
+
+    def read_flag(match: re.Match[str]) -> tuple[str, str | None]:
+        written, value = match[1].replace("-", "_"), match[2]
+        negated = written.removeprefix("no").removeprefix("_")
+        if written not in names and negated in names and value is None and _is_switch(fields[names[negated]]):
+            return negated, "false"
+        return written, value
+
+    given = [read_flag(match)[0] for match in map(FLAG.fullmatch, words) if match]
+    if not_ours := [name for name in given if name not in names]:
+        raise UsageError(_unknown_flags(not_ours, names, command))
+    if "batch_size" in given and COMMANDS[command].takes_recipe:
+        note_batch_size("--")
 
     def value_follows() -> bool:
         return bool(rest) and not FLAG.fullmatch(rest[0])
@@ -44,16 +85,10 @@ def split(command: str, words: list[str]) -> dict[str, Any]:
         match = FLAG.fullmatch(word)
         if not match:
             if not positional or positional in flags:
-                after = f" after --{list(flags)[-1]}" if flags else ""
-                raise UsageError(f"Stray word{after}. Write --flag VALUE, and quote a value that has spaces.")
+                raise UsageError(_stray_word(word, spelling, names))
             flags[positional] = word
             continue
-        spelling, value = match[1].replace("-", "_"), match[2]
-        negated = spelling.removeprefix("no").removeprefix("_")
-        if spelling not in names and negated in names and value is None and _is_switch(fields[names[negated]]):
-            spelling, value = negated, "false"
-        if spelling not in names:
-            raise UsageError(unknown_flag(spelling, names, command))
+        spelling, value = read_flag(match)
         name = names[spelling]
         field = fields[name]
         if value is None and value_follows():
@@ -77,14 +112,14 @@ def _is_switch(field: FieldInfo) -> bool:
     return has_kind(field, bool) or bool(extra_of(field, "switch"))
 
 
-def join(command: str, settings: dict[str, Any]) -> list[str]:
-    """The arguments that ask for `settings`, leaving out the defaults."""
+def join(command: str, settings: dict[str, Any], always: Collection[str] = ()) -> list[str]:
+    """The arguments that ask for `settings`, leaving out the defaults of all but those in `always`."""
     words = [command]
     for name, field in COMMANDS[command].settings.model_fields.items():
         value = settings.get(name, field.default)
         if isinstance(value, list | tuple):
-            if tuple(value) != field.default:
+            if tuple(value) != field.default or name in always:
                 words.append(f"--{name}={json.dumps(list(value)) if len(value) != 1 else value[0]}")
-        elif value != field.default:
+        elif value != field.default or name in always:
             words.append(f"--{name}={str(value).lower() if isinstance(value, bool) else value}")
     return words

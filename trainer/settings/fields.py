@@ -1,5 +1,6 @@
 """How a setting is declared, and how text becomes its value."""
 
+import re
 import types
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -12,6 +13,9 @@ from trainer import places
 
 TRUE = ("true", "yes", "on", "1")
 FALSE = ("false", "no", "off", "0")
+SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+DURATION_PART = r"(\d+(?:\.\d+)?) ?(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?)(?![a-z]) ?"
+CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
 
 class Group(BaseModel):
@@ -81,6 +85,18 @@ def read_value(field: FieldInfo, value: Any) -> Any:
     if (switch := extra_of(field, "switch")) and word in TRUE + FALSE:
         return switch if word in TRUE else None
     return word
+
+
+def read_seconds(text: str) -> float:
+    """Seconds, or a duration with units (4h, 1h30m), or Slurm's [DAYS-]HH:MM:SS."""
+    if re.fullmatch(f"(?:{DURATION_PART})+", text):
+        return sum(float(number) * SECONDS_IN[unit[0]] for number, unit in re.findall(DURATION_PART, text))
+    if clock := re.fullmatch(CLOCK, text):
+        return sum(float(part or 0) * scale for part, scale in zip(clock.groups(), SECONDS_IN.values(), strict=True))
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("give seconds, or a duration such as 90m, 4h, 1h30m or 04:00:00") from None
 
 
 def _split(item: Any) -> list[Any]:

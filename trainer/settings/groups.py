@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from trainer.settings.data import DataSettings as DataSettings
-from trainer.settings.fields import Group, flag
+from trainer.settings.fields import Group, flag, read_seconds
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -127,7 +127,12 @@ class ComputeSettings(Group):
     share_prefixes: bool = flag(True, "Compute a prefix that examples have in common once.", "prefix_sharing")
     micro_batch_tokens: int | None = flag(None, "Tokens computed at once (unset: from the memory plan).", ge=1)
     per_device_eval_batch_size: int | None = flag(
-        None, "Most examples evaluated at once.", "eval_batch_size", "batch_size", free=True, ge=1
+        None,
+        "Most examples evaluated at once; not the training batch.",
+        "eval_batch_size",
+        "batch_size",
+        free=True,
+        ge=1,
     )
     deterministic: bool = flag(True, "Use only kernels that repeat bit for bit.")
     use_cpu: bool = flag(False, "Run on the CPU even if the model calls for a GPU.", free=True)
@@ -190,9 +195,9 @@ class RunSettings(Group):
     """Run"""
 
     model_dir: str | None = flag(None, "A further folder to put the result in.", free=True)
-    max_runtime: float | None = flag(None, "Seconds after which to stop as on a signal.", free=True, gt=0)
+    max_runtime: float | None = flag(None, "Stop as on a signal after this long: seconds, 90m, 4h.", free=True, gt=0)
     stop_at_step: int | None = flag(None, "Stop as on a signal on reaching this step.", free=True, ge=1)
-    save_steps: int = flag(0, "Checkpoint every N steps; 0 is off.", free=True, ge=0)
+    save_steps: int = flag(0, "Checkpoint every N steps; 0 is off, -1 is each epoch.", free=True, ge=-1)
     save_minutes: float = flag(10, "Checkpoint every N minutes; 0 is off.", free=True, ge=0)
     save_total_limit: int = flag(
         2, "Checkpoints to keep, beside the best; 0 keeps all.", "max_checkpoints", free=True, ge=0
@@ -200,6 +205,15 @@ class RunSettings(Group):
     logging_steps: int = flag(1, "Log every Nth step.", free=True, ge=1)
     dry_run: bool = flag(False, "Print steps, parameters, memory and disk; load no weights.", free=True)
     device_memory: float | None = flag(None, "Plan for a GPU with this many GB.", free=True, gt=0)
+
+    @field_validator("max_runtime", mode="before")
+    @classmethod
+    def _durations(cls, value: Any) -> Any:
+        return read_seconds(value) if isinstance(value, str) else value
+
+    def steps_between_saves(self, steps_per_epoch: int) -> int:
+        """0 if checkpoints don't go by steps."""
+        return steps_per_epoch if self.save_steps == -1 else self.save_steps
 
 
 class TrackerSettings(Group):
@@ -212,7 +226,7 @@ class TrackerSettings(Group):
         None, "Also log the norm of each trained tensor or its gradient.", free=True, switch="gradients"
     )
     wandb_log_model: Literal["end"] | None = flag(None, "Upload the result to W&B.", free=True, switch="end")
-    logging_dir: str | None = flag(None, "TensorBoard's folder (unset: in the run folder).", free=True)
+    logging_dir: str | None = flag(None, "Turn TensorBoard on, with this folder (unset: in the run folder).", free=True)
 
 
 class OutputSettings(Group):

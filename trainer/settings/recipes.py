@@ -23,6 +23,7 @@ def summary(path: Path) -> str:
 
 
 def find(name: str, beside: Path | None = None) -> Path:
+    name = places.local_path(name, f"{beside}: `extends`" if beside else "The recipe")
     if beside:
         for path in (beside.parent / name, beside.parent / f"{name}.yaml"):
             if path.is_file() and path.resolve() != beside.resolve():
@@ -34,21 +35,21 @@ def find(name: str, beside: Path | None = None) -> Path:
     raise UsageError(f"No recipe '{name}'.{nearest(name, bundled())} Give a file or one of: {', '.join(bundled())}.")
 
 
-def chain(name: str) -> list[tuple[Path, dict[str, Any]]]:
-    """A recipe and those that it extends, the most basic first."""
+def chain(name: str, problems: list[str] | None = None) -> list[tuple[Path, dict[str, Any]]]:
+    """A recipe and those that it extends, the most basic first. Nested keys go to `problems`, if given, or raise."""
     layers: list[tuple[Path, dict[str, Any]]] = []
     path: Path | None = find(name)
     while path:
         if any(path.resolve() == seen.resolve() for seen, _ in layers):
             raise UsageError(f"{path}: `extends` goes round in a circle. Remove one of the links.")
-        values = _read(path)
+        values = _read(path, problems)
         parent = values.pop("extends", None)
         layers.insert(0, (path, values))
         path = find(str(parent), beside=path) if parent else None
     return layers
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, problems: list[str] | None) -> dict[str, Any]:
     """Values stay text: YAML's own guesses would turn `1.10` into 1.1 and `no` into False."""
     try:
         root = yaml.compose(read_small_text(path), yaml.BaseLoader)
@@ -70,5 +71,9 @@ def _read(path: Path) -> dict[str, Any]:
         elif name == "columns" and isinstance(node, yaml.MappingNode):
             values[name] = [f"{ours.value}={yours.value}" for ours, yours in node.value]
         else:
-            raise UsageError(f"{place}: `{name}` is nested, and a recipe is flat. Write one `flag: value` per line.")
+            problem = f"{place}: `{name}` is nested, and a recipe is flat. Write one `flag: value` per line."
+            if problems is None:
+                raise UsageError(problem)
+            problems.append(problem)
+            values[name] = None
     return values

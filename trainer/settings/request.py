@@ -7,14 +7,21 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from trainer import console, places
-from trainer.errors import UsageError, nearest
-from trainer.settings import arguments, recipes, shorthands
+from trainer.errors import UsageError
+from trainer.settings import arguments, recipes, remarks, shorthands, unknown
 from trainer.settings.commands import COMMANDS
 from trainer.settings.fields import Group, read_value
 
 S = TypeVar("S", bound=Group)
 
-PATH_SETTINGS = ("data", "eval_data", "chat_template", "prompt_template")
+TEMPLATES = ("chat_template", "prompt_template")  # A file, or the template's own text.
+PATH_SETTINGS = ("data", "eval_data", *TEMPLATES)  # A recipe may name these relative to itself.
+# Every setting, of any command, that can name a file or a folder.
+LOCAL_PATHS = (
+    *PATH_SETTINGS,
+    *("model", "base_model", "tokenizer", "adapter", "run", "train_dir", "include_path"),
+    *("output_dir", "model_dir", "logging_dir", "cache_dir"),
+)
 # Setting the key makes these pointless or wrong where a lower layer set them.
 DISPLACES = {
     "model": ("tokenizer", "revision", "needs_gpu"),
@@ -59,6 +66,9 @@ class Request(Generic[S]):
             if name in self.typed or strict:
                 origin = f"--{name}" if name in self.typed else f"The recipe's `{name}`"
                 raise UsageError(f"{origin} can't take effect: {reason}.")
+        for name in self.typed.intersection(names).difference(present):
+            if getattr(self.settings, name):  # Typed at its default value.
+                console.notice(f"--{name} has no effect: {reason}.")
         if noticed := [name for name in present if name in self.from_recipe]:
             console.notice(f"Set aside from the recipe, because {reason}: {', '.join(noticed)}.")
         return self.changed(**{name: type(self.settings).model_fields[name].default for name in present})
@@ -73,18 +83,30 @@ def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) 
     if displaced := [name for name in beneath if name not in kept and name not in ("num_train_epochs", "needs_gpu")]:
         console.notice(f"Your flags replace the recipe's {', '.join(displaced)}.")
     settings = COMMANDS[command].settings(**kept)
-    return Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))
+    request = Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))
+    remarks.on_settings(request)
+    return request
 
 
 def recipe_values(name: str) -> dict[str, Any]:
     _, names = arguments.known_flags("sft")
     del names["recipe"]
     merged: dict[str, Any] = {}
-    for path, written in recipes.chain(name):
+    problems: list[str] = []
+    chain = recipes.chain(name, problems)
+    problems += [
+        f"{path}: unknown setting `{key}`.{unknown.explain(key, [*names, 'extends'])}"
+        for path, written in chain
+        for key in written
+        if key not in names
+    ]
+    if problems:
+        raise UsageError("\n".join(problems))
+    for path, written in chain:
+        if "batch_size" in written:
+            arguments.note_batch_size("")
         values: dict[str, Any] = {}
         for key, value in written.items():
-            if key not in names:
-                raise UsageError(f"{path}: unknown setting `{key}`.{nearest(key, names)}")
             if values.setdefault(names[key], value) != value:
                 raise UsageError(f"{path}: `{names[key]}` is set twice, once as `{key}`. Keep one.")
         layer = _typed_layer("sft", values, merged, path)
@@ -118,12 +140,25 @@ def _typed_layer(command: str, raw: dict[str, Any], beneath: dict[str, Any], pat
 
 
 def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:
+    def place(name: str) -> str:
+        return f"{path}: `{name}`" if path else f"--{name}"
+
+    values = {name: read_value(model.model_fields[name], value) for name, value in raw.items()}
+    values |= {name: _local(name, values[name], place(name)) for name in LOCAL_PATHS if name in values}
     try:
-        return model(**{name: read_value(model.model_fields[name], value) for name, value in raw.items()})
+        return model(**values)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        place = f"{path}: `{name}`" if path else f"--{name}"
         expected = problem["msg"].replace("Input should", "it should").split(", unable to")[0]
+        expected = expected.removeprefix("Value error, ")
         shown = "" if name == "wandb_api_key" else f" {problem['input']!r}"
-        raise UsageError(f"{place} can't be{shown}: {expected}.") from None
+        raise UsageError(f"{place(name)} can't be{shown}: {expected}.") from None
+
+
+def _local(name: str, value: Any, origin: str) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_local(name, item, origin) for item in value)
+    if not isinstance(value, str) or (name in TEMPLATES and "{" in value):
+        return value
+    return places.local_path(value, origin)

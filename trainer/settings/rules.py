@@ -39,6 +39,8 @@ def check_lengths(request: Request[D]) -> Request[D]:
 
 def check_inputs(request: Request[T]) -> Request[T]:
     settings = request.settings
+    if settings.dataset_config and not settings.data:
+        raise UsageError("--data is missing. It names the data set; --dataset_name only picks one of its configs.")
     for name in ("model", "data"):
         if not getattr(settings, name):
             raise UsageError(f"--{name} is missing. Give --model and --data, or a --recipe (see `tunecrate recipes`).")
@@ -56,7 +58,7 @@ def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
     for rule in (check_inputs, _method, _optimizer, _validation, _machine, _trackers):
         request = rule(request)
     name = Path(request.recipe).stem if request.recipe else request.command
-    return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name).expanduser()))
+    return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name)))
 
 
 def _inapplicable(

@@ -16,24 +16,41 @@ class Shorthands(Group):
 
     train_dir: str | None = flag(None, "Folder with train.jsonl and eval.jsonl: sets data and eval_data.")
     train_in_8bit: bool | None = flag(None, "quantize int8.", "load_in_8bit")
+    load_in_4bit: bool | None = flag(None, "quantize nf4.")
     adam8bit: bool | None = flag(None, "optim adamw_8bit.")
     use_wandb: bool | None = flag(None, "Add wandb to report_to, or take it out.")
     wandb_api_key: str | None = flag(None, "Sets WANDB_API_KEY; never stored or shown.")
     eval_strategy: Strategy | None = flag(None, "no: do_eval false. epoch: eval_steps -1.", "evaluation_strategy")
-    save_strategy: Literal["no", "steps"] | None = flag(None, "no: checkpoint only on a stop and at the end.")
+    save_strategy: Strategy | None = flag(None, "no: checkpoint only on a stop and at the end. epoch: save_steps -1.")
     do_train: bool | None = flag(None, "Always true; to score a model without training, use eval.")
     group_by_length: bool | None = flag(None, "Needless: nothing is padded.")
 
 
 NEEDLESS = {"group_by_length": "nothing is padded", "do_train": "this command always trains"}
-REFUSED = {
-    "resume_from_checkpoint": "the same command resumes by itself",
-    "push_to_hub": "upload OUTPUT_DIR/model with `hf upload`",
-    "deepspeed": "use --fsdp",
-    "dataloader_num_workers": "tokens are read from a memory-mapped cache",
-    "token": "set HF_TOKEN in the environment",
-    "hub_token": "set HF_TOKEN in the environment",
+_REFUSED_BECAUSE = {
+    "the same command resumes by itself": "resume_from_checkpoint resume auto_resume",
+    "upload OUTPUT_DIR/model with `hf upload`": "push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision",
+    "use --fsdp": "deepspeed fsdp_config",
+    "tokens are read from a memory-mapped cache": "dataloader_num_workers dataloader_pin_memory num_workers",
+    "data is prepared on every core": "dataset_num_proc preprocessing_num_workers num_proc",
+    "set HF_TOKEN in the environment": "token hub_token hf_token use_auth_token",
+    "give a --tokenizer that has them": "special_tokens additional_special_tokens add_tokens new_tokens",
+    "the tokenizer and the chat template decide it": "eos_token bos_token",
+    "nothing is padded": "pad_token padding padding_side padding_free pad_to_multiple_of",
+    "only answers take the loss, unless you give --train_on_inputs": "completion_only_loss assistant_only_loss",
+    "--quantize nf4 always quantizes twice, and computes in the run's precision": (
+        "bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant"
+    ),
+    "the best model is the one with the lowest held-out loss": "metric_for_best_model greater_is_better",
+    "logging goes by --logging_steps": "logging_strategy",
+    "weights are always saved as safetensors": "save_safetensors",
+    "the memory plan picks a micro-batch that fits": "auto_find_batch_size",
+    "every visible GPU is used; choose with CUDA_VISIBLE_DEVICES, or give --use_cpu": "use_gpu gpu gpus device cuda",
+    "generation is greedy, or sampled with --temperature and --top_p": (
+        "top_k min_p num_beams repetition_penalty no_repeat_ngram_size min_new_tokens"
+    ),
 }
+REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name in names.split()}
 
 
 def expand(given: Shorthands, layer: dict[str, Any], beneath: dict[str, Any]) -> dict[str, Any]:
@@ -49,8 +66,16 @@ def expand(given: Shorthands, layer: dict[str, Any], beneath: dict[str, Any]) ->
         train, held_out = (str(PurePath(given.train_dir, name)) for name in ("train.jsonl", "eval.jsonl"))
         imply("train_dir", data=(train,))
         layer.setdefault("eval_data", (held_out,))
-    if given.train_in_8bit is not None:
-        imply("train_in_8bit", quantize="int8" if given.train_in_8bit else None)
+    if given.train_in_8bit and given.load_in_4bit:
+        raise UsageError("--load_in_8bit and --load_in_4bit exclude each other. Give one of them.")
+    if given.load_in_4bit:
+        imply("load_in_4bit", quantize="nf4")
+    if given.train_in_8bit:
+        imply("train_in_8bit", quantize="int8")
+    elif given.train_in_8bit is False and layer.get("quantize") != "nf4":
+        imply("train_in_8bit", quantize=None)
+    if given.load_in_4bit is False and (beneath | layer).get("quantize") == "nf4":
+        imply("load_in_4bit", quantize=None)
     if given.adam8bit:
         imply("adam8bit", optim="adamw_8bit")
     elif given.adam8bit is False and "8bit" in (beneath | layer).get("optim", ""):
@@ -61,19 +86,31 @@ def expand(given: Shorthands, layer: dict[str, Any], beneath: dict[str, Any]) ->
         imply("eval_strategy", eval_steps=-1)
     if given.save_strategy == "no":
         imply("save_strategy", save_steps=0, save_minutes=0)
-    if "steps" in (given.eval_strategy, given.save_strategy):
-        for strategy, name in ((given.eval_strategy, "eval_steps"), (given.save_strategy, "save_steps")):
-            if strategy == "steps" and name not in beneath:
-                layer.setdefault(name, 500)  # As in TrainingArguments.
-    if given.wandb_api_key:
-        os.environ["WANDB_API_KEY"] = given.wandb_api_key
-    asks_for_wandb = "report_to" not in layer and bool(given.wandb_api_key or layer.get("wandb_project"))
-    if given.use_wandb is not None or asks_for_wandb:
-        others = tuple(name for name in (beneath | layer).get("report_to", ()) if name != "wandb")
-        layer["report_to"] = others if given.use_wandb is False else (*others, "wandb")
+    if given.save_strategy == "epoch":
+        imply("save_strategy", save_steps=-1)
+    for strategy, name in ((given.eval_strategy, "eval_steps"), (given.save_strategy, "save_steps")):
+        if strategy == "steps" and (beneath.get(name) or 0) <= 0:
+            layer.setdefault(name, 500)  # As in TrainingArguments.
+    layer |= _trackers(given, layer, beneath)
     if given.do_train is False:
         raise UsageError("--do_train false leaves nothing to do. To score a model, use `tunecrate eval`.")
     for name, reason in NEEDLESS.items():
         if getattr(given, name) is not None:
             console.notice(f"--{name} is not needed: {reason}.")
     return layer
+
+
+def _trackers(given: Shorthands, layer: dict[str, Any], beneath: dict[str, Any]) -> dict[str, Any]:
+    """`report_to`, if a tracker's own flag changes it."""
+    trackers = before = (beneath | layer).get("report_to", ())
+    asks_for_wandb = "report_to" not in layer and bool(given.wandb_api_key or layer.get("wandb_project"))
+    if given.use_wandb is not None or asks_for_wandb:
+        others = tuple(name for name in trackers if name != "wandb")
+        trackers = others if given.use_wandb is False else (*others, "wandb")
+    if layer.get("logging_dir") and layer.get("report_to") != () and "tensorboard" not in trackers:
+        trackers = (*trackers, "tensorboard")
+    if given.wandb_api_key:
+        os.environ["WANDB_API_KEY"] = given.wandb_api_key
+        if "wandb" not in trackers:
+            console.notice("--wandb_api_key has no effect: W&B is off (add --report_to wandb).")
+    return {} if trackers == before else {"report_to": trackers}

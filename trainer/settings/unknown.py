@@ -1,0 +1,85 @@
+"""What to say about a flag or a recipe's key that this command doesn't have."""
+
+from collections.abc import Collection
+
+from trainer.errors import nearest
+from trainer.settings.commands import COMMANDS
+from trainer.settings.fields import spellings
+from trainer.settings.shorthands import REFUSED, Shorthands
+
+# A setting of ours, perhaps with a value, and what transformers, TRL, peft and similar tools call it.
+OTHER_NAMES = {
+    "model": "base_model base_model_name_or_path model_name model_path pretrained_model_name_or_path",
+    "tokenizer": "tokenizer_name tokenizer_name_or_path tokenizer_path",
+    "data": "datasets dataset_path data_dir data_file data_files train_file train_data train_dataset",
+    "dataset_config": "dataset_config_name subset",
+    "dataset_split": "dataset_train_split train_split",
+    "eval_data": "validation_file validation_data val_data eval_file eval_dataset test_file test_data",
+    "eval_split": "dataset_test_split test_split validation_split",
+    "val_set_size": "test_size val_size eval_size validation_split_percentage max_eval_samples",
+    "columns text=COLUMN": "dataset_text_field text_column text_field",
+    "chat_template": "chat_template_path template",
+    "max_length": "max_len max_seq_len seq_len seq_length sequence_len cutoff_len block_size context_length",
+    "train_on_inputs": "train_on_prompt",
+    "packing": "sample_packing",
+    "shuffle": "shuffle_dataset",
+    "seed": "data_seed random_state",
+    "num_train_epochs": "n_epochs max_epochs",
+    "max_steps": "steps num_steps train_steps max_train_steps",
+    "max_runtime": "max_time time_limit timeout",
+    "per_device_train_batch_size": "micro_batch_size per_gpu_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation grad_accum accumulation_steps",
+    "gradient_checkpointing": "activation_checkpointing use_gradient_checkpointing",
+    "optim": "optimizer",
+    "lr_scheduler_type": "lr_scheduler lr_schedule scheduler",
+    "warmup_steps": "warmup num_warmup_steps",
+    "max_grad_norm": "grad_clip gradient_clipping clip_grad_norm",
+    "use_lora": "use_peft peft lora",
+    "lora_r": "r rank lora_rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "lora_target_modules": "target_modules lora_target lora_targets lora_modules",
+    "quantize nf4": "load_in_4bit use_4bit use_qlora qlora quantization_bit bits",
+    "quantize int8": "load_in_8bit train_in_8bit use_8bit",
+    "attn_implementation": "flash_attention flash_attn use_flash_attn use_flash_attention_2",
+    "deterministic": "full_determinism",
+    "use_cpu": "no_cuda cpu",
+    "nproc": "num_gpus n_gpu num_processes",
+    "nnodes": "num_nodes num_machines",
+    "save_merged_model": "merge_lora merge_adapter merge_and_unload",
+    "output_dir": "output out out_dir output_path save_dir",
+    "save_dtype": "dtype torch_dtype",
+    "wandb_project": "project",
+    "limit": "max_samples num_samples",
+    "max_new_tokens": "max_tokens max_completion_length",
+    "temperature": "do_sample",
+}
+OUR_NAME = {theirs: ours for ours, names in OTHER_NAMES.items() for theirs in names.split()}
+# Only for the commands that have the setting, and before OUR_NAME.
+ADVICE = {
+    ("adapter", "prompt"): "Give the adapter as {0}model.",
+    ("adapter", "use_lora"): "{0}use_lora trains a new adapter. To go on from one, fold it in with `tunecrate merge`.",
+    ("dtype", "bf16"): "Use {0}bf16 or {0}fp16.",
+    ("torch_dtype", "bf16"): "Use {0}bf16 or {0}fp16.",
+    ("mixed_precision", "bf16"): "Use {0}bf16 or {0}fp16.",
+    ("config", "use_lora"): "Give a file of settings as --recipe.",
+}
+
+
+def explain(name: str, known: Collection[str], dashes: str = "") -> str:
+    """Sentences to follow "Unknown NAME.", or nothing. `dashes` goes before the names of settings."""
+    if name in REFUSED:
+        return f" It is not supported: {REFUSED[name]}."
+    for (theirs, ours), advice in ADVICE.items():
+        if theirs == name and ours in known:
+            return f" {advice.format(dashes)}"
+    if name in OUR_NAME and OUR_NAME[name].split()[0] in known:
+        return f" Use {dashes}{OUR_NAME[name] if dashes else OUR_NAME[name].replace(' ', ': ')}."
+    if owners := [f"`{command}`" for command in COMMANDS if _takes(command, name)]:
+        return f" It belongs to {', '.join(owners)}."
+    return nearest(name, known, dashes)
+
+
+def _takes(command: str, name: str) -> bool:
+    spec = COMMANDS[command]
+    return name in spellings(spec.settings) or (spec.takes_recipe and name in ("recipe", *spellings(Shorthands)))
