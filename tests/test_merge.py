@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support import load
-from trainer.model import export
+from trainer.errors import CommandError
+from trainer.model import export, merging
 
 IDS = torch.tensor([[0, 7, 20, 33, 9, 150, 5, 2]])
 TIED = {"tie_word_embeddings": True}
@@ -39,7 +40,7 @@ def logits(network, ids=IDS):
 
 
 def foreign_adapter(base, folder, grow=0, **options):
-    network = load(base)
+    network = load(base, dtype=torch.float32)
     if grow:
         network.resize_token_embeddings(network.config.vocab_size + grow)
     torch.manual_seed(1)
@@ -62,6 +63,52 @@ def test_adapters_from_peft_merge_as_peft_merges_them(tunecrate, model_of, tmp_p
     assert facts["logit_gap"] < 2e-5
     if case != "tied head alone":  # There peft's merge writes into the embeddings too, and so changes the model.
         torch.testing.assert_close(merged, logits(adapted.merge_and_unload()), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "case", ["dora", "trained biases", "whole modules", "whole tied head", "token rows", "grown", "pissa"]
+)
+def test_a_float32_merge_into_a_bf16_base_rounds_nothing(tunecrate, model_of, tmp_path, case):
+    more = {"grown": ("llama", TIED, {"grow": 3}), "pissa": ("llama", {}, {"init_lora_weights": "pissa"})}
+    architecture, changes, options = (ELSEWHERE | more)[case]
+    adapted = foreign_adapter(model_of(architecture, dtype="bfloat16", **changes), tmp_path / "adapter", **options)
+    facts = tunecrate("merge", tmp_path / "adapter", output_dir=tmp_path / "merged", save_dtype="fp32", json=True).json
+    torch.testing.assert_close(logits(load(tmp_path / "merged")), logits(adapted), atol=1e-5, rtol=1e-5)
+    assert facts["logit_gap"] < 2e-5
+
+
+@pytest.mark.parametrize(("tied", "whole"), [(True, None), (False, None), (True, "embed_tokens,lm_head")])
+def test_a_float32_merge_keeps_the_trained_rows_of_added_tokens(train, model_of, tied, whole):
+    base = model_of(template=None, tie_word_embeddings=tied, dtype="bfloat16")
+    run = train("lora", model=base, max_steps=1, modules_to_save=whole, save_merged_model=True, save_dtype="fp32")
+    merged = load(run.path / "merged")
+    for end, module in (("embed_tokens", merged.model.embed_tokens), ("lm_head", merged.lm_head)):
+        key = "embed_tokens" if tied else end
+        trained = next(value for name, value in run.weights.items() if key in name and ("delta" in name or whole))
+        assert not torch.equal(trained, trained.bfloat16().float())
+        assert torch.equal(module.weight[-len(trained) :], trained)
+
+
+def test_a_float32_merge_keeps_the_fp32_tensors_of_a_mostly_bf16_base(tunecrate, model_of, tmp_path):
+    base = shutil.copytree(model_of(dtype="bfloat16"), tmp_path / "base")
+    tensors = {name: value.clone() for name, value in load_file(base / "model.safetensors").items()}
+    norm = tensors["model.norm.weight"] = 1 + torch.arange(32) / 1000
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    foreign_adapter(base, tmp_path / "adapter")
+    tunecrate("merge", tmp_path / "adapter", output_dir=tmp_path / "merged", save_dtype="fp32")
+    assert torch.equal(load(tmp_path / "merged").model.norm.weight, norm)
+
+
+def test_the_check_sees_rounded_modules(tunecrate, model_of, tmp_path):
+    base, options = model_of(dtype="bfloat16"), {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    adapted = foreign_adapter(base, tmp_path / "adapter", **options)
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    weights = {name: value * ("lora_B" not in name) for name, value in load_file(path).items()}
+    save_file(weights, path)  # Only the saved head differs from the base now.
+    facts = tunecrate("merge", path.parent, output_dir=tmp_path / "merged", json=True).json
+    assert facts["logit_gap"] > 1e-3
+    with pytest.raises(CommandError, match="was rounded"):
+        merging._require_unrounded(adapted.bfloat16(), weights)
 
 
 def test_grown_embeddings_saved_by_peft(tunecrate, model_of, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from trainer import console, files
 from trainer.data import tokenizer as tokenizers
 from trainer.engine.machine import host_memory
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, export, load, results, streamed, structure
+from trainer.model import adapters, card, export, load, results, streamed, structure, tensor_files
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
 from trainer.settings.groups import ModelSettings
@@ -38,6 +39,7 @@ def merge(
     tokenizer, weights = result.tokenizer(access, base), adapters.read_weights(result.source)
     dtype = getattr(torch, save_dtype) if save_dtype else load.stored_dtype(base)
     model = load.mapped(base, torch.float32)
+    _restore_stored_types(model, base)
     adapters.fit_vocabulary(model, weights, len(tokenizer))
     merger = Merger(model, result.source, weights)
     ids = [token for token in tokenizer(PROBE_TEXT)["input_ids"] if token < merger.vocabulary][:32]
@@ -73,12 +75,45 @@ def merge(
     return facts
 
 
+def _restore_stored_types(model: Any, base: ModelSource) -> None:
+    """Loading casts all weights to the commonest type, which rounds, say, the fp32 norms of a bf16 model."""
+    tensors = model.state_dict(keep_vars=True)
+    for path in base.weight_files():
+        for name, stored in tensor_files.read(path).items():
+            held = tensors.get(name)
+            if held is not None and held.is_floating_point() and held.dtype not in (stored.dtype, torch.float32):
+                held.data = stored.to(torch.float32, copy=True)
+
+
+def _attach_unrounded(model: Any, adapter: ModelSource, weights: dict[str, Tensor]) -> None:
+    """peft loads saved modules, token rows and biases in the base's type, so they are loaded again in fp32."""
+    if getattr(adapters.read_config(adapter), "init_lora_weights", True) not in adapters.HARMLESS_INITS:
+        for parameter in model.parameters():  # PiSSA and its like rewrite the base's weights.
+            parameter.data = parameter.data.float()
+    of_base = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}  # Held, so no address is reused.
+    wrapped = adapters.attach_stored(model, adapter, weights)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and tensor.data_ptr() not in of_base and ".original_module." not in name:
+            tensor.data = tensor.data.float()
+    set_peft_model_state_dict(wrapped, dict(weights))
+    _require_unrounded(wrapped, weights)
+
+
+def _require_unrounded(wrapped: Any, weights: dict[str, Tensor]) -> None:
+    """The logit check takes this model as its reference, so it can't see what was lost in loading it."""
+    for name, held in get_peft_model_state_dict(wrapped, save_embedding_layers=False).items():
+        stored = weights.get(name)
+        is_narrower = stored is not None and held.dtype not in (stored.dtype, torch.float32)
+        if is_narrower and not torch.equal(held.to(weights[name].dtype), weights[name]):
+            raise CommandError(f"The adapter's {name} was rounded to {held.dtype} in loading, so nothing is merged.")
+
+
 class Merger:
     def __init__(self, model: Any, adapter: ModelSource, weights: dict[str, Tensor]) -> None:
         self.model, self.shapes = model, export.stored_tensors(model)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
         everything, tied = model.state_dict(keep_vars=True), dict(model.all_tied_weights_keys)
-        adapters.attach_stored(model, adapter, weights)
+        _attach_unrounded(model, adapter, weights)
         self._files = MappedFiles()
         self._files.release(everything.values())
         self._last: Tensor | None = None
