@@ -1,13 +1,28 @@
 """Batched, seeded generation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from transformers import GenerationConfig
 
 from trainer.model import attention, structure
 from trainer.model.scorer import Scorer
+
+
+@contextmanager
+def plain_decoding(model: Any) -> Iterator[None]:
+    """`generate` fills every unset option from the model's own config. For a while, that holds only token ids."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig(
+        bos_token_id=own.bos_token_id, eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 class Answer(NamedTuple):
@@ -38,15 +53,18 @@ class Generator:
     ) -> list[Answer]:
         model = self.scorer.model
         sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
-        # The model's own generation config must not slip a penalty or a beam search in.
-        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0} | (sampling if temperature else {})
+        options = sampling if temperature else {"do_sample": False}
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         answers: dict[int, Answer] = {}
         was_training = model.training
         model.eval()
         torch.manual_seed(seed)
         try:
-            with attention.using(model, self.scorer.route.stock_attention), self.scorer.autocast():
+            with (
+                attention.using(model, self.scorer.route.stock_attention),
+                self.scorer.autocast(),
+                plain_decoding(model),
+            ):
                 for start in range(0, len(order), batch_size):
                     chosen = order[start : start + batch_size]
                     batch = self._batch([prompts[index] for index in chosen], max_new_tokens, options)

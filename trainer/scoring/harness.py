@@ -8,6 +8,7 @@ from typing import Any
 from trainer import places
 from trainer.errors import CommandError, UsageError, first_line, nearest
 from trainer.model import attention
+from trainer.model.generate import plain_decoding
 from trainer.model.scorer import Scorer
 from trainer.settings.commands import EvalSettings
 
@@ -41,6 +42,7 @@ def run(scorer: Scorer, tokenizer: Any, manager: Any, settings: EvalSettings) ->
     with (
         attention.using(scorer.model, scorer.route.stock_attention),
         scorer.autocast(),
+        plain_decoding(scorer.model),
         contextlib.redirect_stdout(sys.stderr),
     ):
         model = HFLM(
