@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainer import files, processes
+from trainer import console, files, processes
 from trainer.errors import CommandError, Stopped, UsageError
 from trainer.run import metrics, report, resume
 from trainer.run.checkpoints import MANIFEST
@@ -59,6 +59,7 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
     if settings["use_lora"]:
         del settings["save_dtype"]
     environment = os.environ | processes.child_environment() | {"TUNECRATE_TERMINATION_LOG": os.devnull}
+    environment[console.ALREADY_NOTED] = "1"  # The run has had its notes on these settings.
     if "threads" in hardware:
         environment["OMP_NUM_THREADS"] = str(hardware["threads"])
     command = processes.python("trainer", *arguments.join(record["command"], settings))

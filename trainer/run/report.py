@@ -14,13 +14,18 @@ from trainer.data import counts
 from trainer.run.folder import Record
 from trainer.run.metrics import Line
 from trainer.settings import arguments
+from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import extra_of
+from trainer.settings.groups import AdapterSettings, RotationSettings
 
 WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 400, 190, 54, 10, 14, 24
 MOST_POINTS = 500
+FINEST_SPAN = 1e-300  # Any less, and the gap between ticks could round to zero.
 # These say how one start was run, not what was trained.
 NOT_REPRODUCED = (
     "output_dir",
     "model_dir",
+    "logging_dir",
     "max_runtime",
     "stop_at_step",
     "node_rank",
@@ -42,7 +47,50 @@ def reproducing_settings(record: Record) -> dict[str, Any]:
     settings = {name: value for name, value in record["settings"].items() if name not in NOT_REPRODUCED}
     if settings["max_steps"]:
         del settings["num_train_epochs"]
+    if settings["attn_implementation"]:  # A recipe's choice may have given way to another, which a flag never does.
+        settings["attn_implementation"] = record["starts"][0].get("attention", settings["attn_implementation"])
     return settings
+
+
+def reproducing_command(record: Record) -> list[str]:
+    """It names the rate, the rank and the other numbers that shaped the weights even where they were the defaults."""
+    settings = reproducing_settings(record)
+    settings["nproc"] = max(1, record["starts"][0]["hardware"]["ranks"] // settings["nnodes"])
+    unused = {
+        *(() if settings["use_lora"] else AdapterSettings.model_fields),
+        *(() if record["command"] == "dyntrain" else RotationSettings.model_fields),
+        *(() if settings["train_non_linear_layers"] else ("non_linear_lr_scale",)),
+        *(("adam_beta1", "adam_beta2", "adam_epsilon") if settings["optim"] == "sgd" else ()),
+    }
+    always = [
+        name
+        for name, field in TrainSettings.model_fields.items()
+        if name in settings.keys() - unused
+        and field.default
+        and field.default is not True
+        and not extra_of(field, "free")
+    ]
+    return arguments.join(record["command"], settings, always)
+
+
+def _requirements(record: Record) -> dict[str, str]:
+    """What the same bits depend on, besides the command."""
+    first, data = record["starts"][0], record["data"]
+    rows = {"Software": ", ".join(f"{name} {version}" for name, version in first["packages"].items())}
+    rows["Image"] = first["image"]
+    rows["Threads"] = (threads := first["hardware"].get("threads")) and f"OMP_NUM_THREADS={threads}"
+    rows["Model checksum"] = record["model"]["checksum"]
+    rows["Data checksums"] = "\n".join(
+        f"{source['checksum']}  {source['name']}" for source in data["sources"] + data["eval_sources"]
+    )
+    return {title: text for title, text in rows.items() if text}
+
+
+def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
+    """The base's held-out loss and the result's, or the one of the two that was measured."""
+    losses = {line["step"]: line["eval_loss"] for line in lines if line.get("eval_loss") is not None}
+    result = record.get("best_step") or max(losses, default=0)
+    return [losses[step] for step in dict.fromkeys((0, result)) if step in losses]
 
 
 def run_time(record: Record) -> str:
@@ -60,9 +108,10 @@ def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
 def _chart(title: str, series: list[tuple[int, float]], steps: int, stops: list[int]) -> Chart:
     buckets = np.array_split(np.array(series, dtype=float), min(len(series), MOST_POINTS))
     shown = [bucket.mean(0) for bucket in buckets]
-    top = max(value for _, value in shown) or 1.0
-    low = min(value for _, value in shown) if "oss" in title else 0.0
-    levels = _ticks(low if low < top else 0.0, top)
+    low, top = min(value for _, value in shown), max(value for _, value in shown)
+    if "oss" not in title or math.isclose(low, top):  # Only a loss that moves gets an axis without zero.
+        low, top = min(low, 0.0), max(top, 0.0)
+    levels = _ticks(low, top if top - low > FINEST_SPAN else low + 1)
 
     def x(step: float) -> float:
         return round(LEFT + (WIDTH - LEFT - RIGHT) * step / steps, 1)
@@ -74,16 +123,18 @@ def _chart(title: str, series: list[tuple[int, float]], steps: int, stops: list[
         title,
         [(x(step), y(value)) for step, value in shown],
         [(x(step), f"{step:,.0f}") for step in _ticks(0, steps, 1) if step <= steps],
-        [(y(level), f"{level:,.0f}" if level >= 1000 else f"{level:.4g}") for level in levels],
+        [(y(level), f"{level:,.0f}" if 1000 <= abs(level) < 1e7 else f"{level:.4g}") for level in levels],
         [x(step) for step in stops],
     )
 
 
 def render(record: Record, lines: list[Line]) -> str:
     def series(name: str) -> list[tuple[int, float]]:
-        return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+        return [
+            (line["step"], line[name]) for line in lines if line.get(name) is not None and math.isfinite(line[name])
+        ]
 
-    trained = [line for line in lines if "loss" in line]
+    trained = [line for line in lines if "loss" in line and line["seconds"] > 0]
     plotted = {
         "Loss": series("loss"),
         "Held-out loss": series("eval_loss"),
@@ -94,16 +145,16 @@ def render(record: Record, lines: list[Line]) -> str:
     }
     stops = [start["last_step"] for start in record["starts"] if start.get("outcome") not in (None, "finished")]
     figures = {"Steps": f"{record['step']:,} of {record['steps']:,}"}
-    for title in ("Loss", "Held-out loss"):
-        if values := plotted[title]:
-            figures[title] = " → ".join(f"{value:.3f}" for _, value in values[:: max(1, len(values) - 1)])
+    losses = [value for _, value in plotted["Loss"]]
+    ends = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
+    figures |= {title: " → ".join(f"{value:.3f}" for value in values) for title, values in ends.items() if values}
     if trained:
         figures["Tokens per second"] = (
             f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"
         )
     figures["Run time"] = run_time(record)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    words = arguments.join(record["command"], reproducing_settings(record))
+    words = reproducing_command(record)
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         record=record,
         name=Path(record["settings"]["output_dir"]).name,
@@ -119,5 +170,6 @@ def render(record: Record, lines: list[Line]) -> str:
         },
         counts={side: counts.describe(values) for side, values in record["data"]["counts"].items()},
         generations=[line for line in lines if "generation" in line][-10:],
+        requirements=_requirements(record),
         command=f"tunecrate {words[0]} \\\n  " + " \\\n  ".join(map(shlex.quote, words[1:])),
     )
