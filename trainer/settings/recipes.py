@@ -51,8 +51,9 @@ def chain(name: str, problems: list[str] | None = None) -> list[tuple[Path, dict
 
 def _read(path: Path, problems: list[str] | None) -> dict[str, Any]:
     """Values stay text: YAML's own guesses would turn `1.10` into 1.1 and `no` into False."""
+    text = read_small_text(path)
     try:
-        root = yaml.compose(read_small_text(path), yaml.BaseLoader)
+        root = yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if root is None:
@@ -70,6 +71,9 @@ def _read(path: Path, problems: list[str] | None) -> dict[str, Any]:
             values[name] = [item.value for item in node.value]
         elif name == "columns" and isinstance(node, yaml.MappingNode):
             values[name] = [f"{ours.value}={yours.value}" for ours, yours in node.value]
+        elif name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+            # The setting parses this text itself, so that `false` reaches the template as a bool.
+            values[name] = " " * node.start_mark.column + text[node.start_mark.index : node.end_mark.index]
         else:
             problem = f"{place}: `{name}` is nested, and a recipe is flat. Write one `flag: value` per line."
             if problems is None:

@@ -24,8 +24,13 @@ LOCAL_PATHS = (
 )
 # Setting the key makes these pointless or wrong where a lower layer set them.
 DISPLACES = {
-    "model": ("tokenizer", "revision", "needs_gpu"),
-    "data": ("eval_data", "eval_split", "dataset_config", "dataset_split", "dataset_revision", "dataset_type"),
+    "model": ("tokenizer", "tokenizer_revision", "revision", "needs_gpu"),
+    "tokenizer": ("tokenizer_revision",),
+    "data": (
+        *("eval_data", "eval_split", "encoding", "sheet"),
+        *("dataset_config", "dataset_split", "dataset_revision", "dataset_commits", "dataset_type"),
+    ),
+    "dataset_revision": ("dataset_commits",),
     "eval_data": ("val_set_size",),
     "val_set_size": ("eval_data",),
     "warmup_steps": ("warmup_ratio",),
