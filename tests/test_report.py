@@ -57,6 +57,7 @@ def test_the_held_out_loss_goes_from_the_base_to_the_delivered_weights():
     assert report.held_out_losses({}, lines) == [5, 4]
     assert report.held_out_losses({"best_step": 2}, lines) == [5, 3]
     assert report.held_out_losses({}, lines[1:]) == [4]
+    assert report.held_out_losses({"base_losses": {"held_out": 6.0}}, lines[1:]) == [6, 4]
     assert report.held_out_losses({}, []) == []
 
 

@@ -89,6 +89,8 @@ def _requirements(record: Record) -> dict[str, str]:
 def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
     """The base's held-out loss and the result's, or the one of the two that was measured."""
     losses = {line["step"]: line["eval_loss"] for line in lines if line.get("eval_loss") is not None}
+    if (base := record.get("base_losses", {}).get("held_out")) is not None:
+        losses[0] = base
     result = record.get("best_step") or max(losses, default=0)
     return [losses[step] for step in dict.fromkeys((0, result)) if step in losses]
 

@@ -45,7 +45,11 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
     output_dir: str | None = flag(
         None, "Folder for eval.json and predictions.jsonl (unset, with generate: outputs/eval)."
     )
-    overwrite: bool = flag(False, "Replace the results of an earlier eval in output_dir.", "overwrite_output_dir")
+    overwrite: bool = flag(
+        False,
+        "Replace an earlier eval's files (unset: they are kept, as eval-1.json and predictions-1.jsonl).",
+        "overwrite_output_dir",
+    )
     tasks: tuple[str, ...] = flag((), "lm-evaluation-harness tasks to run.")
     include_path: str | None = flag(None, "Folder with your own harness tasks.")
     num_fewshot: int | None = flag(None, "Worked examples before each harness question.", ge=0)
