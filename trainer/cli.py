@@ -4,12 +4,13 @@ import errno
 import importlib
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainer import __version__, allocator, console, places
+from trainer import __version__, allocator, console, places, streams
 from trainer.errors import CommandError, Stopped, TrainingError, UsageError, first_line, nearest
 from trainer.signals import StopRequest, log_termination
 
@@ -20,6 +21,12 @@ QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
 }
+DISK_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "The disk is full: {}. Free some space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "{}. Fix the permissions"),
+    **dict.fromkeys((errno.EIO, errno.ESTALE), "{}. Check the disk or the mount"),
+}
+RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers and safetensors raise no OSError.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop = StopRequest()
     if argv is None:
         allocator.restart_tuned()
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        streams.protect()
         stop.listen()  # This is the whole process, so the handlers stay until it is gone.
         return _run(sys.argv[1:], stop)
-    with stop.listening():
+    with stop.listening(), streams.protected():
         return _run(list(argv), stop)
 
 
@@ -42,8 +49,7 @@ def _run(argv: list[str], stop: StopRequest) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         _dispatch(argv, stop)
-    except BrokenPipeError:  # `preview | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.stdout.flush()
     except Exception as error:
         return _report(error)
     return 0
@@ -80,16 +86,22 @@ def _dispatch(argv: list[str], stop: StopRequest) -> None:
     return None
 
 
+def _error_number(error: Exception) -> int:
+    if match := RUST_OS_ERROR.search(str(error)):
+        return int(match[1])
+    return (error.errno or 0) if isinstance(error, OSError) else 0
+
+
 def _report(error: Exception) -> int:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         error = TrainingError(f"Out of memory: {first_line(error)}")
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-        error = CommandError(f"{error}. Make room or mend the permissions, then run the same command.")
+    elif not isinstance(error, CommandError) and (advice := DISK_ADVICE.get(_error_number(error))):
+        error = CommandError(f"{advice.format(first_line(error))}, then run the same command.")
     if not isinstance(error, CommandError):
         console.warn("".join(traceback.format_exception(error)))
         error = CommandError(f"{type(error).__name__}: {first_line(error)}")
     message = str(error) if isinstance(error, Stopped) else f"error: {error}"
-    # The ranks of a node all meet these two together, so one of them speaks.
+    # Every rank raises these two errors, so only local rank 0 prints them.
     speaks = not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0"
     if speaks and str(error):
         console.warn(message)

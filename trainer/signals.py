@@ -10,7 +10,7 @@ from types import FrameType
 
 from trainer.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def log_termination(message: str) -> None:
@@ -45,7 +45,8 @@ class StopRequest:
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                signal.signal(number, self._handle)
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` leaves it.
+                    signal.signal(number, self._handle)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 from trainer import console, processes
 from trainer.errors import CommandError, Stopped, UsageError
 from trainer.settings.groups import MachineSettings
-from trainer.signals import StopRequest
+from trainer.signals import STOP_SIGNALS, StopRequest
 
 # After one worker fails, the others get this long to notice and record it.
 FAILURE_GRACE_SECONDS = 10
@@ -50,7 +50,7 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
                 process.kill()
                 process.wait()
     # A worker that a stop signal caught before it had its handlers has lost nothing.
-    codes = [Stopped.exit_code if code == -signal.SIGTERM else code for code in codes]
+    codes = [Stopped.exit_code if -code in STOP_SIGNALS else code for code in codes]
     if any(code < 0 for code in codes) and not {2, 3} & set(codes):
         number = next(-code for code in codes if code < 0)
         raise CommandError(f"A worker was killed by {signal.Signals(number).name}. The same command resumes.")
@@ -65,7 +65,7 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
         codes = [code for process in children if (code := process.poll()) is not None]
         if len(codes) == len(children) or (deadline and time.monotonic() > deadline):
             return codes
-        stopped = [code for code in codes if code in (Stopped.exit_code, -signal.SIGTERM)]
+        stopped = [code for code in codes if code == Stopped.exit_code or -code in STOP_SIGNALS]
         if not deadline and any(code not in (0, *stopped) for code in codes):
             deadline = time.monotonic() + FAILURE_GRACE_SECONDS
         if not told and (stop.reason or stopped):

@@ -1,0 +1,81 @@
+"""Standard streams whose loss (a closed pipe, a lost terminal, `>&-`) changes neither the work nor the exit code."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from trainer.errors import CommandError
+
+READER_GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET, errno.ENXIO)
+
+
+class Tolerant:
+    """Stands in for sys.stdout or sys.stderr, so that what libraries print is covered too."""
+
+    def __init__(self, stream: TextIO, carries_results: bool) -> None:
+        self._stream, self._carries_results = stream, carries_results
+        self.reader_left = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, operation: Callable[[], object]) -> None:
+        try:
+            operation()
+        except OSError as error:
+            if error.errno in READER_GONE:
+                self.reader_left = True
+                self._discard()
+            elif self._carries_results:  # A full disk behind `> scores.json` loses a result that somebody wants.
+                self._discard()
+                raise CommandError(f"Can't write the result to stdout: {error.strerror}.") from None
+
+    def _discard(self) -> None:
+        """What is still buffered would otherwise fail again at exit, and change the exit code to 120."""
+        with suppress(OSError), open(os.devnull, "wb") as null:  # noqa: PTH123
+            os.dup2(null.fileno(), self._stream.fileno())
+
+
+def protect() -> None:
+    """For a process that is ours alone."""
+    # The next file opened would get a closed stream's descriptor, and with it whatever is printed.
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # Takes the lowest free descriptor: this one.
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _wrap()
+
+
+@contextmanager
+def protected() -> Iterator[None]:
+    """For a command that another program calls."""
+    previous = sys.stdout, sys.stderr
+    _wrap()
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = previous
+
+
+def _wrap() -> None:
+    sys.stdout, sys.stderr = Tolerant(sys.stdout, carries_results=True), Tolerant(sys.stderr, carries_results=False)
+
+
+def reader_left() -> bool:
+    """Whether nobody reads stdout any more. A command that only prints may then end early."""
+    return isinstance(sys.stdout, Tolerant) and sys.stdout.reader_left
