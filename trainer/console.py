@@ -14,14 +14,30 @@ CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 # GitHub Actions obeys these when it finds them in a job's log.
 RUNNER_COMMAND = re.compile(r"^(\s*):(?=:)|#(?=#\[)", re.MULTILINE)
 SHORTEST_SECRET = 6
+BLANK = "***"
+FORMER_SECRETS: dict[str, str] = {}  # Values that were secret at a run's earlier start, and their variables.
 ALREADY_NOTED = "TUNECRATE_NOTED"  # Set while a worker reads the settings that its launcher has remarked on.
 
 
-def redact(text: str) -> str:
-    for name, value in os.environ.items() if len(text) >= SHORTEST_SECRET else ():
-        if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
-            text = text.replace(value, "***")
-    return URL_PASSWORD.sub(r"\1:***@", text)
+def secrets() -> dict[str, str]:
+    """Each secret value and its variable. The longest come first, since one may contain another."""
+    found = {os.environ[name]: name for name in os.environ if SECRET_NAME.search(name)} | FORMER_SECRETS
+    return {value: found[value] for value in sorted(found, key=len, reverse=True) if len(value) >= SHORTEST_SECRET}
+
+
+def redact(text: str, known: dict[str, str] | None = None) -> str:
+    """`known` spares a caller with many texts from collecting `secrets()` for each."""
+    return without_url_passwords(without_secrets(text, known))
+
+
+def without_secrets(text: str, known: dict[str, str] | None = None) -> str:
+    for value in secrets() if known is None else known:
+        text = text.replace(value, BLANK)
+    return text
+
+
+def without_url_passwords(text: str) -> str:
+    return URL_PASSWORD.sub(rf"\1:{BLANK}@", text)
 
 
 def printable(text: str) -> str:
@@ -55,14 +71,15 @@ def result_json(value: Any) -> None:
         print(json.dumps(fit_for_json(value)), flush=True)
 
 
-def fit_for_json(value: Any) -> Any:
+def fit_for_json(value: Any, known: dict[str, str] | None = None) -> Any:
     """Without secrets, and without NaN or infinity, which JSON lacks."""
+    known = secrets() if known is None else known
     if isinstance(value, dict):
-        return {key: fit_for_json(item) for key, item in value.items()}
+        return {key: fit_for_json(item, known) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [fit_for_json(item) for item in value]
+        return [fit_for_json(item, known) for item in value]
     if isinstance(value, str):
-        return redact(value)
+        return redact(value, known)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

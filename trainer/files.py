@@ -78,6 +78,7 @@ def remove(path: Path) -> None:
 
 
 def publish(partial: Path, target: Path) -> None:
+    """`partial` takes the place of `target`, which must be absent or wholly ours."""
     for path in (*partial.rglob("*"), partial):
         sync(path)
     remove(target)
@@ -87,7 +88,11 @@ def publish(partial: Path, target: Path) -> None:
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """Fill the folder that this yields; it then takes `target`'s place in one rename."""
+    """Fill the folder that this yields; it then takes `target`'s place in one rename.
+
+    Only for a folder that is wholly ours, such as a cache entry. For one that a user chose, see `ownership.Output`.
+    """
+    target = target.resolve()
     # A mount point can't be renamed onto, so its files move in one by one, with the config that marks a model last.
     mounted = target.is_mount()
     partial = aside(target / "model" if mounted else target)
@@ -115,7 +120,7 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
 @contextmanager
 def exclusive(path: Path) -> Iterator[bool]:
     """Yield whether the lock was free. The kernel releases it when its holder dies, however it dies."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         free = True
         with suppress(OSError):  # A file system without locks can't protect the folder, but can still hold it.
@@ -129,7 +134,7 @@ def exclusive(path: Path) -> Iterator[bool]:
 
 
 def existing_parent(path: Path) -> Path:
-    path = path.absolute()
+    path = Path(os.path.realpath(path))
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 

@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer import allocator, console, files, places
+from trainer import allocator, console, files, places, redaction
 from trainer.data import sources
 from trainer.errors import UsageError
 from trainer.scoring import gates
+from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
 from trainer.settings.commands import EvalSettings
 from trainer.settings.groups import DataSettings
 from trainer.settings.request import Request
@@ -28,9 +29,12 @@ def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
     thresholds = gates.read(request.settings)
 
     from trainer.engine import machine as machines
+    from trainer.model.watch import Watch
     from trainer.scoring import subject as subjects
 
     subject = subjects.find(request)
+    redaction.require_restored(subject.result.provenance, subject.result.source.name, request.typed)
+    watches = [Watch(source) for source in (subject.result.source, subject.base) if source]
     subject.request, machine = machines.choose(subject.request)
     settings = subject.request.settings
     machines.configure(machine, settings)
@@ -38,6 +42,8 @@ def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
     if settings.prompt is not None:
         return _ask(subject, machine)
     measured = _measure(subject, machine)
+    for watch in watches:
+        watch.require_unchanged()
     scores = measured["tuned"].scores
     if settings.compare:
         from trainer.scoring import statistics
@@ -70,6 +76,7 @@ def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
         request = request.changed(output_dir=str(places.outputs() / "eval"))
     if request.settings.output_dir:
         files.require_writable(Path(request.settings.output_dir), "--output_dir")
+        EvalFolder(Path(request.settings.output_dir), settings.generate).refuse_conflicts()
     return request
 
 
@@ -138,16 +145,22 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
 def _save(settings: EvalSettings, scores: dict[str, Any], measured: dict[str, "Measurement"]) -> None:
     if not settings.output_dir:
         return
-    folder = Path(settings.output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    if predictions := measured["tuned"].predictions:
-        for prediction, base in zip(
-            predictions, measured["base"].predictions if settings.compare else (), strict=False
-        ):
-            prediction["base_prediction"] = base["prediction"]
-        scores["predictions"] = str(folder / "predictions.jsonl")
-        files.write_text(folder / "predictions.jsonl", "".join(json.dumps(line) + "\n" for line in predictions))
-    files.write_json(folder / "eval.json", console.fit_for_json(scores))
+    predictions, secrets = measured["tuned"].predictions, console.secrets()
+    for prediction, base in zip(predictions, measured["base"].predictions if settings.compare else (), strict=False):
+        prediction["base_prediction"] = base["prediction"]
+    folder = EvalFolder(Path(settings.output_dir), bool(predictions))
+    with folder.replacing(settings.overwrite) as staging:
+        if predictions:
+            scores["predictions"] = str(folder.path / PREDICTIONS)
+            lines = (
+                {
+                    key: console.without_secrets(text, secrets) if isinstance(text, str) else text
+                    for key, text in line.items()
+                }
+                for line in predictions
+            )
+            files.write_text(staging / PREDICTIONS, "".join(json.dumps(line) + "\n" for line in lines))
+        files.write_json(staging / SCORES, console.fit_for_json(scores))
 
 
 def _table(scores: dict[str, Any]) -> str:

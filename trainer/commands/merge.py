@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer import console, files
 from trainer.errors import UsageError
-from trainer.model import card
+from trainer.model import outputs
 from trainer.settings.commands import MergeSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
@@ -15,11 +15,11 @@ def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
     settings = request.settings
     if not settings.adapter or not settings.output_dir:
         raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
-    target = Path(settings.output_dir).expanduser()
-    files.require_writable(target if target.is_mount() else target.absolute().parent, "--output_dir")
-    card.refuse_occupied(target, "--output_dir")
-    if (target / card.PROVENANCE).exists() and not settings.overwrite:
-        raise UsageError(f"{target} already holds a model. Add --overwrite, or choose another --output_dir.")
+    target = Path(settings.output_dir)
+    files.require_writable(target, "--output_dir")
+    folder = outputs.ModelFolder(target)
+    folder.refuse_occupied()
+    folder.make_way({}, settings.overwrite)
 
     from trainer.model import merging
 

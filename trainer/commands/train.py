@@ -8,7 +8,7 @@ from trainer import console, files, places, processes
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
-from trainer.run.folder import RunFolder
+from trainer.run.folder import Record, RunFolder
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -27,8 +27,8 @@ def run(request: Request[TrainSettings], stop: StopRequest) -> None:
 
         return dry_run.run(request, _workers(request) * settings.nnodes)
     folder = RunFolder(str(settings.output_dir))
-    record = None if settings.overwrite else folder.read()
-    is_finished = bool(record and record["status"] == "finished" and folder.model.exists())
+    record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
+    is_finished = bool(record and record["status"] == "finished" and _result_is_sound(folder, record))
     if not is_finished:
         _check_places(settings, folder)
     workers = _workers(request)
@@ -49,6 +49,19 @@ def run(request: Request[TrainSettings], stop: StopRequest) -> None:
     return session.train(request, folder, stop, started)
 
 
+def _result_is_sound(folder: RunFolder, record: Record) -> bool:
+    """If it is not, the run resumes from its last checkpoint and delivers the same bits again."""
+    result = folder.result(record)
+    faults = result.faults()
+    if faults and result.has_sound_weights() and not any(folder.checkpoints.glob("step-*")):
+        raise UsageError(
+            f"{faults[0]}, and no checkpoint is left to write it from. Restore it, or train again with --overwrite."
+        )
+    if faults and "RANK" not in os.environ:
+        console.notice(f"The run has finished, but {faults[0]}. Its result is made again.")
+    return not faults
+
+
 def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
     files.require_writable(folder.path, "--output_dir")
     files.require_writable(places.cache(settings.cache_dir), "--cache_dir")
@@ -56,7 +69,7 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
         if path:
             files.require_writable(Path(path), flag)
     if settings.model_dir and folder.path.resolve().is_relative_to(Path(settings.model_dir).resolve()):
-        raise UsageError("--model_dir is replaced by the result, so it can't hold --output_dir. Choose another.")
+        raise UsageError("--model_dir is for the result alone, so it can't hold --output_dir. Choose another.")
     for name in filter(None, (settings.model, settings.tokenizer, *settings.data, *settings.eval_data)):
         source = places.find_input(name)
         written = [*folder.contents, *([Path(settings.model_dir)] if settings.model_dir else [])]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer import console, places
+from trainer import console, places, redaction
 from trainer.data import sources
 from trainer.engine.ranks import Ranks
 from trainer.errors import CheckError, UsageError
@@ -34,6 +34,7 @@ def run(request: Request[VerifySettings], stop: StopRequest) -> None:
     checks |= {"data": _data(record), "base": _base(record)}
     facts = {}
     if settings.replay and not checks["data"] and not checks["base"]:
+        redaction.require_restored(record, folder.path)
         facts = replay.compare(folder, record, settings.steps, places.cache(record["settings"]["cache_dir"]), stop)
         checks["replay"] = facts.pop("differences")
     differences = [f"{name}: {problem}" for name, problems in checks.items() for problem in problems]
@@ -55,7 +56,7 @@ def _result(folder: RunFolder, record: Record) -> list[str]:
         return []
     if not folder.model.is_dir():
         return ["model/ is missing"]
-    checksums = export.checksums(folder.model)
+    checksums = export.checksums(folder.model, only=record["result_files"])
     found, recorded = checksums["result_files"], record["result_files"]
     problems = [f"model/{name} is missing" for name in recorded if name not in found]
     problems += [f"model/{name} has changed" for name in recorded if found.get(name, recorded[name]) != recorded[name]]

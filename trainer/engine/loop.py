@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from trainer import console
+from trainer.data.store import Examples
 from trainer.engine import evaluation, sharding
 from trainer.engine.optimizer import LossScale
 from trainer.engine.step import Stepper
 from trainer.errors import CommandError, Stopped, TrainingError
 from trainer.model.generate import Generator
+from trainer.model.watch import Watch
+from trainer.run import outcome
 from trainer.run.checkpoints import Checkpoints, Part
 from trainer.run.journal import Journal
 from trainer.signals import StopRequest
@@ -33,9 +36,12 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, stepper: Stepper, checkpoints: Checkpoints, journal: Journal, stop: StopRequest) -> None:
+    def __init__(
+        self, stepper: Stepper, checkpoints: Checkpoints, journal: Journal, stop: StopRequest, base: Watch | None = None
+    ) -> None:
         self.stepper, self.checkpoints, self.journal, self.stop = stepper, checkpoints, journal, stop
         self.job, self.ranks, self.settings = stepper.job, stepper.ranks, stepper.job.settings
+        self.base = base or Watch(self.job.source)
         self.progress = Progress(loss_scale=LossScale() if self.settings.fp16 else None)
         self._first_step = self._saved_step = 0
         self._saved_at = time.monotonic()
@@ -61,6 +67,7 @@ class Loop:
     def _take_steps(self) -> None:
         progress, steps = self.progress, self.job.sampler.steps
         self._evaluate_if_due()  # A stop may have cut this one short.
+        self._measure_base()
         while progress.step < steps:
             line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
             progress.step += 1
@@ -69,6 +76,46 @@ class Loop:
             if self._save_is_due():
                 self._save()
         self.check_stop()
+
+    def require_unchanged_inputs(self) -> None:
+        """On this rank alone. Nothing may be published that was computed from files that have changed."""
+        self.base.require_unchanged()
+
+    def check_inputs(self) -> None:
+        """Every rank calls this and gets the error of any, since nodes may have their own copies of the files."""
+        problem = None
+        try:
+            self.require_unchanged_inputs()
+        except CommandError as error:
+            problem = error
+        if problem := next(filter(None, self.ranks.gather(problem)), None):
+            raise problem
+
+    def _measure_base(self) -> None:
+        """Before the first step: the losses that the result is compared with."""
+        if self.progress.step or "base_losses" in self.journal.record:
+            return
+        losses = {"trained": self._sample_loss()}
+        if self.job.evaluates and not self.settings.eval_on_start:  # With it, the metrics have this one.
+            losses["held_out"] = self._score(self.job.dataset.held_out)[0]
+        self.check_inputs()
+        self.journal.note(base_losses=losses)
+
+    def judge(self) -> None:
+        """After the last step, with the weights that are to be delivered."""
+        loss = self._sample_loss()
+        self.check_inputs()
+        outcome.judge_loss(self.job, self.journal.record.get("base_losses", {}).get("trained"), loss)
+
+    def _sample_loss(self) -> float:
+        return self._score(self.job.dataset.train.select(outcome.sample(self.job)))[0]
+
+    def _score(self, examples: Examples) -> tuple[float, float]:
+        """The mean loss and the accuracy."""
+        scorer = self.stepper.scorer
+        splitter = self.job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
+        loss, right, tokens = evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop).sum(0)
+        return float(loss / tokens), float(right / tokens)
 
     def check_stop(self) -> None:
         """Between micro-batches. Every rank calls it equally often, and all get the same answer."""
@@ -105,18 +152,15 @@ class Loop:
             self._save()
 
     def _evaluate(self) -> dict[str, Any]:
-        job, scorer = self.job, self.stepper.scorer
+        job = self.job
         found: dict[str, Any] = {}
         if job.evaluates:
-            splitter = job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
-            loss, right, tokens = evaluation.score(
-                scorer, job.dataset.held_out, splitter, self.ranks, self.check_stop
-            ).sum(0)
+            loss, accuracy = self._score(job.dataset.held_out)
             if not math.isfinite(loss):
                 raise TrainingError(
                     f"Diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
                 )
-            found = {"eval_loss": float(loss / tokens), "eval_accuracy": float(right / tokens)}
+            found = {"eval_loss": loss, "eval_accuracy": accuracy}
         if self.settings.eval_prompt:
             prompt = job.dataset.formatter.prompt_ids(self.settings.eval_prompt, as_text=job.dataset.is_plain_text)
             found["generation"] = self.generate([prompt], EVAL_PROMPT_TOKENS)[0]
@@ -138,10 +182,12 @@ class Loop:
 
     def _save_is_due(self) -> bool:
         settings = self.settings
-        if settings.save_steps and self.progress.step % settings.save_steps == 0:
+        every = settings.steps_between_saves(self.job.sampler.steps_per_epoch)
+        if every and self.progress.step % every == 0:
             return True
         is_time = 0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at
-        return self.ranks.any(is_time or self.checkpoints.has_failed)  # Saving reports that failure.
+        # Saving reports a failed save or a changed base, so that no more steps are wasted.
+        return self.ranks.any(is_time or self.checkpoints.has_failed or self.base.is_touched())
 
     def _save(self, wait: bool = False) -> None:
         progress, method = self.progress, self.stepper.method
@@ -162,6 +208,7 @@ class Loop:
             {name: _part(tensors) for name, tensors in parts.items()},
             method.finished_files(),
             then=partial(self._published, progress.step, progress.best_step),
+            check=self.check_inputs,
         )
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         if wait:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainer import files
+from trainer import files, ownership
 from trainer.engine.ranks import Ranks
 from trainer.model import tensor_files
 from trainer.run.checkpoints import StoredFile
+from trainer.run.folder import MASTER_FILES
 
 
 class Masters:
@@ -44,8 +45,8 @@ class Masters:
         """Become what a checkpoint holds."""
 
         def link() -> None:
-            files.remove(self.folder)
-            self.folder.mkdir(parents=True)
+            ownership.remove_named(self.folder, MASTER_FILES)
+            self.folder.mkdir(parents=True, exist_ok=True)
             for file in linked:
                 files.link_or_copy(file.path, self.folder / file.path.name)
 

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +104,9 @@ def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[in
     generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses configs that many bases have.
 
 
-def checksums(folder: Path) -> dict[str, Any]:
+def checksums(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
     """For the record, in one pass: each file's checksum, and a SHA-256 of the safetensors files in name order."""
     weights, found = hashlib.sha256(), {}
-    for path in sorted(filter(Path.is_file, folder.iterdir())):
+    for path in sorted(path for path in folder.iterdir() if path.is_file() and (only is None or path.name in only)):
         found[path.name] = files.checksum(path, also=weights.update if path.suffix == ".safetensors" else None)
     return {"weights_sha256": weights.hexdigest(), "result_files": found}

@@ -47,9 +47,9 @@ class Result:
 
 
 def find(name: str, access: ModelSettings, revision: str | None = None) -> Result:
-    folder, record = local_folder(name), None
-    if folder and (record := RunFolder(folder).read()):
-        if not RunFolder(folder).model.exists():
+    folder, record, typed = local_folder(name), None, access.model_dump(mode="json")
+    if folder and (record := RunFolder(folder).read(typed)):
+        if record["status"] != "finished" or not RunFolder(folder).model.exists():
             raise UsageError(
                 f"The run in {folder} has no result yet (status {record['status']}, step {record['step']}). "
                 "Run its command again to finish it."
@@ -57,4 +57,4 @@ def find(name: str, access: ModelSettings, revision: str | None = None) -> Resul
         name = str(RunFolder(folder).model)
     source = locate(name, access, revision)
     is_adapter = not source.file("config.json") and bool(source.file(adapters.CONFIG))
-    return Result(source, is_adapter, card.read(source), record)
+    return Result(source, is_adapter, card.read(source, typed), record)

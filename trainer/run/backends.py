@@ -1,4 +1,4 @@
-"""W&B, MLflow and TensorBoard. They see only run.json and metrics.jsonl, which hold no secrets."""
+"""W&B, MLflow and TensorBoard. They see only the record and the metrics, with secrets blanked."""
 
 import os
 import time
@@ -119,9 +119,9 @@ class MLflow:
         self._client.set_terminated(
             self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(record["status"], "KILLED")
         )
-        for path in (self._folder.record_file, self._folder.report):
-            if path.exists():
-                self._client.log_artifact(self._id, str(path))
+        self._client.log_dict(self._id, record, self._folder.record_file.name)
+        if self._folder.report.exists():
+            self._client.log_artifact(self._id, str(self._folder.report))
 
 
 class TensorBoard:

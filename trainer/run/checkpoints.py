@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer import console, files
+from trainer import console, files, ownership
 from trainer.engine.ranks import Ranks
 from trainer.errors import CommandError
 from trainer.model import tensor_files
+from trainer.run.folder import CHECKPOINT_FILES
 
 MANIFEST, STATE = "manifest.json", "state.json"
 NAME = re.compile(r"step-(\d+)")
+LEFTOVER = re.compile(r"\.step-\d+\.(partial|removed)")
 BACKGROUND_BYTES = 1 << 24  # A smaller checkpoint is on the disk in a moment.
 
 
@@ -55,15 +57,18 @@ class Saved:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: Ranks, require_held: Callable[[], None] = lambda: None) -> None:
+        """`require_held` raises if the run folder is no longer this process's to write to."""
+        self.folder, self.ranks, self._require_held = folder, ranks, require_held
         self._publishing: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        return sorted(int(match[1]) for path in self.folder.glob("step-*") if (match := NAME.fullmatch(path.name)))
+        """A folder that holds only the user's files is what is left of a removed checkpoint."""
+        found = ((NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match, path in found if match and ownership.named(path, CHECKPOINT_FILES))
 
     def state(self, step: int) -> dict[str, Any]:
         return files.read_json(self.path(step) / STATE)
@@ -81,9 +86,11 @@ class Checkpoints:
         parts: dict[str, Part],
         linked: list[StoredFile],
         then: Callable[[], None],
+        check: Callable[[], None] = lambda: None,
     ) -> None:
         """Returns once the tensors may change. A large checkpoint then reaches the disk in the background.
 
+        Every rank calls `check` once the tensors are written, and an error from it drops the checkpoint.
         The leader calls `then` when it is published. Call `settle` before the next save, and before leaving.
         """
         partial = files.aside(self.path(step))
@@ -101,6 +108,7 @@ class Checkpoints:
         with self._guarded(partial, needed):
             self.ranks.on_leader(lambda: self._begin(partial, needed, linked))
             written = self.ranks.gather(self._write_parts(partial, parts))
+            check()
         checksums = {name: checksum for found in written for name, checksum in found.items()}
         if self.ranks.is_leader:
             thread = ThreadPoolExecutor(1)
@@ -127,13 +135,15 @@ class Checkpoints:
     def _guarded(self, partial: Path, needed: int) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, CommandError) as error:
+            self._require_held()
             shutil.rmtree(partial, ignore_errors=True)
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise self._full(needed) from None
             raise
 
     def _begin(self, partial: Path, needed: int, linked: list[StoredFile]) -> None:
+        self._require_held()
         self.folder.mkdir(exist_ok=True)
         if needed > shutil.disk_usage(self.folder).free > 0:  # Some network mounts report no free space at all.
             raise self._full(needed)
@@ -146,7 +156,7 @@ class Checkpoints:
         return CommandError(
             f"The disk is full: a checkpoint needs {console.size(needed)} in {self.folder}, which has "
             f"{console.size(shutil.disk_usage(self.folder.parent).free)} free. Earlier checkpoints are sound. "
-            "Make room, then run the same command."
+            "Free some space, then run the same command."
         )
 
     def _write_parts(self, partial: Path, parts: dict[str, Part]) -> dict[str, str]:
@@ -160,10 +170,23 @@ class Checkpoints:
         return checksums
 
     def _publish(self, partial: Path, step: int, state: dict[str, Any], checksums: dict[str, str]) -> None:
+        self._require_held()
         files.write_json(partial / STATE, state)
         listed = checksums | {STATE: files.checksum(partial / STATE)}
         files.write_json(partial / MANIFEST, {"files": listed, "checksum": files.fingerprint([step, listed])})
-        files.publish(partial, self.path(step))
+        target = self.path(step)
+        self._remove(step)
+        if not target.exists():
+            return files.publish(partial, target)
+        for name in (*listed, MANIFEST):  # The user has files in it. Without its manifest, it counts as damaged.
+            files.sync(partial / name)
+            (partial / name).replace(target / name)
+        files.sync(target)
+        return partial.rmdir()
+
+    def _remove(self, step: int) -> None:
+        self._require_held()
+        ownership.remove_named(self.path(step), CHECKPOINT_FILES)
 
     def damage(self, step: int) -> str | None:
         folder = self.path(step)
@@ -202,12 +225,13 @@ class Checkpoints:
         """Also clears what an interrupted save or removal left behind."""
         for later in reversed(self.steps()):
             if later > step:
-                files.remove(self.path(later))
+                self._remove(later)
         for leftover in self.folder.glob(".step-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            if LEFTOVER.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def prune(self, keep: int, best: int | None) -> None:
         if keep and self.ranks.is_leader:
             for step in self.steps()[:-keep]:
                 if step != best:
-                    files.remove(self.path(step))
+                    self._remove(step)

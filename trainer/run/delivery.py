@@ -1,20 +1,27 @@
 """Turn a trained model into the run's result."""
 
 import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer import files
+from trainer import console
 from trainer.data import prompts
 from trainer.engine.job import Job
 from trainer.engine.ranks import Ranks
+from trainer.errors import UsageError
 from trainer.methods.base import Method
 from trainer.model import card, export, load, merging
-from trainer.run.folder import RunFolder
+from trainer.model.outputs import ModelFolder
+from trainer.run import outcome
+from trainer.run.folder import Record, RunFolder
 from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import ModelSettings
+
+REPLACEABLE = "model_dir_results"  # In the record: the results in `model_dir` that this run may replace.
 
 
 def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
@@ -35,30 +42,103 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
     }
 
 
-def write_model(job: Job, method: Method, folder: RunFolder, ranks: Ranks, base_checksum: str | None) -> dict[str, Any]:
-    """Returns its checksums, for the record."""
+def write_model(
+    job: Job,
+    method: Method,
+    folder: RunFolder,
+    ranks: Ranks,
+    base_checksum: str | None,
+    check_inputs: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """Returns its checksums, for the record. Every rank calls `check_inputs` just before it is published."""
     asked = job.settings.save_dtype
     dtype = getattr(torch, asked) if asked else load.stored_dtype(job.source)
-    if ranks.is_leader:
-        with files.atomic_folder(folder.model) as partial:
-            method.export(partial, dtype)
-            export.write_text_files(partial, method.model, job.tokenizer, job.stop_ids)
-            card.write(partial, provenance(job, base_checksum), method.is_adapter)
-    else:
-        method.export(None, dtype)
-    return ranks.on_leader(lambda: export.checksums(folder.model))
+    result, staging = folder.result(None), None
+
+    def complete() -> None:
+        assert staging
+        export.write_text_files(staging, method.model, job.tokenizer, job.stop_ids)
+        card.write(staging, provenance(job, base_checksum), method.is_adapter)
+        if not method.is_adapter:
+            outcome.judge_weights(job, staging, method.model.base_model_prefix)
+
+    with ExitStack() as publishing:
+        if ranks.is_leader:
+            folder.require_held()
+            staging = publishing.enter_context(result.replacing())
+        method.export(staging, dtype)
+        ranks.on_leader(complete)
+        check_inputs()
+        ranks.on_leader(folder.require_held)
+        ranks.on_leader(publishing.close)
+    return ranks.on_leader(lambda: export.checksums(folder.model, only=result.listing().files))
 
 
-def write_copies(settings: TrainSettings, folder: RunFolder, only_missing: bool = False) -> None:
-    """The merged model and `model_dir`, where they are asked for."""
-    merges = settings.save_merged_model
-    if merges and not (only_missing and folder.merged.exists()):
+def claim_merged(settings: TrainSettings, folder: RunFolder) -> None:
+    if settings.save_merged_model:
+        merged = ModelFolder(folder.merged)
+        merged.refuse_conflicts()
+        merged.make_way({}, settings.overwrite or folder.owns_merged())
+
+
+def _model_dir(settings: TrainSettings, folder: RunFolder) -> ModelFolder | None:
+    """None also where it names the folder that has the result anyway."""
+    own = (folder.model.resolve(), _final(settings, folder).path.resolve())
+    if not settings.model_dir or Path(settings.model_dir).resolve() in own:
+        return None
+    return ModelFolder(Path(settings.model_dir), "--model_dir")
+
+
+def _final(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
+    return ModelFolder(folder.merged if settings.save_merged_model else folder.model)
+
+
+def claim_model_dir(settings: TrainSettings, folder: RunFolder, record: Record | None) -> list[str]:
+    """Refuse a `model_dir` that this run may not write to. Returns the results there that it may replace."""
+    replaceable = list(record.get(REPLACEABLE, ())) if record else []
+    if not (target := _model_dir(settings, folder)):
+        return replaceable
+    target.refuse_occupied()
+    present = target.identity()
+    if present is None or present in replaceable:
+        return replaceable
+    own = [folder.result(record), ModelFolder(folder.merged)] if record else []
+    if not settings.overwrite and not any(result.identity() == present for result in own):
+        raise UsageError(
+            f"{target.path} holds a model that this run didn't make. Choose another --model_dir, delete that model, "
+            "or replace it and start this run from step 0 with --overwrite."
+        )
+    return [*replaceable, present]
+
+
+def write_copies(
+    settings: TrainSettings,
+    folder: RunFolder,
+    only_missing: bool = False,
+    note: Callable[..., None] = lambda **_: None,
+) -> None:
+    """The merged model and `model_dir`, where they are asked for. `note` adds facts to the run's record."""
+
+    def is_due(copy: ModelFolder) -> bool:
+        faults = copy.faults() if only_missing else []
+        if faults and copy.path.exists():
+            console.notice(f"{faults[0]}, so that copy of the result is written again.")
+        return bool(faults) or not only_missing
+
+    source, target = _final(settings, folder), _model_dir(settings, folder)
+    if settings.save_merged_model and is_due(source):
+        source.refuse_conflicts()
+        note(wrote_merged=True)
         access = ModelSettings(cache_dir=settings.cache_dir, trust_remote_code=settings.trust_remote_code)
         merging.merge(str(folder.model), folder.merged, access, settings.save_dtype, check=None)
-    target = Path(settings.model_dir or folder.model)
-    if target.resolve() != folder.model.resolve() and not (only_missing and (target / card.PROVENANCE).exists()):
-        card.refuse_occupied(target, "--model_dir")
-        with files.atomic_folder(target) as partial:
-            shutil.copytree(
-                folder.merged if merges else folder.model, partial, dirs_exist_ok=True, copy_function=shutil.copyfile
-            )
+    if not target:
+        return
+    # Another run may have delivered there since this one started. That is not what --overwrite was given for.
+    replaceable = claim_model_dir(settings.model_copy(update={"overwrite": False}), folder, folder.read())
+    if (target.holds_result() and target.identity() != source.identity()) or is_due(target):
+        note(**{REPLACEABLE: list(dict.fromkeys([*replaceable, source.identity()]))})
+        with target.replacing(overwrite=target.holds_result()) as staging:
+            for name in source.listing().files:
+                if name not in source.optional or (source.path / name).exists():
+                    (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source.path / name, staging / name)

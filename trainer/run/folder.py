@@ -1,19 +1,26 @@
 """The run folder: its layout, its lock, and its record."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer import console, files
-from trainer.errors import UsageError
+from trainer import files, ownership, redaction
+from trainer.errors import CommandError, UsageError
+from trainer.model.outputs import ModelFolder
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 REQUIRED = {"format_version", "status", "step", "command", "settings", "requested", "data", "model", "starts"}
 # A killed holder's lock goes with its process, which may take a moment more than its launcher did.
 LOCK_WAIT_SECONDS = 2
+# The names that a run gives to the files in its subfolders. Any other file there is the user's.
+MASTER_FILES = r"group-\d+\.safetensors"
+CHECKPOINT_FILES = rf"(manifest|state)\.json|(weights|optimizer)(\.\d+)?\.safetensors|{MASTER_FILES}"
+TRACKER_FILES = r"(wandb|mlflow|tensorboard)\.(json|lock)"
+TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 
 
 class RunFolder:
@@ -29,13 +36,19 @@ class RunFolder:
         self.trackers = self.path / "trackers"
         self.farewell = self.path / ".stopped"
         self._lock = self.path / ".lock"
+        self._held_lock: os.stat_result | None = None
+        self._has_written = False
 
     @property
     def contents(self) -> tuple[Path, ...]:
         """All that a run writes, in the order that is safe to remove it in."""
         return self.model, self.merged, self.checkpoints, self.masters, self.trackers, self.metrics, self.report
 
-    def read(self) -> Record | None:
+    def result(self, record: Record | None) -> ModelFolder:
+        return ModelFolder(self.model, recorded=record.get("result_files") if record else None)
+
+    def read(self, typed: Any = None) -> Record | None:
+        """`typed` is as for `redaction.restore`."""
         if not self.record_file.exists():
             return None
         try:
@@ -44,11 +57,34 @@ class RunFolder:
                 raise UsageError(f"{self.path} was written by a newer tunecrate. Upgrade to open it.")
             if not record.keys() >= REQUIRED:
                 raise KeyError(min(REQUIRED - record.keys()))
-        except (ValueError, KeyError, TypeError) as error:
+            return redaction.restore(record, typed)
+        except (ValueError, LookupError, TypeError, IsADirectoryError) as error:
+            if not self._record_is_ours():
+                raise self._foreign_record() from None
             raise UsageError(
                 f"{self.record_file} is damaged ({error}). Restore it, or start again with --overwrite."
             ) from None
-        return record
+
+    def _record_is_ours(self) -> bool:
+        """Other programs write a run.json too. A damaged one of ours shows by its keys or by the files beside it."""
+        if self.record_file.is_dir():
+            return False
+        with suppress(ValueError):
+            if record := files.read_json(self.record_file):
+                return isinstance(record, dict) and len(record.keys() & REQUIRED) >= len(REQUIRED) - 2
+        begins_like_ours = self.record_file.read_bytes().startswith(b'{\n "format_version"')
+        return begins_like_ours or (self._lock.exists() and self.metrics.exists())
+
+    def _foreign_record(self) -> UsageError:
+        return UsageError(
+            f"{self.record_file} is a file that tunecrate didn't write, so {self.path} is not a run folder. "
+            "Choose another folder."
+        )
+
+    def _read_if_sound(self) -> Record | None:
+        with suppress(UsageError):
+            return self.read()
+        return None
 
     def require(self) -> Record:
         if record := self.read():
@@ -56,35 +92,81 @@ class RunFolder:
         raise UsageError(f"{self.path} has no run.json, so it is not a run folder.")
 
     def write(self, record: Record) -> None:
-        files.write_json(self.record_file, console.fit_for_json(record))
+        self.require_held()
+        files.write_json(self.record_file, redaction.conceal(record))
+        self._has_written = True
 
     def refuse_foreign_files(self) -> None:
-        if not self.record_file.exists() and (taken := [path.name for path in self.contents if path.exists()]):
+        if self.record_file.exists():
+            if not self._record_is_ours():
+                raise self._foreign_record()
+            self.result(self._read_if_sound()).refuse_conflicts()
+        # An empty folder, or a link to one, is how a user puts checkpoints on another disk.
+        elif taken := [path.name for path in self.contents if path.is_file() or any(path.glob("*"))]:
             raise UsageError(
                 f"{self.path} holds {taken[0]} but no run.json, so that is not a run's to replace. "
                 "Move it away, or choose another --output_dir."
             )
 
+    def owns_merged(self) -> bool:
+        """`merged/` is also a natural place for the output of `merge`, which is not the run's to remove."""
+        record = self._read_if_sound()
+        return bool(record and (record.get("wrote_merged") or record["settings"].get("save_merged_model")))
+
+    def remove_results(self) -> None:
+        self.require_held()
+        self.result(self._read_if_sound()).remove()
+        if self.owns_merged():
+            ModelFolder(self.merged).remove()
+
     def clear(self) -> None:
-        for path in self.contents:
-            files.remove(path)
+        """Remove what an earlier run wrote. W&B's and MLflow's stores keep its history, as their servers would."""
+        self.remove_results()
+        for checkpoint in self.checkpoints.glob("step-*"):
+            if checkpoint.name.removeprefix("step-").isdigit():
+                ownership.remove_named(checkpoint, CHECKPOINT_FILES)
+        ownership.remove_named(self.masters, MASTER_FILES)
+        ownership.remove_named(self.trackers / "tensorboard", TENSORBOARD_FILES)
+        ownership.remove_named(self.trackers, TRACKER_FILES)
+        for path in (self.metrics, self.report):
+            path.unlink(missing_ok=True)
+
+    def is_lost(self) -> bool:
+        """Whether the folder that this process locked has been removed, moved, emptied or replaced."""
+        if not self._held_lock:
+            return False
+        try:
+            is_same = os.path.samestat(self._lock.stat(), self._held_lock)
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        return not is_same or (self._has_written and not self.record_file.exists())
+
+    def require_held(self) -> None:
+        if self.is_lost():
+            raise CommandError(
+                f"{self.path} was removed, moved or replaced while this run was using it, so the run ends here and "
+                "writes nothing more. Run the command again, with --output_dir where the folder is now."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
+        is_new, had_lock = not self.path.exists(), self._lock.exists()
+        self.path.resolve().mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while time.monotonic() < deadline:
             with files.exclusive(self._lock) as free:
                 if free:
+                    self._held_lock = self._lock.stat()  # The file stays open, so no other can get its inode.
                     try:
                         yield
                     finally:
-                        if not self.record_file.exists():  # A run that never began leaves nothing behind.
-                            self._lock.unlink(missing_ok=True)
+                        # A run that never began leaves nothing behind.
+                        if not (had_lock or self.is_lost() or self.record_file.exists()):
+                            self._lock.unlink()
                             with suppress(OSError):
                                 if is_new:
                                     self.path.rmdir()
+                        self._held_lock = None
                     return
             time.sleep(0.1)
         raise UsageError(f"Another process is training in {self.path}. Stop it, or choose another --output_dir.")

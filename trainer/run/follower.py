@@ -10,11 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainer import files
+from trainer import files, redaction
 from trainer.errors import first_line
 from trainer.run import metrics
 from trainer.run.backends import BACKENDS, Backend
-from trainer.run.folder import RunFolder
+from trainer.run.folder import Record, RunFolder
 
 POLL_SECONDS, RETRY_SECONDS = 1, 30
 LINES_AT_ONCE = 100
@@ -35,7 +35,7 @@ class Follower:
     def send(self) -> Backend:
         if self._backend is None:
             self._remember()
-            self._backend = BACKENDS[self.name](self.folder, self.folder.require(), self.state, self.say)
+            self._backend = BACKENDS[self.name](self.folder, self._record(), self.state, self.say)
             self._remember()
         with self.folder.metrics.open("rb") as file:
             file.seek(self._offset)
@@ -50,10 +50,13 @@ class Follower:
         return self._backend
 
     def finish(self) -> None:
-        backend, record = self.send(), self.folder.require()
+        backend, record = self.send(), self._record()
         backend.close(record)
         self.state["complete"] = record.get("weights_sha256", "")
         self._remember()
+
+    def _record(self) -> Record:
+        return redaction.shown(self.folder.require())
 
     def _remember(self) -> None:
         files.write_json(self._state_file, self.state)
@@ -74,12 +77,22 @@ def main(name: str, path: str) -> None:
         with suppress(OSError):
             messages.write(text + "\n")
 
-    folder = RunFolder(Path(path))
+    try:
+        _follow(name, RunFolder(Path(path)), say)
+    except Exception as error:
+        say(first_line(error)[:200])
+        sys.exit(1)
+
+
+def _follow(name: str, folder: RunFolder, say: Callable[[str], None]) -> None:
     folder.trackers.mkdir(exist_ok=True)
-    with FileLock(folder.trackers / f"{name}.lock"):  # A killed start's follower may still be at work.
-        follower, wait, failing = Follower(name, folder, say), 0, False
+    lock = folder.trackers / f"{name}.lock"
+    with FileLock(lock):  # A killed start's follower may still be at work.
+        held, follower, wait, failing = lock.stat(), Follower(name, folder, say), 0, False
         while True:
             ending = bool(select.select([sys.stdin], [], [], wait)[0])
+            if not (lock.exists() and os.path.samestat(lock.stat(), held)):
+                raise FileNotFoundError(f"{folder.trackers} was removed or replaced.")
             try:
                 follower.finish() if ending else follower.send()
                 wait, failing = POLL_SECONDS, False

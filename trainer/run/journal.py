@@ -1,11 +1,12 @@
 """Everything that a run tells the world while it trains: record, metrics, progress, trackers, report."""
 
+import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from trainer import console, files
+from trainer import console, files, redaction
 from trainer.run import metrics, report
 from trainer.run.display import Display
 from trainer.run.folder import Record, RunFolder
@@ -15,6 +16,20 @@ from trainer.run.trackers import Trackers
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def write_report(folder: RunFolder, record: Record) -> None:
+    # Escaping could disguise a secret, so those that have special characters are blanked before it as well.
+    special = {value: name for value, name in console.secrets().items() if not re.fullmatch(r"[\w.-]+", value)}
+    facts = console.fit_for_json({key: value for key, value in record.items() if key != redaction.KEY}, special)
+    folder.require_held()
+    files.write_text(folder.report, console.redact(report.render(facts, metrics.read(folder.metrics))))
+
+
+def report_is_lost(folder: RunFolder) -> bool:
+    """Missing or cut short. A page that begins differently is the user's own."""
+    page = folder.report.read_bytes() if folder.report.exists() else b""
+    return b"<!doctype html>\n<html".startswith(page[:21]) and b"</html>" not in page
 
 
 class Journal:
@@ -37,7 +52,7 @@ class Journal:
             starts[-1] |= {"outcome": "killed", "last_step": reached}
         starts.append({"started": now(), "first_step": step, **environment})
         self.record |= {"status": "running", "step": step, **environment}
-        for stale in ("weights_sha256", "result_files"):
+        for stale in ("weights_sha256", "result_files", "wrote_merged"):
             self.record.pop(stale, None)
         if self.writes:
             self.folder.write(self.record)
@@ -49,12 +64,14 @@ class Journal:
         self.computed_tokens += line["computed_tokens"]
         self.step_seconds += line["seconds"]
         if self.writes:
+            self.folder.require_held()
             if logged:
                 metrics.append(self.folder.metrics, line)
             self._shown(line["step"] - 1).stepped(line, logged)
 
     def evaluated(self, line: Line) -> None:
         if self.writes:
+            self.folder.require_held()
             metrics.append(self.folder.metrics, console.fit_for_json(line))
             self._shown(line["step"]).evaluated(line)
 
@@ -67,6 +84,7 @@ class Journal:
             files.sync(self.folder.metrics)
 
     def saved(self, step: int) -> None:
+        self.record["starts"][-1]["seconds"] = round(self.runtime(), 1)  # Stands if this start is killed.
         self.note(step=step)
 
     def note(self, **facts: Any) -> None:
@@ -90,11 +108,11 @@ class Journal:
         self.record["status"] = status
         if not self.writes:
             return
+        if self.folder.is_lost():
+            self._trackers.kill()
+            self.folder.require_held()
         try:
-            # The report comes first: once the record says finished, no later start would write it.
-            files.write_text(
-                self.folder.report, console.redact(report.render(self.record, metrics.read(self.folder.metrics)))
-            )
+            write_report(self.folder, self.record)
             self.folder.write(self.record)
         except OSError:
             with suppress(OSError):

@@ -50,8 +50,11 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     fields = TrainSettings.model_fields
     watched = [name for name in now if not extra_of(fields[name], "free") and name not in BY_CONTENT]
     watched += [name for name in EVALUATION if resolved["load_best_model_at_end"]]
+    # A stored value may have lost a password for good: one in an address, or any that version 1.0 blanked.
     changed = [
-        name for name in watched if console.redact(str(now[name])) not in (str(asked[name]), str(resolved[name]))
+        name
+        for name in watched
+        if not {str(now[name]), str(console.fit_for_json(now[name]))} & {str(asked[name]), str(resolved[name])}
     ]
     excused = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
     regrouped = ranks != record["starts"][0]["hardware"]["ranks"]

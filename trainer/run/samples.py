@@ -21,13 +21,15 @@ def answer(job: Job, known: list[dict[str, Any]], moment: str, generate: Generat
     spans = [(held_out[index].ids.tolist(), *held_out.index[index][["answer_start", "answer_end"]]) for index in chosen]
     room = min(MOST_TOKENS, max(int(end - start) for _, start, end in spans) * 3 // 2 + 8)
     answers = generate([ids[:start] for ids, start, _ in spans], room)
-    earlier = {sample["prompt"]: sample for sample in known}
+    earlier = {console.redact(sample["prompt"]): sample for sample in known}
     samples = []
     for (ids, start, end), text in zip(spans, answers, strict=True):
         prompt, reference = (
             tokenizer.decode(part, skip_special_tokens=True).strip() for part in (ids[:start], ids[start:end])
         )
-        samples.append(earlier.get(prompt, {}) | {"prompt": prompt, "reference": reference, moment: text})
+        samples.append(
+            earlier.get(console.redact(prompt), {}) | {"prompt": prompt, "reference": reference, moment: text}
+        )
     return samples
 
 

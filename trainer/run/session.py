@@ -5,12 +5,11 @@ import shlex
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer import allocator, console, files
+from trainer import allocator, console, ownership
 from trainer.engine import inputs
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
@@ -18,13 +17,13 @@ from trainer.engine import ranks as rank_groups
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
 from trainer.engine.ranks import Ranks
-from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
+from trainer.errors import CommandError, LostPeerError, Stopped, TrainingError, UsageError, first_line
 from trainer.methods.build import build
-from trainer.model import card
-from trainer.run import delivery, follower, metrics, resume, samples
+from trainer.model.watch import Watch
+from trainer.run import delivery, follower, metrics, report, resume, samples
 from trainer.run.checkpoints import Checkpoints
-from trainer.run.folder import FORMAT_VERSION, Record, RunFolder
-from trainer.run.journal import Journal
+from trainer.run.folder import FORMAT_VERSION, MASTER_FILES, Record, RunFolder
+from trainer.run.journal import Journal, report_is_lost, write_report
 from trainer.run.trackers import Trackers
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -38,10 +37,14 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
     try:
         with rank_groups.joined(device) as ranks, ExitStack() as held:
             stop.farewell = folder.farewell if ranks.size > 1 else None
-            record = ranks.on_leader(lambda: _claim(request, folder, ranks, held))
+            record, replaceable = ranks.on_leader(lambda: _claim(request, folder, ranks, held))
             if ranks.any(not folder.path.is_dir()):
                 raise UsageError(f"Not every node sees {folder.path}. Put --output_dir on a volume that they share.")
-            _train(request, folder, record, ranks, stop, started)
+            try:
+                _train(request, folder, record, replaceable, ranks, stop, started)
+            except Exception:
+                folder.require_held()  # Losing the folder can show as almost any error.
+                raise
     except LostPeerError:
         with suppress(OSError):
             if folder.farewell.stat().st_mtime >= began - 1:
@@ -58,23 +61,25 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
         raise
 
 
-def _claim(request: Request[TrainSettings], folder: RunFolder, ranks: Ranks, held: ExitStack) -> Record | None:
+def _claim(
+    request: Request[TrainSettings], folder: RunFolder, ranks: Ranks, held: ExitStack
+) -> tuple[Record | None, list[str]]:
+    """The record of the run to resume, if any, and the results in `model_dir` that may be replaced."""
     settings = request.settings
     folder.refuse_foreign_files()
-    if settings.model_dir:
-        card.refuse_occupied(Path(settings.model_dir), "--model_dir")
     held.enter_context(folder.locked())
-    record = None if settings.overwrite else folder.read()
-    if (
+    record = None if settings.overwrite else folder.read(resume.dump(settings))
+    # Such a run holds nothing to lose, and fixing it takes other settings.
+    failed_at_once = (
         record
         and record["status"] == "failed"
-        and not Checkpoints(folder.checkpoints, ranks).steps()
         and not record["step"]
-    ):
-        return None  # It holds nothing to lose, and mending it takes other settings.
-    if record:
+        and not Checkpoints(folder.checkpoints, ranks).steps()
+    )
+    if record and not failed_at_once:
         _require_same_settings(request, record, ranks.size)
-    return record
+    delivery.claim_merged(settings, folder)
+    return None if failed_at_once else record, delivery.claim_model_dir(settings, folder, record)
 
 
 def _require_same_settings(request: Request[TrainSettings], record: Record, ranks: int) -> None:
@@ -87,6 +92,7 @@ def _train(
     asked: Request[TrainSettings],
     folder: RunFolder,
     earlier: Record | None,
+    replaceable: list[str],
     ranks: Ranks,
     stop: StopRequest,
     started: float,
@@ -98,15 +104,20 @@ def _train(
     request, machine = machines.choose(request, spread=bool(request.settings.device_map))
     machines.configure(machine, request.settings)
     job = jobs.prepare(request, machine, ranks.size)
-    record = _record(asked, job, earlier, ranks.on_leader(job.source.checksum))
+    base = Watch(job.source)
+    base.checksum = ranks.on_leader(job.source.checksum)
+    record = _record(asked, job, earlier, base.checksum) | ({delivery.REPLACEABLE: replaceable} if replaceable else {})
     console.say(_overview(job, ranks))
     stepper = build(job, ranks, folder.masters)
     record["settings"] = resume.dump(stepper.job.settings)  # With the kernels that passed their trial.
-    checkpoints, journal = Checkpoints(folder.checkpoints, ranks), Journal(folder, record, ranks.is_leader, started)
-    loop = Loop(stepper, checkpoints, journal, stop)
+    checkpoints = Checkpoints(folder.checkpoints, ranks, folder.require_held)
+    journal = Journal(folder, record, ranks.is_leader, started)
+    loop = Loop(stepper, checkpoints, journal, stop, base)
+    loop.check_inputs()
     step = ranks.on_leader(lambda: checkpoints.newest_sound() if earlier else folder.clear())
     environment = machines.environment(machine, ranks.size) | {"attention": stepper.scorer.route.backend}
     environment["kernels"] = record["settings"]["kernels"]
+    ranks.on_leader(folder.require_held)
     if step:
         loop.resume(step)
         console.say(f"Resuming from step {step} of {job.sampler.steps}.")
@@ -119,20 +130,29 @@ def _train(
     journal.open(loop.progress.step, loop.progress.evaluated_step, environment)
     try:
         _train_and_deliver(loop, folder)
-    except BaseException as error:
+    except BaseException as raised:
+        error = _root_cause(raised, loop)
         status = "stopped" if isinstance(error, Stopped) else "failed"
         facts = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
         journal.close(status, loop.progress.step, peak_memory=machine.peak_memory(), **facts)
-        raise
+        raise error from error.__cause__
     journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
     ranks.barrier()
     _summarise(job, journal, folder)
 
 
+def _root_cause(error: BaseException, loop: Loop) -> BaseException:
+    """Weights or tokens that were overwritten in mid-step can show as divergence, or as almost any other error."""
+    try:
+        loop.require_unchanged_inputs()
+    except CommandError as changed:
+        return error if isinstance(error, Stopped) else changed
+    return error
+
+
 def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
     checkpoints.discard_after(step)
-    for path in (folder.model, folder.merged):  # A result exists only while the run is finished.
-        files.remove(path)
+    folder.remove_results()  # A result exists only while the run is finished.
 
 
 def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
@@ -144,12 +164,14 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     journal.end_display()
     loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
     loop.load_best()
+    loop.judge()
     if job.settings.eval_samples:
         journal.note(samples=samples.answer(job, journal.record.get("samples", []), "after", loop.generate))
-    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks, journal.record["model"]["checksum"])
-    ranks.on_leader(lambda: delivery.write_copies(job.settings, folder))
+    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks, loop.base.checksum, loop.check_inputs)
+    ranks.on_leader(lambda: delivery.write_copies(job.settings, folder, note=journal.note))
     if ranks.is_leader:
-        files.remove(folder.masters)
+        folder.require_held()
+        ownership.remove_named(folder.masters, MASTER_FILES)
     journal.record |= checksums | {"best_step": loop.progress.best_step}
 
 
@@ -157,6 +179,8 @@ def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, mod
     data = job.dataset.record()
     if earlier and (differences := resume.compare_inputs(earlier, data, model_checksum)):
         raise resume.refusal(job.settings.output_dir, differences)
+    if earlier and earlier["data"]["held_out_checksum"] != data["held_out_checksum"]:
+        earlier.get("base_losses", {}).pop("held_out", None)  # It was measured on other rows.
     first: Record = {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "starts": []}
     record = earlier or first | {
         "command": asked.command,
@@ -209,7 +233,7 @@ def _summarise(job: Job, journal: Journal, folder: RunFolder) -> None:
     samples.show(journal.record.get("samples", []))
     peak, machine = job.machine.peak_memory(), job.machine
     rows = [
-        ("Run time", console.duration(journal.runtime())),
+        ("Run time", report.run_time(journal.record)),
         (
             "Peak memory",
             f"{console.size(peak)} ({peak / machine.memory():.0%} of the {'GPU' if machine.has_gpu else 'host'})",
@@ -220,8 +244,8 @@ def _summarise(job: Job, journal: Journal, folder: RunFolder) -> None:
         rows.append(
             ("Speed", f"{journal.tokens / journal.step_seconds:,.0f} tokens/s, {saved:.0%} of them never computed")
         )
-    if losses := [line["eval_loss"] for line in metrics.read(folder.metrics) if "eval_loss" in line]:
-        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses[:: max(1, len(losses) - 1)])))
+    if losses := report.held_out_losses(journal.record, metrics.read(folder.metrics)):
+        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
     console.say("\n" + console.table(rows))
     _show_result(job.settings, folder, journal.record)
 
@@ -248,16 +272,22 @@ def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record:
     _, dataset, _ = inputs.prepare_data(request, source, config)
     if differences := resume.compare_inputs(record, dataset.record(), source.checksum()):
         raise resume.refusal(request.settings.output_dir, differences)
-    console.say(f"This run has already finished, at step {record['step']}. --overwrite starts it again.")
     settings = request.settings
     is_first = not settings.node_rank and all(
         os.environ.get(name, "0") == "0" for name in ("RANK", "JOB_COMPLETION_INDEX")
     )
     behind = [name for name in settings.report_to if follower.is_behind(name, folder)]
-    if (behind or settings.save_merged_model or settings.model_dir) and is_first:
+    lacks_report = report_is_lost(folder)
+    if (behind or lacks_report or settings.save_merged_model or settings.model_dir) and is_first:
         with folder.locked():
-            delivery.write_copies(settings, folder, only_missing=True)
+            if lacks_report:
+                console.notice(f"{folder.report} is missing or cut short, so it is written again.")
+                write_report(folder, record)
+            delivery.write_copies(settings, folder, only_missing=True, note=Journal(folder, record, True, 0).note)
             trackers = Trackers(folder)
             trackers.start(list(behind))
             trackers.close(hurry=False)
+    if not any(line["step"] == record["step"] for line in metrics.read(folder.metrics)):
+        console.notice(f"{folder.metrics} is missing or cut short. Only training again can restore it.")
+    console.say(f"This run has already finished, at step {record['step']}. --overwrite starts it again.")
     _show_result(settings, folder, record)

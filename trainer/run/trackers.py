@@ -1,10 +1,10 @@
 """Each tracker follows metrics.jsonl from a process of its own, so that none can slow or stop training."""
 
 import os
+import signal
 import subprocess
 import threading
 import time
-from typing import IO
 
 from trainer import console, processes
 from trainer.run.folder import RunFolder
@@ -17,6 +17,7 @@ class Trackers:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._running: dict[str, tuple[subprocess.Popen[str], threading.Thread]] = {}
+        self._killed: set[str] = set()
 
     def start(self, names: list[str]) -> None:
         environment = os.environ | processes.child_environment()
@@ -30,7 +31,7 @@ class Trackers:
                 env=environment,
                 start_new_session=True,  # Ctrl+C is for the run; it then tells the trackers.
             )
-            relay = threading.Thread(target=_relay, args=(name, process.stdout), daemon=True)
+            relay = threading.Thread(target=self._relay, args=(name, process), daemon=True)
             relay.start()
             self._running[name] = process, relay
 
@@ -47,14 +48,30 @@ class Trackers:
             try:
                 process.wait(max(0.0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+                self._kill(name)
                 console.notice(f"{name} is too slow to wait for. Run the same command to send it the rest.")
             relay.join(1)
         self._running.clear()
 
+    def kill(self) -> None:
+        """They must send nothing more: the folder is no longer this run's."""
+        for name in self._running:
+            self._kill(name)
+        self._running.clear()
 
-def _relay(name: str, messages: IO[str]) -> None:
-    with messages:
-        for message in messages:
-            console.notice(f"{name}: {message.rstrip()}")
+    def _kill(self, name: str) -> None:
+        self._killed.add(name)
+        process, _ = self._running[name]
+        process.kill()
+        process.wait()
+
+    def _relay(self, name: str, process: subprocess.Popen[str]) -> None:
+        assert process.stdout
+        with process.stdout as messages:
+            for message in messages:
+                console.notice(f"{name}: {message.rstrip()}")
+        if (code := process.wait()) and name not in self._killed:
+            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            console.notice(
+                f"The {name} tracker died ({cause}). Training is not affected, and the same command sends it the rest."
+            )

@@ -1,0 +1,113 @@
+"""Keep secrets out of a stored record without changing what it means.
+
+Its strings are stored blanked, as in messages. Under `redacted`, it also says how to put each one together again:
+from plain text and the names of environment variables. The password of a URL comes back only in text that the model
+is given, since there it is training data.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trainer import console
+from trainer.errors import UsageError
+
+KEY = "redacted"
+MODEL_TEXT = ("system_prompt", "chat_template", "chat_template_kwargs", "prompt_template", "eval_prompt")
+ONLY_SHOWN = ("message", "samples")
+HASH_ROUNDS = 200_000  # Slow, so that the hash is of little use for guessing a password.
+Place = list[str | int]
+Part = str | dict[str, str]  # Text, or a secret's variable and hash.
+
+
+def conceal(record: dict[str, Any]) -> dict[str, Any]:
+    """The form to store."""
+    texts = list(_strings({key: value for key, value in record.items() if key != KEY}))
+    entries = [entry for entry in record.get(KEY, ()) if (entry["at"], _blanked(entry["parts"])) in texts]
+    secrets = console.secrets()
+    for place, text in texts:
+        if console.redact(text, secrets) != text and not set(ONLY_SHOWN) & set(place):
+            kept = text if set(MODEL_TEXT) & set(place) else console.without_url_passwords(text)
+            if kept != console.redact(text, secrets) and all(entry["at"] != place for entry in entries):
+                entries.append({"at": place, "parts": _parts(kept, secrets)})
+    return shown(record) | ({KEY: entries} if entries else {})
+
+
+def shown(record: dict[str, Any]) -> dict[str, Any]:
+    """The form for people and trackers."""
+    return console.fit_for_json({key: value for key, value in record.items() if key != KEY})
+
+
+def restore(record: dict[str, Any], typed: Any = None) -> dict[str, Any]:
+    """Undo `conceal` in place. A secret that is not in the environment may be found in the `typed` settings.
+
+    Strings whose secrets are nowhere to be found stay blanked, and listed under `redacted`.
+    """
+    entries = record.pop(KEY, [])
+    for entry in entries:
+        for _, text in _strings(typed):
+            _learn(entry["parts"], text)
+    for entry in entries:
+        values = [part if isinstance(part, str) else _value(part) for part in entry["parts"]]
+        if None in values:
+            record.setdefault(KEY, []).append(entry)
+            continue
+        *outer, last = entry["at"]
+        holder: Any = record
+        for key in outer:
+            holder = holder[key]
+        holder[last] = "".join(filter(None, values))
+    return record
+
+
+def require_restored(record: dict[str, Any], origin: Path | str, unless_typed: frozenset[str] = frozenset()) -> None:
+    """Before the model is given a stored text."""
+    for entry in record.get(KEY, ()):
+        if settings := set(MODEL_TEXT) & set(entry["at"]) - unless_typed:
+            name = next(part["variable"] for part in entry["parts"] if isinstance(part, dict) and not _value(part))
+            raise UsageError(
+                f"The {min(settings)} of {origin} holds the value of {name}, which is a secret and was not stored. "
+                f"Set {name} as it was for the run."
+            )
+
+
+def _strings(value: Any, place: Place | None = None) -> Iterator[tuple[Place, str]]:
+    place = place or []
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _strings(item, [*place, key])
+
+
+def _parts(text: str, secrets: dict[str, str]) -> list[Part]:
+    pieces = re.split(f"({'|'.join(map(re.escape, secrets))})", text) if secrets else [text]
+    return [{"variable": secrets[piece], "hash": _hash(piece)} if piece in secrets else piece for piece in pieces]
+
+
+def _blanked(parts: list[Part]) -> str:
+    return console.without_url_passwords("".join(part if isinstance(part, str) else console.BLANK for part in parts))
+
+
+@cache
+def _hash(secret: str) -> str:
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(errors="surrogatepass"), b"tunecrate", HASH_ROUNDS, 8).hex()
+
+
+def _value(part: dict[str, str]) -> str | None:
+    return next((secret for secret in console.secrets() if _hash(secret) == part["hash"]), None)
+
+
+def _learn(parts: list[Part], text: str) -> None:
+    """If `text` is these parts with their secrets in, those stay secret from here on."""
+    secrets = [part for part in parts if isinstance(part, dict)]
+    if all(map(_value, secrets)):
+        return
+    pattern = "".join(re.escape(part) if isinstance(part, str) else "(.+?)" for part in parts)
+    if match := re.fullmatch(pattern, text, re.DOTALL):
+        for part, value in zip(secrets, match.groups(), strict=True):
+            if _hash(value) == part["hash"]:
+                console.FORMER_SECRETS[value] = part["variable"]
