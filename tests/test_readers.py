@@ -1,8 +1,10 @@
+import bz2
 import codecs
 import csv
 import gzip
 import io
 import json
+import lzma
 import tempfile
 from pathlib import Path
 
@@ -93,6 +95,12 @@ SAVED = {
     "mac.tsv": as_table(ROWS, "\t").replace("\n", "\r").encode(),
     "unicode-text.txt": as_table(ROWS, "\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(as_table(ROWS).encode()),
+    "packed.jsonl.xz": lzma.compress(as_lines(ROWS).encode()),
+    "packed.tsv.bz2": bz2.compress(as_table(ROWS, "\t").encode("utf-16")),
+    "packed.json.zst": pyarrow.compress(json.dumps(ROWS).encode(), "zstd", asbytes=True),
+    "unpacked-by-a-browser.jsonl.gz": as_lines(ROWS).encode(),
+    "western.csv": as_table(ROWS, ";").encode("cp1252"),
+    "dated-title.csv": ("Exported by Ann, 3 March\n" + as_table(ROWS)).encode(),
     "number.jsonl": as_lines(ROWS).replace('"1.10"', "1.10").encode(),
 }
 
@@ -104,7 +112,17 @@ def test_files_as_people_save_them_give_the_clean_tokens(preview, tmp_path, name
 
 
 BROKEN = {
-    "latin.csv": (as_table(ROWS).encode("cp1252"), "line 2: byte 0xE9 is not UTF-8"),
+    "russian.csv": ("prompt,completion\nГде вокзал?,Налево у кафе\n".encode("cp1251"), "--encoding"),
+    "mixed.csv": (as_table(ROWS).encode() + "thé,b\n".encode("cp1252"), "line 5: byte 0xE9"),
+    "cut.jsonl.xz": (lzma.compress(as_lines(ROWS).encode())[:-30], "damaged or unfinished"),
+    "flipped.jsonl.bz2": (bz2.compress(as_lines(ROWS).encode())[:20] + b"x" * 99, "damaged or unfinished"),
+    "junk.jsonl.zst": (b"\x28\xb5\x2f\xfd" + b"\xff" * 99, "damaged or unfinished"),
+    "cut.xlsx": (b"PK\x03\x04...", "not a readable Excel workbook"),
+    "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "junk.arrow": (b"ARROW1 and no more", "not a readable Arrow file"),
+    "word.csv": (b"kind,body\nnote,a\ntext,b\nnote,c\n", "line 2: the columns (kind, body)"),
+    "words.csv": (b"source,target\ninput,output\nup,down\n", "--columns prompt=source,completion=target"),
+    "single.csv": (b"body\nfirst one\ntext\nlast one\n", "--columns text=body"),
     "book.csv": (b"PK\x03\x04...", "Excel"),
     "cut.json": (json.dumps(ROWS, indent=1).encode()[:-9], "line 8"),
     "cut.jsonl.gz": (gzip.compress(as_lines(ROWS).encode())[:-9], "gzip"),

@@ -1,16 +1,23 @@
 """The token cache: one entry per content of data, tokenizer and settings."""
 
+import os
 import shutil
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from trainer import console, files
 from trainer.data.store import FILES, Examples
+from trainer.errors import CommandError
 
 META = "meta.json"
+
+Build = Callable[[Path], dict[str, Any]]
 
 
 def code_version() -> str:
@@ -18,32 +25,79 @@ def code_version() -> str:
     return files.checksum(*sorted(Path(__file__).parent.glob("*.py")))
 
 
-def fetch(root: Path, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[Examples, dict[str, Any]]:
+class Entry:
+    """Cached tokens in use. They are memory-mapped, so whoever writes into the files changes what is trained."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with ExitStack() as opened:
+            self._files = [opened.enter_context((folder / name).open("rb", buffering=0)) for name in FILES]
+            self._stamps = self._stamp()
+            stored = files.read_json(folder / META)
+            self.meta: dict[str, Any] = stored["meta"]
+            self._checksum = stored["checksum"]
+            if self._checksum != _checksum(self._content(), self.meta):
+                raise ValueError("wrong checksum")
+            self.examples = Examples.open(folder)
+            weakref.finalize(self, opened.pop_all().close)
+
+    def require_unchanged(self) -> None:
+        """Costs three system calls, unless the files were touched. Deleting them is harmless: they stay mapped."""
+        with suppress(OSError):  # A network mount loses a deleted file.
+            stamps = self._stamp()
+            was_written = any(now[:2] != before[:2] for now, before in zip(stamps, self._stamps, strict=True))
+            if stamps == self._stamps or (not was_written and self._checksum == _checksum(self._content(), self.meta)):
+                self._stamps = stamps
+                return
+        raise CommandError(
+            f"The cached tokens in {self.folder} were overwritten while in use, so the work since the last checkpoint "
+            "is discarded. Run the same command again."
+        )
+
+    def _stamp(self) -> list[tuple[int, int, int]]:
+        found = (os.fstat(file.fileno()) for file in self._files)
+        return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in found]
+
+    def _content(self) -> str:
+        digest = xxhash.xxh3_128()
+        for file in self._files:
+            file.seek(0)
+            while block := file.read(files.BLOCK):
+                digest.update(block)
+        return digest.hexdigest()
+
+
+def fetch(root: Path, key: str, build: Build) -> tuple[Examples, dict[str, Any]]:
+    entry = open_entry(root, key, build)
+    return entry.examples, entry.meta
+
+
+def open_entry(root: Path, key: str, build: Build) -> Entry:
     """`build` fills a folder and returns what to remember about it. Of two runs, one builds and the other waits."""
-    entry = root / "tokens" / key
-    meta = _sound_meta(entry)
-    if meta is None:
-        files.require_writable(entry.parent, "--cache_dir")
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock"), mode=0o666):
-            meta = _sound_meta(entry)
-            if meta is None:
-                if entry.exists():
-                    console.notice(f"The cached tokens in {entry} are damaged, so they are made again.")
-                    shutil.rmtree(entry)
-                with files.atomic_folder(entry) as folder:
-                    meta = build(folder)
-                    files.write_json(folder / META, {"meta": meta, "checksum": _checksum(folder, meta)})
-    return Examples.open(entry), meta
+    folder = root / "tokens" / key
+    if entry := _sound_entry(folder):
+        return entry
+    files.require_writable(folder.parent, "--cache_dir")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock"), mode=0o666):
+        if entry := _sound_entry(folder):
+            return entry
+        if folder.exists():
+            console.notice(f"The cached tokens in {folder} are damaged, so they are made again.")
+            shutil.rmtree(folder)
+        with files.atomic_folder(folder) as partial:
+            meta = build(partial)
+            content = files.checksum(*(partial / name for name in FILES))
+            files.write_json(partial / META, {"meta": meta, "checksum": _checksum(content, meta)})
+        return Entry(folder)
 
 
-def _checksum(folder: Path, meta: dict[str, Any]) -> str:
-    return files.fingerprint([meta, files.checksum(*(folder / name for name in FILES))])
+def _checksum(content: str, meta: dict[str, Any]) -> str:
+    return files.fingerprint([meta, content])
 
 
-def _sound_meta(entry: Path) -> dict[str, Any] | None:
+def _sound_entry(folder: Path) -> Entry | None:
     try:
-        stored = files.read_json(entry / META)
-        return stored["meta"] if stored["checksum"] == _checksum(entry, stored["meta"]) else None
+        return Entry(folder)
     except (OSError, ValueError, KeyError, TypeError):
         return None

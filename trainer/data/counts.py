@@ -7,16 +7,20 @@ from trainer import console
 PLACES_KEPT = 3
 LABELS = {
     "read": "rows read",
+    "used": "rows used",
     "examples": "examples",
     "held_out": "of them held out",
     "dropped": "rows dropped",
     "bad": "  unreadable",
+    "excluded": "  by drop_rows",
     "no_answer": "  with nothing to train on",
     "too_long": "  with no answer within max_length",
     "cut": "rows cut by max_length",
     "duplicated": "examples that repeat another",
     "shared_with_eval": "held-out examples also in training",
     "control_tokens": "rows with a control token in their text",
+    "swallowed": "rows with a quoted cell that holds what look like more rows",
+    "kwargs_unused": "rows with chat_template_kwargs that the template doesn't read",
     "reasoning_dropped": "rows whose reasoning the template drops",
     "text_dropped": "rows whose text beside a tool call it drops",
     "tools_dropped": "rows whose tool definitions it drops",
@@ -28,7 +32,7 @@ LABELS = {
     "trained_tokens": "tokens with a loss",
 }
 ALWAYS_SHOWN = ("read", "examples", "dropped", "cut", "duplicated", "shared_with_eval", "tokens", "trained_tokens")
-DROPS = ("bad", "no_answer", "too_long")
+DROPS = ("bad", "excluded", "no_answer", "too_long")
 
 
 class Counts:
@@ -36,12 +40,12 @@ class Counts:
         self.totals = dict.fromkeys(LABELS, 0)
         self.places: dict[str, list[str]] = {}
 
-    def add(self, event: str, place: str) -> None:
-        self.totals[event] += 1
+    def add(self, event: str, place: str, rows: int = 1) -> None:
+        self.totals[event] += rows
         if event in DROPS:
-            self.totals["dropped"] += 1
-        if self.totals[event] <= PLACES_KEPT:
-            self.places.setdefault(event, []).append(place)
+            self.totals["dropped"] += rows
+        if len(known := self.places.setdefault(event, [])) < PLACES_KEPT:
+            known.append(place)
 
     def as_dict(self) -> dict[str, Any]:
         return {**self.totals, "places": self.places}
@@ -53,7 +57,8 @@ def describe(counts: dict[str, Any]) -> list[tuple[str, str, str]]:
         return "; ".join(known) + ("; …" if known and counts[event] > len(known) else "")
 
     shown = (event for event in LABELS if counts.get(event) or event in ALWAYS_SHOWN)
-    return [(f"{counts[event]:,}", LABELS[event], places(event)) for event in shown]
+    hidden = "used" if counts.get("used") == counts["examples"] else None
+    return [(f"{counts[event]:,}", LABELS[event], places(event)) for event in shown if event != hidden]
 
 
 def summary(title: str, counts: dict[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """From settings to training and held-out examples, with an account of every row."""
 
+import copy
+import json
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,15 +20,25 @@ from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
 
+# Raise it when a release turns the same file into other tokens, so that a stopped run can be told why it differs.
+READER_VERSION = 2
+MOST_NOTES = 10
+LIBRARIES = ("transformers", "tokenizers", "charset-normalizer", "openpyxl")
 NOT_IN_KEY = {
     "data",
     "dataset_config",
     "dataset_split",
     "dataset_revision",
+    "dataset_commits",
+    "tokenizer_revision",
     "chat_template",
     "noresize",
     "template_date",
 }
+
+
+class DataError(UsageError):
+    """The files are there, and their rows are refused."""
 
 
 @dataclass
@@ -38,6 +50,13 @@ class Dataset:
     eval_sources: list[Source]
     counts: dict[str, dict[str, Any]]  # For "train", and for "eval" where that has sources of its own.
     shapes: list[str]
+    cache_entry: cache.Entry | None = None
+    column_names: tuple[str, ...] = ()  # In lower case.
+
+    def require_unchanged(self) -> None:
+        """Call this before publishing anything that was computed from the examples."""
+        if self.cache_entry:
+            self.cache_entry.require_unchanged()
 
     @property
     def is_plain_text(self) -> bool:
@@ -68,6 +87,7 @@ class Dataset:
             return [{"name": source.name, "checksum": source.checksum} for source in found]
 
         return {
+            "reader": READER_VERSION,
             "sources": listing(self.train_sources),
             "eval_sources": listing(self.eval_sources),
             "tokens_checksum": self.train.checksum(),
@@ -91,19 +111,26 @@ def prepare(
     _refuse_idle_hub_flags(settings, train, held_out, eval_split)
     sides = {"train": train, "eval": held_out} if held_out else {"train": train}
 
+    if settings.prompt_template:  # Read once, so that the key and the tokens agree.
+        settings = settings.model_copy(update={"prompt_template": json.dumps(prompts.load(settings.prompt_template))})
+
     def build(folder: Path) -> dict[str, Any]:
         try:
             return _encode(folder, sides, tokenizer, settings)
         except NeedsChatTemplateError:
             tokenizers.adopt_chatml(tokenizer)
             return _encode(folder, sides, tokenizer, settings) | {"adopted_chatml": True}
+        finally:  # The key holds the checksums from before. A change also explains an error, such as half a line.
+            for source in train + held_out:
+                source.require_unchanged()
 
-    examples, meta = cache.fetch(places.cache(cache_dir), _key(sides, tokenizer, settings), build)
+    entry = cache.open_entry(places.cache(cache_dir), _key(sides, tokenizer, settings), build)
+    examples, meta = entry.examples, copy.deepcopy(entry.meta)
     if meta.get("adopted_chatml"):
         tokenizers.adopt_chatml(tokenizer)
         console.notice("The tokenizer has no chat template, so conversations use ChatML.")
-    if meta["unread"]:
-        console.notice(f"These columns are not used: {console.excerpt(', '.join(meta['unread']), 200)}")
+    for note in meta["notes"]:
+        console.notice(note)
     boundary = meta["counts"]["train"]["examples"]
     parts = {"train": examples.select(slice(boundary)), "eval": examples.select(slice(boundary, None))}
     for side, values in meta["counts"].items():
@@ -112,6 +139,7 @@ def prepare(
         values["tokens"], values["trained_tokens"] = int(index["length"].sum()), int(index["trained"].sum())
     formatter = Formatter(tokenizer, settings)
     dataset = Dataset(parts["train"], parts["eval"], formatter, train, held_out, meta["counts"], meta["shapes"])
+    dataset.cache_entry, dataset.column_names = entry, tuple(meta["columns"])
     dataset.count_overlap()
     return dataset
 
@@ -136,12 +164,11 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
     chosen = settings.model_dump(mode="json", include=set(DataSettings.model_fields) - NOT_IN_KEY)
     return files.fingerprint(
         {
-            "code": [cache.code_version(), version("transformers"), version("tokenizers")],
+            "code": [READER_VERSION, cache.code_version(), *map(version, LIBRARIES)],
             # Names count too, because the stored counts cite them.
             "data": {side: [(source.name, source.checksum) for source in found] for side, found in sides.items()},
             "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, templates],
-            "settings": chosen
-            | {"prompt_template": settings.prompt_template and prompts.load(settings.prompt_template)},
+            "settings": chosen,
             "templates": [bool(settings.chat_template), str(settings.template_date) if is_dated else None],
         }
     )
@@ -149,19 +176,39 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
 
 def _encode(folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings) -> dict[str, Any]:
     encoder = Encoder(Formatter(tokenizer, settings), settings)
-    meta: dict[str, Any] = {"counts": {}}
+    meta: dict[str, Any] = {"counts": {}, "notes": [], "columns": []}
     with StoreWriter(folder) as writer:
         for side, found in sides.items():
             intake, before = Intake(encoder, writer), writer.count
-            intake.take(found)
+            try:
+                intake.take(found)
+            except UsageError as error:
+                for note in intake.options.notes[-1:]:  # A wrong guess at the encoding may be the cause.
+                    console.notice(note)
+                raise DataError(str(error)) from None
             meta["counts"][side] = intake.counts.as_dict() | {"examples": writer.count - before}
             if writer.count == before:
                 raise _nothing_left(intake, found)
+            meta["notes"] += [note for note in _notes(intake) if note not in meta["notes"]]
+            meta["columns"] += [name.strip().lower() for name in intake.shaper.seen]
             if side == "train":
-                meta |= {"shapes": sorted(intake.shaper.found), "unread": sorted(intake.shaper.unread)[:50]}
-                if absent := set(intake.shaper.renamed) - intake.shaper.read_columns:
-                    raise UsageError(f"--columns names '{min(absent)}', which no row has. Check its spelling.")
+                meta["shapes"] = sorted(intake.shaper.found)
+                intake.shaper.require_mapped_columns()
     return meta
+
+
+def _notes(intake: Intake) -> list[str]:
+    notes = intake.options.notes[:MOST_NOTES]
+    if more := len(intake.options.notes) - len(notes):
+        notes.append(f"{more:,} more files have such notes.")
+    if unread := sorted(intake.shaper.unread)[:50]:
+        notes.append(f"These columns are not used: {console.excerpt(', '.join(unread), 400)}")
+    if swallowed := intake.counts.places.get("swallowed"):
+        notes.append(
+            f"{swallowed[0]}: a quoted cell spans lines that look like whole rows, and they are read as one. "
+            'If its quotes are part of the text, put the cell in "quotes" and double the quotes inside.'
+        )
+    return notes
 
 
 def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
@@ -171,6 +218,8 @@ def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
             f"No row of {names} has an answer within max_length {intake.encoder.max_length}. "
             f"The shortest needs --max_length {length}."
         )
+    if intake.counts.totals["excluded"] == intake.counts.totals["read"]:
+        return UsageError(f"--drop_rows drops every row of {names}. Check its values.")
     first = next(iter(intake.counts.places.get("bad", ())), None)
     cause = f"The first unreadable one: {first}." if first else "Each needs an answer or a text that isn't empty."
-    return UsageError(f"No row of {names} can be used. {cause}")
+    return DataError(f"No row of {names} can be used. {cause}")

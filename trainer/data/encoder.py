@@ -6,18 +6,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trainer.data import long_text
 from trainer.data.formatter import Formatter
 from trainer.data.masks import Rendered
 from trainer.data.messages import Chat
 from trainer.data.rows import LARGEST_ROW, TOO_LARGE, BadRowError, Passage
-from trainer.data.shapes import Example, Pair
+from trainer.data.shapes import Example, Pair, Pretokenized
 from trainer.settings.groups import DataSettings
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Encoded(NamedTuple):
-    """A chat or a pair. It is dropped if `ids` is empty, and `events` then says why."""
+    """Anything but a passage. It is dropped if `ids` is empty, and `events` then says why."""
 
     events: list[str]  # Keys of `counts.LABELS`.
     whole_length: int = 0
@@ -48,6 +49,7 @@ class Encoder:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._vocabulary = len(tokenizer)
         controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
 
@@ -55,12 +57,15 @@ class Encoder:
         # Each stage takes the whole batch, which keeps its code and tables in the processor's cache.
         renders = [self._render(example) for example in examples]
         texts = [render.text if isinstance(render, Rendered) else "" for render in renders]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        short = [text if len(text) <= long_text.LONG else "" for text in texts]
+        encodings = self._backend.encode_batch(short, add_special_tokens=False)
         return list(map(self._outcome, examples, renders, encodings))
 
     def _render(self, example: Example | BadRowError) -> Rendered | BadRowError:
         if isinstance(example, BadRowError):
             return example
+        if isinstance(example, Pretokenized):
+            return Rendered("", [], [])
         typed = typed_text(example)
         if len(typed) > LARGEST_ROW:
             return BadRowError(TOO_LARGE)
@@ -82,46 +87,87 @@ class Encoder:
         if isinstance(rendered, BadRowError):
             return rendered
         assert not isinstance(example, BadRowError)
+        if isinstance(example, Pretokenized):
+            return self._as_given(example)
+        if len(rendered.text) > long_text.LONG:
+            encoding = self._encode_long(example, rendered)
         if isinstance(example, Passage):
             return EncodedPassage(rendered.events, array("i", encoding.ids), not example.text.strip(), example.is_last)
         return self._masked(example, rendered, encoding)
 
-    def _masked(self, example: Chat | Pair, rendered: Rendered, encoding: Any) -> Encoded:
-        ids, answers = encoding.ids, [_token_span(encoding, *span) for span in rendered.answers]
+    def _encode_long(self, example: Example, rendered: Rendered) -> long_text.Encoding:
+        if isinstance(example, Passage) or self.settings.source_max_len:
+            return long_text.encode(self._backend, rendered.text)
+        # Reading into the first answer also tells what max_length a dropped row would need.
+        reach = rendered.answers[0][0] + long_text.WINDOW if rendered.answers else 0
+        return long_text.encode(self._backend, rendered.text, self.max_length, reach)
+
+    def _masked(self, example: Chat | Pair, rendered: Rendered, encoding: Any) -> Outcome:
+        answers = [_token_span(encoding, *span) for span in rendered.answers]
         if not answers:
             return _dropped("no_answer", rendered)
+        ids, shift = array("i", encoding.ids), 0
         if self.formatter.is_plain(example):
-            leading = self.formatter.leading_ids if ids[:1] != self.formatter.leading_ids else []
-            ids = leading + ids + (self.eos if ids[-1:] != self.eos else [])
-            answers = [(len(leading) + answers[0][0], len(ids))]
+            leading = self.formatter.leading_ids if ids[:1].tolist() != self.formatter.leading_ids else []
+            ids.extend(self.eos if ids[-1:].tolist() != self.eos else [])
+            ids, shift = array("i", leading) + ids, len(leading)
+            answers = [(shift + answers[0][0], len(ids))]
         trained = bytearray(b"\1" * len(ids) if self.settings.train_on_inputs else len(ids))
         for start, end in answers:
             trained[start:end] = b"\1" * (end - start)
-        trained[0] = 0  # Nothing comes before it to predict it from.
-        whole = len(ids)
-        ids, trained, (start, end) = self._limit_sides(ids, trained, answers[-1])
+        whole, (start, end) = len(ids), answers[-1]
+        source, target = self.settings.source_max_len, self.settings.target_max_len
+        if target and end - start > target:
+            del ids[start + target :], trained[start + target :]
+        if source and (excess := start - source) > 0:
+            cuts = _prompt_cuts(encoding, rendered, excess)
+            if (least := start - sum(stop - first for first, stop in cuts)) > source:
+                return BadRowError(
+                    f"the template alone is longer than source_max_len. Give --source_max_len {least + 1} or more"
+                )
+            for first, stop in sorted(cuts, reverse=True):
+                del ids[first + shift : stop + shift], trained[first + shift : stop + shift]
+            start, end = source, end - excess
+        options = example.options if isinstance(example, Pair) else 0
+        return self._fitted(ids, trained, rendered, whole, (start, end), options)
+
+    def _as_given(self, example: Pretokenized) -> Outcome:
+        ids = example.ids
+        if ids and max(ids) >= self._vocabulary:
+            return BadRowError(
+                f"token id {max(ids)} is outside the tokenizer's {self._vocabulary:,} tokens. "
+                "Tokenize the data with this model's tokenizer"
+            )
+        end = example.trained.rfind(1) + 1
+        start = example.trained.rfind(0, 0, end) + 1
+        trained = bytearray(b"\1" * len(ids) if self.settings.train_on_inputs else example.trained)
+        return self._fitted(ids, trained, Rendered("", [], []), len(ids), (start, end) if start > 1 else (0, 0))
+
+    def _fitted(
+        self, ids: array, trained: bytearray, rendered: Rendered, whole: int, answer: tuple[int, int], options: int = 0
+    ) -> Encoded:
+        if trained:
+            trained[0] = 0  # Nothing comes before it to predict it from.
         kept = min(len(ids), self.max_length)
         if 1 not in trained[:kept]:
-            return _dropped("too_long" if 1 in trained else "no_answer", rendered, whole)
+            return _dropped("too_long", rendered, whole) if 1 in trained else _dropped("no_answer", rendered)
+        events = [*dict.fromkeys(rendered.events), *["cut"] * (whole > kept)]
         return Encoded(
-            [*dict.fromkeys(rendered.events), *["cut"] * (whole > kept)],
-            whole,
-            array("i", ids[:kept]),
-            bytes(trained[:kept]),
-            (start, end) if end <= kept else (0, 0),
-            example.options if isinstance(example, Pair) else 0,
+            events, whole, ids[:kept], bytes(trained[:kept]), answer if answer[1] <= kept else (0, 0), options
         )
 
-    def _limit_sides(
-        self, ids: list[int], trained: bytearray, answer: tuple[int, int]
-    ) -> tuple[list[int], bytearray, tuple[int, int]]:
-        source, target = self.settings.source_max_len, self.settings.target_max_len
-        start, end = answer
-        if target and end - start > target:
-            ids, trained = ids[: start + target], trained[: start + target]
-        if source and start > source:
-            return ids[:source] + ids[start:], trained[:source] + trained[start:], (source, end - start + source)
-        return ids, trained, answer
+
+def _prompt_cuts(encoding: Any, rendered: Rendered, excess: int) -> list[tuple[int, int]]:
+    """Up to `excess` tokens off the ends of the prompt's texts. A token that holds any of the template stays."""
+    cuts = []
+    for start, end in rendered.prompt_texts:
+        first, stop = _token_span(encoding, start, end)
+        first += first < stop and bool(rendered.text[encoding.token_to_chars(first)[0] : start].strip())
+        stop -= first < stop and encoding.token_to_chars(stop - 1)[1] > end
+        if taken := min(excess, stop - first):
+            cuts.append((stop - taken, stop))
+            excess -= taken
+    return cuts
 
 
 def _dropped(reason: str, rendered: Rendered, whole_length: int = 0) -> Encoded:
@@ -133,7 +179,7 @@ def typed_text(example: Example) -> str:
         return "\n".join([message["content"] + message.get("reasoning", "") for message in example.messages])
     if isinstance(example, Pair):
         return "\n".join((example.system, example.instruction, example.input, example.output))
-    return example.text
+    return example.text if isinstance(example, Passage) else ""
 
 
 def _token_span(encoding: Any, start: int, end: int) -> tuple[int, int]:

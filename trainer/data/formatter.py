@@ -1,14 +1,20 @@
 """Decide how each example becomes text: through the chat template, a prompt template, or as it is."""
 
+import itertools
+import json
 from dataclasses import replace
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 from trainer.data import masks, prompts
 from trainer.data import tokenizer as tokenizers
 from trainer.data.masks import Rendered
 from trainer.data.messages import Chat
+from trainer.data.rows import BadRowError
 from trainer.data.shapes import Pair
+from trainer.data.template import ChatTemplate
+from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
 
 
@@ -20,7 +26,11 @@ class Formatter:
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self.tokenizer = tokenizer
         self.system = settings.system_prompt
-        self.template = tokenizers.chat_template(tokenizer, settings.template_date or date.today())
+        self.template_kwargs: dict[str, Any] = json.loads(settings.chat_template_kwargs or "{}")
+        self._today = settings.template_date or date.today()
+        self.template = tokenizers.chat_template(tokenizer, self._today, self.template_kwargs)
+        self._template_with = lru_cache(64)(self._learn_template)
+        self._cuts_prompts = bool(settings.source_max_len)
         self.leading_ids = tokenizers.leading_ids(tokenizer)
         self.prompt_template: dict[str, str] | None = None
         if settings.prompt_template:
@@ -38,10 +48,27 @@ class Formatter:
         if isinstance(example, Pair) and self.prompt_template is not None:
             prompt = self._plain_prompt(example)
             text = prompt + example.output
-            return Rendered(text, [(len(prompt), len(text))] if example.output.strip() else [], [])
+            answers = [(len(prompt), len(text))] if example.output.strip() else []
+            events = ["kwargs_unused"] if example.template_kwargs else []
+            return Rendered(text, answers, events, self._prompt_texts(example) if self._cuts_prompts else ())
         if self.template is None:
             raise NeedsChatTemplateError
-        return masks.render(self.template, self._chat(example))
+        own = example.template_kwargs or {}
+        used = {name: value for name, value in own.items() if self.template.reads(name)}
+        template = self._template_with(json.dumps(used, default=str)) if used else self.template
+        rendered = masks.render(template, self._chat(example), self._cuts_prompts)
+        if len(used) < len(own):
+            rendered.events.append("kwargs_unused")
+        return rendered
+
+    def _learn_template(self, kwargs: str) -> ChatTemplate:
+        """A row's own variables may change the scaffolding, as `enable_thinking` does the generation prompt."""
+        try:
+            template = tokenizers.chat_template(self.tokenizer, self._today, self.template_kwargs | json.loads(kwargs))
+        except UsageError as error:
+            raise BadRowError(f"with its chat_template_kwargs: {str(error).rstrip('.')}") from None
+        assert template
+        return template
 
     def prompt_ids(self, question: str, as_text: bool = False) -> list[int]:
         """The tokens that ask `question` as training did."""
@@ -60,7 +87,16 @@ class Formatter:
 
     def _plain_prompt(self, pair: Pair) -> str:
         assert self.prompt_template
-        return prompts.render(self.prompt_template, pair if pair.system else replace(pair, system=self.system or ""))
+        return prompts.render(self.prompt_template, self._with_system(pair))
+
+    def _prompt_texts(self, pair: Pair) -> list[tuple[int, int]]:
+        assert self.prompt_template
+        parts = prompts.pieces(self.prompt_template, self._with_system(pair))
+        ends = itertools.accumulate(len(text) for text, _ in parts)
+        return [(end - len(text), end) for (text, is_own), end in zip(parts, ends, strict=True) if is_own][::-1]
+
+    def _with_system(self, pair: Pair) -> Pair:
+        return pair if pair.system else replace(pair, system=self.system or "")
 
     def _chat(self, example: Chat | Pair) -> Chat:
         chat = example.as_chat() if isinstance(example, Pair) else example

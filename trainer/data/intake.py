@@ -1,14 +1,16 @@
 """Stream the rows of some sources through the encoder into a store, and account for each."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 
 from trainer.data import parallel
-from trainer.data.counts import Counts
+from trainer.data.counts import DROPS, Counts
 from trainer.data.encoder import Encoded, EncodedPassage, Encoder, Outcome, typed_text
-from trainer.data.rows import BadRowError, Passage
-from trainer.data.shapes import Example, Shaper
+from trainer.data.rows import BadRowError, ExcludedRowError, Passage, ReadOptions, Row
+from trainer.data.screening import Screen
+from trainer.data.shapes import Example, Pretokenized, Shaper
 from trainer.data.sources import Source
 from trainer.data.store import StoreWriter
 from trainer.errors import UsageError
@@ -19,28 +21,36 @@ ROW_OVERHEAD = 256  # Characters that a template adds, roughly.
 
 class Intake:
     def __init__(self, encoder: Encoder, writer: StoreWriter) -> None:
-        self.encoder, self.settings, self.writer = encoder, encoder.settings, writer
-        self.shaper = Shaper(self.settings.columns, self.settings.dataset_type)
+        settings = encoder.settings
+        self.encoder, self.settings, self.writer = encoder, settings, writer
+        screen = Screen(settings.drop_rows, settings.ignore_columns)
+        self.shaper = Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen)
+        self.options = ReadOptions(settings.encoding, settings.sheet)
         self.counts = Counts()
         self.length_that_would_do: int | None = None
-        self._places: deque[str] = deque()  # Of the rows that are read and not yet stored.
-        self._document: list[int] = []
+        self._waiting: deque[tuple[str, int]] = deque()  # The place and the rows of each example not yet stored.
+        self._document = array("i")
 
     def take(self, sources: list[Source]) -> None:
         with closing(parallel.in_order(self.encoder.encode, self._batches(sources))) as results:
             for outcomes in results:
                 for outcome in outcomes:
-                    self._store(outcome, self._places.popleft())
+                    self._store(outcome, *self._waiting.popleft())
 
     def _examples(self, source: Source) -> Iterator[Example | BadRowError]:
-        rows = source.rows(self.shaper.is_header, as_text=self.settings.dataset_type == "text")
         read_before = self.counts.totals["read"]
-        for row, example in self.shaper.examples(rows, source.name):
-            self._places.append(f"{source.name}, {row.unit} {row.number}")
-            self.counts.totals["read"] += not isinstance(example, Passage) or example.is_last
+        for row, example in self.shaper.examples(self._rows(source), source.name):
+            self._waiting.append((f"{source.name}, {row.unit} {row.number}", row.size))
             yield example
         if self.counts.totals["read"] == read_before:
             raise UsageError(f"{source.name} has no rows. Fill it, or leave it out.")
+
+    def _rows(self, source: Source) -> Iterator[Row]:
+        for row in source.rows(self.shaper.is_header, self.settings.dataset_type == "text", self.options):
+            self.counts.totals["read"] += not isinstance(row.value, Passage) or row.value.is_last
+            if row.event:
+                self.counts.add(row.event, f"{source.name}, {row.unit} {row.number}")
+            yield row
 
     def _batches(self, sources: list[Source]) -> Iterator[list[Example | BadRowError]]:
         batch: list[Example | BadRowError] = []
@@ -48,7 +58,7 @@ class Intake:
         try:
             for example in (example for source in sources for example in self._examples(source)):
                 batch.append(example)
-                characters += ROW_OVERHEAD + (0 if isinstance(example, BadRowError) else len(typed_text(example)))
+                characters += ROW_OVERHEAD + _length(example)
                 if characters >= BATCH_CHARACTERS:
                     yield batch
                     batch, characters = [], 0
@@ -57,39 +67,51 @@ class Intake:
             raise
         yield batch
 
-    def _store(self, outcome: Outcome, place: str) -> None:
+    def _store(self, outcome: Outcome, place: str, rows: int) -> None:
+        if isinstance(outcome, ExcludedRowError):
+            return self.counts.add("excluded", place, rows)
         if isinstance(outcome, BadRowError):
             if not self.settings.skip_bad_rows:
-                raise UsageError(f"{place}: {outcome}. (--skip_bad_rows counts such rows and goes on.)")
-            return self.counts.add("bad", f"{place}: {str(outcome).split('. ')[0]}")
+                raise UsageError(f"{place}: {outcome}\n(--skip_bad_rows counts such rows and goes on.)")
+            return self.counts.add("bad", f"{place}: {str(outcome).split('. ')[0]}", rows)
         for event in outcome.events:
-            self.counts.add(event, place)
-        return self._store_example(outcome) if isinstance(outcome, Encoded) else self._store_passage(outcome, place)
+            self.counts.add(event, place, rows if event in DROPS else 1)
+        if isinstance(outcome, Encoded):
+            return self._store_example(outcome, rows)
+        return self._store_passage(outcome, place)
 
-    def _store_example(self, example: Encoded) -> None:
+    def _store_example(self, example: Encoded, rows: int) -> None:
         if example.ids:
             self.writer.add(example.ids, example.trained, example.answer, example.options)
+            self.counts.totals["used"] += rows
         elif length := example.whole_length:
             self.length_that_would_do = min(self.length_that_would_do or length, length)
 
     def _store_passage(self, passage: EncodedPassage, place: str) -> None:
         """Cut a document into blocks, each with the tokenizer's BOS; the last one ends in EOS."""
-        leading, eos, document = self.encoder.formatter.leading_ids, self.encoder.eos, self._document
+        leading, eos = array("i", self.encoder.formatter.leading_ids), array("i", self.encoder.eos)
+        document, ids = self._document, array("i", passage.ids)
         if not document and passage.is_blank:
-            return self.counts.add("no_answer", place)
-        ids = list(passage.ids)
+            return self.counts.add("no_answer", place) if passage.is_last else None
         document += ids[len(leading) :] if not document and ids[:1] == leading else ids
         if passage.is_last and document[-1:] != eos:
             document += eos
-        room, at = self.encoder.max_length - len(leading), 0
+        room, at, before = self.encoder.max_length - len(leading), 0, self.writer.count
         while len(document) - at > (0 if passage.is_last else room + 1):
             # A block of one token has nothing to predict, so the block before it hands one over.
             size = room - 1 if len(document) - at == room + 1 and not leading and room > 2 else room
             block = leading + document[at : at + size]
             if len(block) > 1:
                 self.writer.add(block, b"\0" + b"\1" * (len(block) - 1))
-            elif not at:
-                self.counts.add("no_answer", place)
             at += size
         del document[:at]
+        if passage.is_last and self.writer.count == before:
+            return self.counts.add("no_answer", place)
+        self.counts.totals["used"] += passage.is_last
         return None
+
+
+def _length(example: Example | BadRowError) -> int:
+    if isinstance(example, BadRowError):
+        return 0
+    return len(example.ids) if isinstance(example, Pretokenized) else len(typed_text(example))

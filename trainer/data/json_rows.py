@@ -84,10 +84,10 @@ def parse(text: str) -> Any:
     return value
 
 
-def read_json(path: Path, named_lines: bool) -> Iterator[Row]:
-    with open_text(path) as file:
+def read_json(path: Path, named_lines: bool, encoding: str | None = None) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
         by_line = _is_by_line(file.read(CHUNK), named_lines)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         yield from _lines(file) if by_line else _Stream(file, path).rows()
 
 

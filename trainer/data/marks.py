@@ -12,7 +12,7 @@ from trainer.data.messages import Message
 
 # Rare letters, not private-use codes: those would be escaped where a template prints a Python object.
 LEFT, RIGHT = "\U00010480\U00010482", "\U00010481"
-MARK = re.compile(f"{LEFT}(\\d+)([a-z]){RIGHT}")
+MARK = re.compile(f"{LEFT}(\\d+)([a-z])(\\d*){RIGHT}")
 THINKING = re.compile(r"(\s*<think>)?(.*?)(</think>)(.*)", re.DOTALL)
 CONTENT, REASONING, CALL, ARGUMENT = "c", "r", "n", "a"
 
@@ -21,6 +21,7 @@ class Anchor(NamedTuple):
     at: int  # Offset in the render without marks.
     message: int
     kind: str
+    call: int = 0  # Which of the message's tool calls, for a name.
 
 
 def wrap(text: str, message: int, kind: str) -> str:
@@ -49,15 +50,16 @@ def _tag(message: Message, index: int, arguments: bool) -> Message:
         tagged["reasoning"] = wrap(message["reasoning"], index, REASONING)
     if "tool_calls" in message:
         tagged["tool_calls"] = [
-            {**call, "function": _tag_call(call["function"], index, arguments)} for call in message["tool_calls"]
+            {**call, "function": _tag_call(call["function"], index, number, arguments)}
+            for number, call in enumerate(message["tool_calls"])
         ]
     return tagged
 
 
-def _tag_call(function: dict[str, Any], index: int, arguments: bool) -> dict[str, Any]:
+def _tag_call(function: dict[str, Any], index: int, number: int, arguments: bool) -> dict[str, Any]:
     given = function["arguments"]
     tagged = _map_strings(given, lambda text: wrap(text, index, ARGUMENT)) if arguments else given
-    return {"name": wrap(function["name"], index, CALL), "arguments": tagged}
+    return {"name": wrap(function["name"], index, f"{CALL}{number}"), "arguments": tagged}
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -78,7 +80,7 @@ def has_reasoning(message: Message) -> bool:
 def untag(render: str) -> tuple[str, list[Anchor]]:
     pieces = MARK.split(render)
     anchors, at = [], 0
-    for index in range(0, len(pieces) - 1, 3):
+    for index in range(0, len(pieces) - 1, 4):
         at += len(pieces[index])
-        anchors.append(Anchor(at, int(pieces[index + 1]), pieces[index + 2]))
-    return "".join(pieces[::3]), anchors
+        anchors.append(Anchor(at, int(pieces[index + 1]), pieces[index + 2], int(pieces[index + 3] or 0)))
+    return "".join(pieces[::4]), anchors

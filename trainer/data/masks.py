@@ -1,5 +1,6 @@
 """Render a conversation, and find the characters that the assistant writes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainer.data import marks
@@ -15,9 +16,10 @@ class Rendered(NamedTuple):
     text: str
     answers: list[tuple[int, int]]  # From the end of the generation prompt through the end-of-turn token.
     events: list[str]  # Keys of `counts.LABELS`.
+    prompt_texts: Sequence[tuple[int, int]] = ()  # The row's own text before the last answer, in the order to cut it.
 
 
-def render(template: ChatTemplate, chat: Chat) -> Rendered:
+def render(template: ChatTemplate, chat: Chat, with_prompt_texts: bool = False) -> Rendered:
     events: list[str] = []
     messages = fold_system(template, chat.messages, events)
     text = template.render(messages, chat.tools)
@@ -40,7 +42,12 @@ def render(template: ChatTemplate, chat: Chat) -> Rendered:
         answers.append((start, end))
         if not stops:
             events.append("no_stop")
-    return Rendered(text, answers, events)
+    if not (with_prompt_texts and answers):
+        return Rendered(text, answers, events)
+    contents = [[anchor.at for anchor in turn if anchor.kind == marks.CONTENT] for turn in own]
+    spans = [(edges[0], edges[-1]) for edges in contents if edges and edges[-1] <= answers[-1][0]]
+    has_system = messages[0]["role"] == "system" and bool(contents[0])
+    return Rendered(text, answers, events, spans[has_system:] + spans[:has_system])
 
 
 def fold_system(template: ChatTemplate, messages: list[Message], events: list[str]) -> list[Message]:
@@ -78,12 +85,13 @@ def _trace(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Message]
 def _in_turn(anchors: list[Anchor], messages: list[Message]) -> list[list[Anchor]]:
     """Each message's anchors within its own turn. A tool's name is often echoed later, beside its result."""
     turns: list[list[Anchor]] = [[] for _ in messages]
-    names_left = [2 * len(message.get("tool_calls", ())) for message in messages]
+    names_left = [[2] * len(message.get("tool_calls", ())) for message in messages]
     latest = 0
     for anchor in anchors:
         is_name = anchor.kind == marks.CALL
-        names_left[anchor.message] -= is_name
-        if anchor.message >= latest and not (is_name and names_left[anchor.message] < 0):
+        if is_name:
+            names_left[anchor.message][anchor.call] -= 1
+        if anchor.message >= latest and not (is_name and names_left[anchor.message][anchor.call] < 0):
             turns[anchor.message].append(anchor)
             latest = anchor.message
     return turns
@@ -92,8 +100,8 @@ def _in_turn(anchors: list[Anchor], messages: list[Message]) -> list[list[Anchor
 def _check_kept(messages: list[Message], own: list[list[Anchor]], events: list[str]) -> None:
     for index, (message, anchors) in enumerate(zip(messages, own, strict=True)):
         role, kinds = message["role"], [anchor.kind for anchor in anchors]
-        if kinds.count(marks.CALL) < 2 * len(message.get("tool_calls", ())):
-            raise BadRowError(f"the chat template drops its tool calls. {WAY_OUT}")
+        if "tool_calls" in message:
+            _check_calls(len(message["tool_calls"]), anchors)
         thinks = role == "assistant" and marks.has_reasoning(message)
         if thinks and marks.REASONING not in kinds:
             events.append("reasoning_dropped")
@@ -108,6 +116,17 @@ def _check_kept(messages: list[Message], own: list[list[Anchor]], events: list[s
             raise BadRowError(
                 f"the chat template drops or moves message {index + 1} ({role}). Use another --chat_template"
             )
+
+
+def _check_calls(count: int, anchors: list[Anchor]) -> None:
+    written = len({anchor.call for anchor in anchors if anchor.kind == marks.CALL})
+    if not written:
+        raise BadRowError(f"the chat template drops its tool calls. {WAY_OUT}")
+    if written < count:
+        raise BadRowError(
+            f"the chat template drops {count - written} of the {count} tool calls in one turn. Put each call in a "
+            "turn of its own, followed by its result, or use a --chat_template that writes them all, such as qwen2_5"
+        )
 
 
 def _tail(template: ChatTemplate, chat: Chat, after: Anchor | None, prompt: bool) -> str:

@@ -1,5 +1,6 @@
 """Bring the many spellings of a conversation to the one that chat templates take."""
 
+import json
 import math
 from dataclasses import dataclass
 from datetime import date, time
@@ -7,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from trainer.data import json_rows
-from trainer.data.rows import BadRowError, WrittenFloat
+from trainer.data.rows import BadRowError, WrittenFloat, without_nulls
 
 Message = dict[str, Any]
 
@@ -20,6 +21,17 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("reasoning", "thinking")
+CALL_PARTS = ("tool_call", "tool_use", "function_call")
+# Other trainers' names for `weight`.
+WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+MEDIA = frozenset(
+    f"{kind}{ending}"
+    for kind in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths")
+)
+MESSAGE_KEYS = frozenset(("role", "from", "content", "value", "text", "name", "tool_call_id", *WEIGHT_KEYS, "masked"))
+ASSISTANT_KEYS = MESSAGE_KEYS | {"tool_calls", "function_call", *REASONING_KEYS}
 
 
 @dataclass
@@ -28,6 +40,7 @@ class Chat:
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
 
 
 def as_text(value: Any, name: str) -> str:
@@ -46,6 +59,22 @@ def as_text(value: Any, name: str) -> str:
     raise BadRowError(f"`{name}` holds {_kind(value)} where text is expected. Write it as a string")
 
 
+def as_text_or_json(value: Any, name: str) -> str:
+    return _json_text(value, name) if isinstance(value, dict | list) else as_text(value, name)
+
+
+def _json_text(value: Any, name: str) -> str:
+    """As `json.dumps`, but a number keeps its spelling."""
+    if isinstance(value, dict):
+        entries = (f"{_json_text(str(key), name)}: {_json_text(item, name)}" for key, item in value.items())
+        return "{" + ", ".join(entries) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_json_text(item, name) for item in value) + "]"
+    if isinstance(value, int | float | Decimal) or value is None:
+        return as_text(value, name) or "null"
+    return json.dumps(as_text(value, name), ensure_ascii=False)
+
+
 def _kind(value: Any) -> str:
     return "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else "binary data"
 
@@ -60,24 +89,58 @@ def structured(value: Any, name: str) -> Any:
         raise BadRowError(f"in `{name}`: {error}") from None
 
 
-def read_messages(value: Any, name: str) -> list[Message]:
+def is_message(value: Any) -> bool:
+    """As opposed to an object that is itself the answer, and may well have a `role`."""
+    if not isinstance(value, dict):
+        return False
+    fields = {str(key).lower(): item for key, item in value.items()}
+    has_body = not fields.keys().isdisjoint(("content", "value", "text", "tool_calls", "function_call"))
+    return has_body and str(fields.get("role", fields.get("from"))).strip().lower() in ROLES
+
+
+def read_messages(value: Any, name: str, unread: set[str] | None = None) -> list[Message]:
+    """`unread` collects the keys that are left out."""
     items = structured(value, name)
     if not isinstance(items, list) or not items:
         raise BadRowError(f"`{name}` must be a list of messages, each with a role and content")
-    messages: list[Message] = []
-    for item in items:
-        message = read_message(item)
-        previous = messages[-1] if messages else {}
-        if "tool_calls" in message and not message["content"] and "tool_calls" in previous:
-            previous["tool_calls"] += message["tool_calls"]
+    return join_turns([read_message(item, unread) for item in items])
+
+
+def join_turns(messages: list[Message]) -> list[Message]:
+    """Reasoning, text and calls that are logged one by one are one turn: the model must not stop between them."""
+    joined = messages[:1]
+    for message in messages[1:]:
+        if message["role"] == "assistant" == joined[-1]["role"] and _continues(joined[-1], message):
+            joined[-1] = _joined(joined[-1], message)
         else:
-            messages.append(message)
-    return messages
+            joined.append(message)
+    return joined
 
 
-def read_message(item: Any) -> Message:
+def _continues(first: Message, second: Message) -> bool:
+    only_reasons = "reasoning" in first and not first["content"] and "tool_calls" not in first
+    return only_reasons or "tool_calls" in second
+
+
+def _joined(first: Message, second: Message) -> Message:
+    for key in ("weight", "name"):
+        if first.get(key) != second.get(key) and (key == "weight" or (key in first and key in second)):
+            raise BadRowError(
+                f"two assistant messages in a row make one turn, but their `{key}` differs. Give both the same"
+            )
+    joined = first | second
+    for key in {"content", "reasoning"} & joined.keys():
+        joined[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
+    if "tool_calls" in first:
+        joined["tool_calls"] = first["tool_calls"] + second["tool_calls"]
+    return joined
+
+
+def read_message(item: Any, unread: set[str] | None = None) -> Message:
     if not isinstance(item, dict):
         raise BadRowError("a message must be an object with a role and content")
+    if len(item) == 2 and type(item.get("content")) is str and item.get("role") in ("user", "assistant", "system"):
+        return {"role": item["role"], "content": item["content"]}
     fields = {key.lower(): value for key, value in item.items() if value is not None}
     written_role = as_text(fields.get("role", fields.get("from")), "role")
     role = ROLES.get(written_role.strip().lower())
@@ -86,55 +149,95 @@ def read_message(item: Any) -> Message:
     content = fields.get("content", fields.get("value", fields.get("text")))
     calls = fields.get("tool_calls") or fields.get("function_call")
     if role == "function_call":
-        role, content, calls = "assistant", "", content
+        role, content, calls = "assistant", "", content or calls
     if content is None and role != "assistant":
         raise BadRowError(f"a {role} message has no `content`. Add it, or remove the message")
-    message: Message = {"role": role, "content": _content(content)}
+    known = ASSISTANT_KEYS if role == "assistant" else MESSAGE_KEYS
+    others = {key for key, value in fields.items() if key not in known and value not in ("", [], {})}
+    if media := others & MEDIA:
+        raise BadRowError(f"a message has `{min(media)}`, and only text can be trained. Remove it")
+    text, thoughts, call_parts = _content(content, role)
+    message: Message = {"role": role, "content": text}
     for key in ("name", "tool_call_id"):
         if fields.get(key):
             message[key] = as_text(fields[key], key)
-    if role != "assistant":
-        return message
-    if reasoning := next((fields[key] for key in REASONING_KEYS if fields.get(key)), None):
-        message["reasoning"] = as_text(reasoning, "reasoning")
-    if calls := structured(calls, "tool_calls"):
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    weight = as_text(fields.get("weight"), "weight").lower()
-    if weight in ("0", "0.0", "false"):
-        message["weight"] = 0
-    elif weight not in ("", "1", "1.0", "true"):
-        raise BadRowError(f"a message's weight is {weight}. Use 1 to train on it or 0 to keep it as context")
+    if role == "assistant":
+        written = (as_text(fields[key], key) for key in REASONING_KEYS if fields.get(key))
+        if reasoning := "\n\n".join(dict.fromkeys(filter(None, (*written, thoughts)))):
+            message["reasoning"] = reasoning
+        calls = structured(calls, "tool_calls") or []
+        if calls := (calls if isinstance(calls, list) else [calls]) + call_parts:
+            message["tool_calls"] = list(map(_tool_call, calls))
+        if not _is_trained(fields):
+            message["weight"] = 0
+    if unread is not None and len(unread) < 1000:
+        unread.update(f"{key} (of a message)" for key in others)
     return message
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "content")
-    texts = []
-    for part in content:
-        if isinstance(part, dict) and (part.get("type", "text") not in TEXT_PARTS or "text" not in part):
+def _is_trained(fields: dict[str, Any]) -> bool:
+    wishes = set()
+    for key in fields.keys() & {*WEIGHT_KEYS, "masked"}:
+        written = as_text(fields[key], key).strip().lower()
+        if written not in ("", "0", "0.0", "false", "no", "1", "1.0", "true", "yes"):
+            raise BadRowError(f"a message's {key} is {written}. Use 1 to train on it or 0 to keep it as context")
+        if written:
+            wishes.add((written in ("1", "1.0", "true", "yes")) != (key == "masked"))
+    if len(wishes) > 1:
+        raise BadRowError("a message is marked both to be trained and not to be. Keep only its `weight`")
+    return False not in wishes
+
+
+def _content(content: Any, role: str) -> tuple[str, str, list[Any]]:
+    """A message's text, its reasoning and its tool calls."""
+    if not isinstance(content, dict | list):
+        return as_text(content, "content"), "", []
+    parts = content if isinstance(content, list) else [content]
+    if not any(map(_is_part, parts)) and any(isinstance(part, dict) for part in parts):
+        return _json_text(content, "content"), "", []
+    text, reasoning, calls = "", "", []
+    for part in parts:
+        part = part if isinstance(part, dict) else {"text": as_text(part, "content")}
+        kind = part.get("type") or "text"
+        body = next((part[key] for key in ("text", "value", "content", str(kind)) if part.get(key) is not None), None)
+        if kind in TEXT_PARTS and body is not None:
+            text += as_text(body, "content")
+        elif kind in REASONING_PARTS and body is not None and role == "assistant":
+            reasoning += as_text(body, "content")
+        elif kind in CALL_PARTS and role == "assistant":
+            calls.append(part if body is None else body)
+        else:
             raise BadRowError(f"a content part has type {part.get('type')!r}, and only text can be trained. Remove it")
-        texts.append(as_text(part["text"] if isinstance(part, dict) else part, "content"))
-    return "".join(texts)
+    return text, reasoning, calls
+
+
+def _is_part(value: Any) -> bool:
+    """As opposed to an object that a tool returns, or that the model should write as JSON."""
+    if not isinstance(value, dict):
+        return False
+    keys = {key for key, item in value.items() if item is not None}
+    return "type" in keys or keys == {"text"} or not keys.isdisjoint({*MEDIA, "inline_data", "file_data"})
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
+    call = structured(call, "tool_calls")
+    function = structured(call.get("function") or call, "tool_calls") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRowError('a tool call must be an object like {"name": ..., "arguments": {...}}')
-    arguments = structured(function.get("arguments", function.get("parameters")), "arguments") or {}
+    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), None)
+    arguments = structured(structured(given, "arguments"), "arguments") or {}  # Logs often encode them twice.
     if not isinstance(arguments, dict):
         raise BadRowError("a tool call's `arguments` must be a JSON object")
     identity = {"id": as_text(call["id"], "id")} if call.get("id") else {}
     name = as_text(function["name"], "name")
-    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": without_nulls(arguments)}}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = structured(value, "tools")
+    tools = structured(structured(value, "tools"), "tools")
     if not tools:
         return None
-    tools = [structured(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = [without_nulls(structured(tool, "tools")) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRowError("`tools` must be a list of function schemas")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

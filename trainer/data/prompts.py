@@ -46,11 +46,20 @@ def load(given: str) -> dict[str, str]:
 
 
 def render(template: dict[str, str], pair: Pair) -> str:
-    system = f"{pair.system}\n\n" if pair.system else ""
+    return "".join(text for text, _ in pieces(template, pair))
+
+
+def pieces(template: dict[str, str], pair: Pair) -> list[tuple[str, bool]]:
+    """The prompt in parts, and for each whether it is the pair's text, not the template's."""
+    parts = [(pair.system, True), ("\n\n", False)] if pair.system else []
     if "output" in template:
         primer, instruction, given = (template.get(key, "") for key in ("primer", "instruction", "input"))
-        return f"{system}{primer}{instruction}{pair.instruction}{given}{pair.input}{template['output']}"
+        parts += [(primer + instruction, False), (pair.instruction, True), (given, False), (pair.input, True)]
+        return [*parts, (template["output"], False)]
     both = bool(pair.instruction and pair.input)
     values = {"instruction": pair.instruction or pair.input, "input": pair.input}
-    form = template["prompt_input" if both else "prompt_no_input"]
-    return system + FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], form)
+    form, at = template["prompt_input" if both else "prompt_no_input"], 0
+    for match in FIELD.finditer(form):
+        parts += [(form[at : match.start()], False), (values[match[1]], True) if match[1] else (match[0][0], False)]
+        at = match.end()
+    return [*parts, (form[at:], False)]

@@ -1,14 +1,17 @@
 """Choose a file's reader, and read plain text, Parquet and Arrow."""
 
+import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from trainer.data.decoding import encoding_problem, open_bytes, open_text
+from trainer.data.decoding import encoding_problem, find_encoding, open_bytes, open_text, refuse_foreign
 from trainer.data.json_rows import read_json
-from trainer.data.rows import Passage, Row
-from trainer.data.table_rows import read_table
+from trainer.data.rows import Passage, ReadOptions, Row, without_nulls
+from trainer.data.table_rows import IsHeader, looks_like_table, read_table
+from trainer.data.workbook_rows import read_workbook
 from trainer.errors import UsageError, first_line
 
 FORMATS = {
@@ -17,11 +20,17 @@ FORMATS = {
     ".ndjson": "jsonl",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
     ".txt": "text",
     ".text": "text",
     ".md": "text",
 }
+BINARY = ("xlsx", "parquet", "arrow")
+COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 PASSAGE = 1 << 18
 # Cutting before a line break or a space that stands alone between words leaves the tokens as they were.
 CUTS = (re.compile(r"(?s:.*)\w(?=\n\w)"), re.compile(r"(?s:.*)\S(?= \S)"))
@@ -29,39 +38,58 @@ ARROW_BATCH = 256
 
 
 def format_of(path: Path) -> str | None:
-    name = Path(path.name.lower().removesuffix(".gz"))
+    name = Path(COMPRESSED.sub("", path.name.lower()))
     inner = FORMATS.get(Path(name.stem).suffix)  # Notepad saves data.jsonl as data.jsonl.txt.
     return inner if inner and name.suffix == ".txt" else FORMATS.get(name.suffix)
 
 
-def read_file(path: Path, is_header: Callable[[list[str]], bool], as_text: bool = False) -> Iterator[Row]:
+def read_file(
+    path: Path, is_header: IsHeader, as_text: bool = False, options: ReadOptions | None = None
+) -> Iterator[Row]:
+    options = options or ReadOptions()
     kind = format_of(path) or ("text" if as_text else None)
+    if kind == "xlsx":
+        return read_workbook(path, is_header, options)
+    if kind in BINARY:
+        return _read_columnar(path, kind)
+    refuse_foreign(path)
+    if kind is None:
+        raise UsageError(
+            f"{path}: unknown format. Name it with one of {', '.join(FORMATS)}, optionally plus .gz, .zst, .xz or .bz2."
+        )
+    encoding, guess = (options.encoding, None) if options.encoding else find_encoding(path)
+    options.notes += filter(None, [guess])
     if kind == "text" and not as_text:
-        kind = _disguised(path, is_header) or kind
+        kind = _disguised(path, is_header, encoding, options.notes) or kind
     if kind in ("json", "jsonl"):
-        return read_json(path, named_lines=kind == "jsonl")
+        return read_json(path, kind == "jsonl", encoding)
     if kind in ("csv", "tsv"):
-        return read_table(path, "," if kind == "csv" else "\t", is_header)
-    if kind == "parquet":
-        return _read_parquet(path)
-    if kind == "text":
-        return _read_text(path)
-    with open_text(path):  # Names the formats that it recognises.
-        raise UsageError(f"{path}: unknown format. Name it with one of {', '.join(FORMATS)}, optionally plus .gz.")
+        return read_table(path, "," if kind == "csv" else "\t", is_header, encoding)
+    return _read_text(path, encoding)
 
 
-def _disguised(path: Path, is_header: Callable[[list[str]], bool]) -> str | None:
+def _disguised(path: Path, is_header: IsHeader, encoding: str, notes: list[str]) -> str | None:
     """Spreadsheets export tables as .txt, and training on one as prose would be silently wrong."""
-    with open_text(path) as file:
-        line = file.readline(4096)
+    with open_text(path, encoding) as file:
+        head = file.read(1 << 14)
+    line = head.partition("\n")[0][:4096]
     if "\t" in line and is_header(line.split("\t")):
         return "tsv"
-    return "jsonl" if line.startswith('{"') and is_header(re.findall(r'"(\w+)"\s*:', line)) else None
+    if line.startswith('{"') and is_header(re.findall(r'"(\w+)"\s*:', line)):
+        return "jsonl"
+    is_json = bool(re.match(r'[\s\[]*\{\s*"[^"]+"\s*:', head))
+    if is_json or looks_like_table(head, is_header):
+        kind, suffix = ("JSON", ".json") if is_json else ("a table", ".csv")
+        notes.append(
+            f"{path} looks like {kind}, and is read as prose. Name it {suffix} to read its rows, "
+            "or confirm with --dataset_type text."
+        )
+    return None
 
 
-def _read_text(path: Path) -> Iterator[Row]:
+def _read_text(path: Path, encoding: str) -> Iterator[Row]:
     line, text = 1, ""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         while True:
             more = file.read(PASSAGE)
             text += more
@@ -78,16 +106,48 @@ def _read_text(path: Path) -> Iterator[Row]:
             line, text = line + text.count("\n", 0, end), text[end:]
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
+def _read_columnar(path: Path, kind: str) -> Iterator[Row]:
     import pyarrow
-    from pyarrow import parquet
 
+    partition = _partition(path)
     with open_bytes(path) as file:
         try:
-            batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(ARROW_BATCH)
-            yield from arrow_rows(batch.to_pylist() for batch in batches)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise UsageError(f"{path} is not a readable Parquet file ({first_line(error)}). Copy it again.") from None
+            batches = _batches(file if file.seekable() else io.BytesIO(file.read()), kind)
+            yield from arrow_rows(
+                [row | {name: text for name, text in partition.items() if name not in row} for row in rows]
+                if partition
+                else rows
+                for rows in (batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
+            )
+        except (pyarrow.ArrowException, OSError, KeyError, UnicodeError) as error:
+            refuse_foreign(path)
+            raise UsageError(
+                f"{path} is not a readable {kind.title()} file ({first_line(error)}). Copy it again."
+            ) from None
+
+
+def _batches(file: Any, kind: str) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    if kind == "parquet":
+        yield from parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(ARROW_BATCH)
+        return
+    has_index = file.read(6) == b"ARROW1"  # Feather has one; the streams that `datasets` saves don't.
+    file.seek(0)
+    reader = ipc.open_file(file) if has_index else ipc.open_stream(file)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader:
+        yield from (batch.slice(start, ARROW_BATCH) for start in range(0, len(batch), ARROW_BATCH))
+
+
+def _partition(path: Path) -> dict[str, str | None]:
+    """A partitioned data set keeps some columns in its folders' names alone: `system=Be%20brief/part-0.parquet`."""
+    columns: dict[str, str | None] = {}
+    for folder in path.absolute().parents:
+        name, is_column, text = folder.name.partition("=")
+        if not is_column:
+            break
+        columns.setdefault(unquote(name), None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text))
+    return columns
 
 
 def read_dataset(dataset: Any) -> Iterator[Row]:
@@ -100,11 +160,4 @@ def read_dataset(dataset: Any) -> Iterator[Row]:
 def arrow_rows(batches: Iterable[list[dict[str, Any]]]) -> Iterator[Row]:
     rows = (row for batch in batches for row in batch)
     for number, row in enumerate(rows, 1):
-        yield Row({name: _without_nulls(value) for name, value in row.items()}, number, "row")
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        yield Row({name: without_nulls(value) for name, value in row.items()}, number, "row")

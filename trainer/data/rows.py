@@ -1,5 +1,6 @@
 """What a reader hands on, and the limits on one row."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 LARGEST_ROW = 8_000_000  # Characters: about two million tokens.
@@ -9,7 +10,11 @@ TOO_DEEP = f"the row is nested over the limit of {DEEPEST_ROW} levels. Flatten i
 
 
 class BadRowError(Exception):
-    """The cause and the mend. Whoever catches it adds the place."""
+    """The cause and the fix. Whoever catches it adds the place."""
+
+
+class ExcludedRowError(BadRowError):
+    """The user asked for this row to be left out."""
 
 
 class Row(NamedTuple):
@@ -17,6 +22,15 @@ class Row(NamedTuple):
     number: int
     unit: str = "line"
     problem: str | None = None
+    event: str | None = None  # A key of `counts.LABELS`: the row is read, and worth a look.
+    size: int = 1  # Rows of the file. A conversation with a message per row has several.
+
+
+@dataclass
+class ReadOptions:
+    encoding: str | None = None
+    sheet: str | None = None
+    notes: list[str] = field(default_factory=list)  # Readers add to these. They are kept with the cached tokens.
 
 
 class Passage(NamedTuple):
@@ -42,3 +56,10 @@ def too_deep(value: Any, room: int = DEEPEST_ROW) -> bool:
         return False
     children = value.values() if isinstance(value, dict) else value
     return room == 0 or any(too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the keys of all the others, as nulls, and JSON exported from it keeps them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,15 +1,22 @@
-"""Recognise what a row is from its column names, and read it as a chat, a pair or a text."""
+"""Recognise what a row is from its column names."""
 
-import string
+import json
+import re
+import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from trainer.data.messages import Chat, as_text, read_messages, read_tools, structured
-from trainer.data.rows import BadRowError, Passage, Row
+from trainer.data import examples
+from trainer.data.examples import ASKING, LETTERS, MASKS, Example, Pair, Pretokenized, holds_messages
+from trainer.data.messages import ROLES, WEIGHT_KEYS, structured
+from trainer.data.rows import BadRowError, ExcludedRowError, Passage, Row
+from trainer.data.screening import Screen
+from trainer.data.turns import Turns
 from trainer.errors import UsageError, nearest
 
-LETTERS = string.ascii_uppercase
+__all__ = ["ASKING", "LETTERS", "Example", "Pair", "Pretokenized", "Shaper"]
+
+TURN_KEYS = (*WEIGHT_KEYS, "tool_calls", "tool_call_id", "reasoning_content")
 SYNONYMS = {
     "messages": ("messages", "conversations", "conversation"),
     "instruction": ("instruction",),
@@ -21,139 +28,221 @@ SYNONYMS = {
     "text": ("text",),
     "role": ("role", "from"),
     "content": ("content", "value"),
-    "conversation_id": ("conversation_id", "chat_id", "dialogue_id"),
-    "weight": ("weight",),
+    "conversation_id": ("conversation_id", "chat_id", "dialogue_id", "conv_id", "dialog_id", "session_id", "thread_id"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    **{name: (name,) for name in ("chat_template_kwargs", "input_ids", "labels", "attention_mask")},
+    **{name: (name,) for name in (*MASKS, *TURN_KEYS)},
 }
 MEANINGS = {name: meaning for meaning, names in SYNONYMS.items() for name in names}
-ASKING = ("instruction", "prompt", "question")
+ANY_CHAT = ("system", "chat_template_kwargs")
 # In order of precedence: (shape, the columns that it needs, the others that it reads).
 SHAPES = (
-    ("chat", ("messages",), ("system", "tools")),
-    ("choice", ("question", "options", "output"), ("input", "system")),
-    *(("pair", (asking, "output"), ("input", "system", "history", "tools")) for asking in ASKING),
-    ("pair", ("input", "output"), ("system", "history", "tools")),
-    ("turn", ("role", "content"), ("conversation_id", "weight")),
+    ("chat", ("messages",), (*ANY_CHAT, "tools", "output")),
+    ("choice", ("question", "options", "output"), (*ANY_CHAT, "input")),
+    *(("pair", (asking, "output"), (*ANY_CHAT, "input", "history", "tools")) for asking in ASKING),
+    ("pair", ("input", "output"), (*ANY_CHAT, "history", "tools")),
+    ("turn", ("role", "content"), ("conversation_id", *TURN_KEYS)),
     ("text", ("text",), ()),
+    ("tokens", ("input_ids",), ("labels", "attention_mask", *MASKS)),
 )
 ALLOWED = {"text": ("text",), "hub": ("text",), "s2s": ("pair",), "chat": ("chat", "turn")}
+NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score|source)$|rejected")
+MOST_REMEMBERED = 1000  # Sets of column names. In a JSON file every row may have its own.
 
-
-@dataclass
-class Pair:
-    instruction: str
-    input: str
-    output: str
-    system: str = ""
-    options: int = 0
-
-    @property
-    def question(self) -> str:
-        return "\n\n".join(filter(None, (self.instruction, self.input)))
-
-    def as_chat(self) -> Chat:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return Chat(
-            [*system, {"role": "user", "content": self.question}, {"role": "assistant", "content": self.output}]
-        )
-
-
-Example = Chat | Pair | Passage
 Layout = tuple[str, dict[str, str]]  # A shape, and the column that holds each of its parts.
 
 
 class Shaper:
-    def __init__(self, columns: tuple[str, ...], dataset_type: str | None) -> None:
+    def __init__(
+        self,
+        columns: tuple[str, ...],
+        dataset_type: str | None,
+        answer_format: str | None = None,
+        screen: Screen | None = None,
+    ) -> None:
         self.renamed = dict(map(_read_mapping, columns))
-        self.dataset_type = dataset_type
+        self.dataset_type, self.answer_format, self.screen = dataset_type, answer_format, screen or Screen()
         self.unread: set[str] = set()
         self.read_columns: set[str] = set()
+        self.seen: dict[str, None] = {}  # Column names, in order.
         self.found: set[str] = set()
+        self._typed = {part.strip().lower(): part.strip() for entry in columns for part in entry.split("=", 1)}
         self._layouts: dict[tuple[str, ...], Layout | None] = {}
+        self._watched: dict[tuple[str, ...], dict[str, str]] = {}
 
     def is_header(self, names: list[str]) -> bool:
         return self._layout(tuple(names)) is not None
 
     def examples(self, rows: Iterable[Row], source: str) -> Iterator[tuple[Row, Example | BadRowError]]:
         """Flat role/content rows gather into conversations; any other row is one example."""
-        turns: list[tuple[Row, dict[str, Any]]] = []
-        recognised = False
+        turns, recognised = Turns(), False
         for row in rows:
+            shape, parts, problem = self._read(row, source, recognised)
+            recognised = recognised or bool(shape)
+            if shape == "turn":
+                yield from turns.add(row, parts, problem)
+                continue
+            if shape:
+                yield from turns.interrupt()
+            elif not isinstance(problem, ExcludedRowError):
+                turns.lose(row)
             try:
-                shape, parts = self._parts(row, source, recognised)
-                recognised = True
-                if turns and (shape != "turn" or _starts_conversation(turns[-1][1], parts)):
-                    yield _conversation(turns)
-                    turns = []
-                if shape == "turn":
-                    turns.append((row, parts))
-                else:
-                    yield row, _example(shape, parts)
+                example = problem or examples.make(shape, parts, self.answer_format, self.unread)
             except BadRowError as error:
-                yield row, error
-        if turns:
-            yield _conversation(turns)
+                example = error
+            yield row, example
+        self.screen.end_source()
+        yield from turns.finish()
 
-    def _parts(self, row: Row, source: str, recognised: bool) -> tuple[str, dict[str, Any]]:
+    def require_mapped_columns(self) -> None:
+        if absent := set(self.renamed) - self.read_columns:
+            raise UsageError(self._absent(min(absent), tuple(self.seen)))
+
+    def _read(self, row: Row, source: str, recognised: bool) -> tuple[str, dict[str, Any], BadRowError | None]:
+        """The row's shape and parts, as far as they are known, and any reason to leave it out."""
         value = row.value
-        if row.problem:
-            raise BadRowError(row.problem)
         if isinstance(value, Passage):
             if self.dataset_type not in (None, "text", "hub"):
                 raise UsageError(f"{source} is plain text, but dataset_type is {self.dataset_type}. Leave it out.")
-            return "passage", {"passage": value}
+            return "passage", {"passage": value}, None
         if isinstance(value, list):
             value = {"messages": value}
-        if not isinstance(value, dict):
-            raise BadRowError('a row must be an object, such as {"prompt": "...", "completion": "..."}')
+        if row.problem or not isinstance(value, dict):
+            problem = row.problem or 'a row must be an object, such as {"prompt": "...", "completion": "..."}'
+            return "", {}, BadRowError(problem)
         # Tables give every row every column, so a column without a value says nothing about this row's shape.
         names = tuple(name for name, item in value.items() if item is not None and item != "")
-        layout = self._layout(names) or self._layout(tuple(value))
-        if layout is None:
+        shape, columns = self._fit(value, names)
+        parts = {meaning: value[name] for meaning, name in columns.items()}
+        try:
+            if watched := self._watch(tuple(value)):
+                self._screen(value, watched, shape, columns, f"{source}, {row.unit} {row.number}")
+        except BadRowError as error:
+            return shape, parts, error
+        if not shape:
             problem = self._unknown(tuple(value))
             if recognised or any(name.lower() in MEANINGS or name.lower() in self.renamed for name in value):
-                raise BadRowError(problem)
-            raise UsageError(f"{source}, {row.unit} {row.number}: {problem}.")
-        shape, columns = layout
-        if shape == "text" and (fuller := self._layout(tuple(value))) and any(map(value.get, fuller[1].values())):
-            shape, columns = fuller  # A pair with an empty answer, and a text column beside it, is still a pair.
+                return "", {}, BadRowError(problem)
+            raise UsageError(f"{source}, {row.unit} {row.number}: {problem}")
         self.found.add(shape)
-        if len(columns) < len(names):
-            self.unread.update(name for name in names if name not in columns.values())
-        return shape, {meaning: value[name] for meaning, name in columns.items()}
+        if len(self.unread) < MOST_REMEMBERED and (len(columns) < len(names) or len(names) < len(value)):
+            known = (*columns.values(), *(name for key, name in watched.items() if key in self.screen.dropped))
+            self.unread.update(name for name in names if name not in known and not self._is_ignored(name))
+        return shape, parts, None
+
+    def _fit(self, value: dict[str, Any], names: tuple[str, ...]) -> Layout:
+        shape, columns = self._layout(names) or self._layout(tuple(value)) or ("", {})
+        if shape == "text" and (fuller := self._layout(tuple(value))) and any(map(value.get, fuller[1].values())):
+            return fuller  # A pair with an empty answer, and a text column beside it, is still a pair.
+        if not shape and (output := self._meanings(names)[1].get("output")) and holds_messages(value[output]):
+            self.read_columns.add(output.strip().lower())
+            return "chat", {"messages": output}  # An answer that brings its own prompt.
+        is_spare_answer = shape == "chat" and "output" in columns and "output" not in self.renamed.values()
+        if is_spare_answer and _ends_in_answer(value[columns["messages"]]):
+            return shape, {meaning: name for meaning, name in columns.items() if meaning != "output"}
+        return shape, columns
+
+    def _watch(self, names: tuple[str, ...]) -> dict[str, str]:
+        if names not in self._watched:
+            if len(self._watched) > MOST_REMEMBERED:
+                self._watched.clear()
+            if len(self.seen) < MOST_REMEMBERED:
+                self.seen |= dict.fromkeys(names)
+            self._watched[names] = self.screen.watched(names)
+        return self._watched[names]
+
+    def _screen(
+        self, row: dict[str, Any], watched: dict[str, str], shape: str, columns: dict[str, str], place: str
+    ) -> None:
+        self.screen.check_dropped(row, watched)
+        unread = {
+            key: name for key, name in watched.items() if name not in columns.values() and not self._is_ignored(name)
+        }
+        self.screen.check_preferences(row, unread, columns.values(), place)
+        if shape not in ("", "text") or "<image>" in str(row.get(columns.get("text", ""))):
+            self.screen.check_unread(row, unread, place)  # A document's label is its class, not a verdict.
+
+    def _is_ignored(self, name: str) -> bool:
+        return name.strip().lower() in self.screen.ignored
 
     def _layout(self, names: tuple[str, ...]) -> Layout | None:
         if names not in self._layouts:
-            if len(self._layouts) > 1000:
+            if len(self._layouts) > MOST_REMEMBERED:
                 self._layouts.clear()
             self._layouts[names] = layout = self._detect(names)
             self.read_columns.update(name.strip().lower() for name in (layout[1].values() if layout else ()))
         return self._layouts[names]
 
-    def _detect(self, names: tuple[str, ...]) -> Layout | None:
-        folded = {name.strip().lower(): name for name in names}
+    def _meanings(self, names: tuple[str, ...]) -> tuple[dict[str, str], dict[str, str]]:
+        """The column of each meaning, and those among them that --columns gives."""
+        folded = {name.strip().lower(): name for name in names if not self._is_ignored(name)}
         asked = {meaning: folded[name] for name, meaning in self.renamed.items() if name in folded}
         columns = {
             MEANINGS[name]: folded[name] for name in reversed(MEANINGS) if name in folded and name not in self.renamed
         }
-        columns |= asked
+        return columns | asked, asked
+
+    def _detect(self, names: tuple[str, ...]) -> Layout | None:
+        columns, asked = self._meanings(names)
         for shape, needed, optional in SHAPES:
             wanted = not self.dataset_type or shape in ALLOWED[self.dataset_type]
             if wanted and all(name in columns for name in needed) and set(asked) <= {*needed, *optional}:
                 return shape, {name: columns[name] for name in (*needed, *optional) if name in columns}
         return None
 
+    def _absent(self, column: str, names: tuple[str, ...]) -> str:
+        listing = ", ".join(name[:40] for name in names[:20])
+        if any(name.strip().lower() == column for name in names):
+            return f"--columns maps '{self._typed[column]}', which no row's shape reads. The columns: {listing}."
+        close = nearest(column, {name.lower() for name in names})
+        return f"--columns names '{self._typed[column]}', and there is no such column. The columns: {listing}.{close}"
+
     def _unknown(self, names: tuple[str, ...]) -> str:
-        shown = [name[:40] for name in names[:20]]
-        example = f"prompt={shown[0]},completion={shown[-1]}" if len(shown) > 1 else f"text={''.join(shown) or 'NAME'}"
-        kind = f"dataset_type {self.dataset_type}" if self.dataset_type else "a known shape"
-        return (
-            f"the columns ({', '.join(shown)}) don't make {kind}. The shapes: messages; conversations; "
-            "instruction, input, output; prompt, completion; question, answer; input, output; role, content; text. "
-            f"Add a missing column, or map yours: --columns {example}"
-        )
+        """It ends in a flag to paste, so no full stop follows."""
+        if absent := set(self.renamed) - {name.strip().lower() for name in names}:
+            problem = self._absent(min(absent), names)
+        else:
+            kind = f"dataset_type {self.dataset_type}" if self.dataset_type else "a known shape"
+            problem = (
+                f"the columns ({', '.join(name[:40] for name in names[:20])}) don't make {kind}. The shapes: messages; "
+                "conversations; instruction, input, output; prompt, completion; question, answer; input, output; "
+                "role, content; text; input_ids."
+            )
+        mapping = self._suggestion(names)
+        return f"{problem} Add a missing column" + (f", or map yours: --columns {mapping}" if mapping else "")
+
+    def _suggestion(self, names: tuple[str, ...]) -> str:
+        columns, asked = self._meanings(names)
+        spare = [name for name in names if name not in columns.values() and 0 < len(name) <= 100]
+        spare = [name for name in spare if not NOT_TEXT.search(name.strip())]
+        asks = any(meaning in columns for meaning in (*ASKING, "input"))
+        mapping = {"completion" if meaning == "output" else meaning: name for meaning, name in asked.items()}
+        if not spare and list(asked) == ["output"]:  # Whole dialogues as text, as in some preference data.
+            mapping = {"text": asked["output"]}
+        elif not spare:
+            return ""
+        elif self.dataset_type in ("text", "hub"):
+            mapping = {"text": spare[-1]}
+        elif ("role" in columns) != ("content" in columns):
+            mapping |= {"content": spare[-1]} if "role" in columns else {"role": spare[0]}
+        elif asks != ("output" in columns):
+            mapping |= {"completion": spare[-1]} if asks else {"prompt": spare[0]}
+        else:
+            mapping = {"prompt": spare[0], "completion": spare[-1]} if len(spare) > 1 else {"text": spare[0]}
+        if any("," in name for name in mapping.values()):
+            return shlex.quote(json.dumps(mapping, ensure_ascii=False))
+        return shlex.quote(",".join(f"{ours}={theirs}" for ours, theirs in mapping.items()))
+
+
+def _ends_in_answer(messages: Any) -> bool:
+    try:
+        last = structured(messages, "messages")[-1]
+        fields = {key.lower(): item for key, item in last.items() if item is not None}
+        return ROLES[fields.get("role", fields.get("from")).strip().lower()] in ("assistant", "function_call")
+    except (BadRowError, LookupError, TypeError, AttributeError):
+        return True  # Reading the messages will say what is wrong with them.
 
 
 def _read_mapping(entry: str) -> tuple[str, str]:
@@ -166,82 +255,3 @@ def _read_mapping(entry: str) -> tuple[str, str]:
             f"Write OURS=YOURS, where OURS is one of: {', '.join(MEANINGS)}."
         )
     return theirs, MEANINGS[ours]
-
-
-def _starts_conversation(last: dict[str, Any], turn: dict[str, Any]) -> bool:
-    if "conversation_id" in turn:
-        return turn["conversation_id"] != last.get("conversation_id")
-    return str(turn["role"]).strip().lower() == "system"
-
-
-def _conversation(turns: list[tuple[Row, dict[str, Any]]]) -> tuple[Row, Chat | BadRowError]:
-    for row, parts in turns:
-        try:
-            read_messages([parts], "role")
-        except BadRowError as error:
-            return row, error
-    return turns[0][0], Chat(read_messages([parts for _, parts in turns], "role"))
-
-
-def _example(shape: str, parts: dict[str, Any]) -> Example:
-    if shape == "passage":
-        return parts["passage"]
-    if shape == "text":
-        return Passage(as_text(parts["text"], "text"), is_last=True)
-    system = as_text(parts.get("system"), "system")
-    if shape == "chat":
-        return _chat(read_messages(parts["messages"], "messages"), system, parts)
-    asked = next((parts[name] for name in ASKING if name in parts), None)
-    if shape == "choice":
-        return _choice(as_text(asked, "question"), parts, system)
-    if isinstance(asked, list):  # A prompt and a completion that are themselves messages.
-        context = [message | {"weight": 0} for message in read_messages(asked, "prompt")]
-        answer = (
-            parts["output"]
-            if isinstance(parts["output"], list)
-            else [{"role": "assistant", "content": parts["output"]}]
-        )
-        return _chat(context + read_messages(answer, "completion"), system, parts)
-    pair = Pair(
-        as_text(asked, "prompt"), as_text(parts.get("input"), "input"), as_text(parts["output"], "output"), system
-    )
-    history = structured(parts.get("history"), "history")
-    if not history and not read_tools(parts.get("tools")):
-        return pair
-    if not isinstance(history or [], list) or not all(
-        isinstance(turn, list) and len(turn) == 2 for turn in history or ()
-    ):
-        raise BadRowError("`history` must be a list of [question, answer] pairs")
-    turns = [*(history or ()), (pair.question, pair.output)]
-    messages = [
-        {"role": role, "content": text}
-        for turn in turns
-        for role, text in zip(("user", "assistant"), turn, strict=True)
-    ]
-    return _chat(read_messages(messages, "history"), system, parts)
-
-
-def _chat(messages: list[dict[str, Any]], system: str, parts: dict[str, Any]) -> Chat:
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return Chat(messages, read_tools(parts.get("tools")))
-
-
-def _choice(question: str, parts: dict[str, Any], system: str) -> Pair:
-    options, answer = structured(parts["options"], "options"), parts["output"]
-    if isinstance(options, dict) and set(options) == {"label", "text"}:
-        options = dict(zip(options["label"], options["text"], strict=False))
-    if not isinstance(options, dict | list) or not 2 <= len(options) <= len(LETTERS):
-        raise BadRowError(f"`options` must be a list or an object with 2 to {len(LETTERS)} entries")
-    texts = [as_text(option, "options") for option in (options.values() if isinstance(options, dict) else options)]
-    labels = [str(label).upper() for label in options] if isinstance(options, dict) else list(LETTERS[: len(texts)])
-    written = as_text(answer, "answer").strip()
-    positions = [str(index) for index in range(len(texts))]
-    is_index = isinstance(answer, int) and isinstance(options, list)
-    readings = [(written.upper(), labels), (written, texts), (written, positions)]
-    for value, among in reversed(readings) if is_index else readings:
-        if value in among:
-            listing = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False))
-            asked = "\n\n".join(filter(None, (as_text(parts.get("input"), "input"), question, listing)))
-            return Pair(f"{asked}\n\nAnswer with the letter.", "", LETTERS[among.index(value)], system, len(texts))
-    raise BadRowError(f"the answer {written!r} is not among the options. Give its letter, its text or its index from 0")

@@ -3,14 +3,15 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trainer import console, files, places
-from trainer.data import readers
+from trainer.data import folders, readers
 from trainer.data.decoding import open_bytes
-from trainer.data.rows import Row
+from trainer.data.rows import ReadOptions, Row
 from trainer.errors import CommandError, UsageError, first_line, nearest
 from trainer.settings.groups import DataSettings
 
@@ -25,11 +26,32 @@ class Source:
     name: str
     checksum: str
     dataset: Any = None  # A `datasets.Dataset`; otherwise `name` is a file.
+    commit: str | None = None  # Of a hub data set, as NAME=COMMIT.
+    stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)  # From before the checksum.
 
-    def rows(self, is_header: Callable[[list[str]], bool], as_text: bool) -> Iterator[Row]:
+    @property
+    def kind(self) -> str | None:
+        return "dataset" if self.dataset is not None else readers.format_of(Path(self.name))
+
+    def require_unchanged(self) -> None:
+        """Since it was found. The stamps also show a change that was undone."""
+        with suppress(OSError):
+            if not self.stamps or (
+                _stamps(*self.stamps) == self.stamps and files.checksum(*self.stamps) == self.checksum
+            ):
+                return
+        raise CommandError(f"{self.name} changed while it was being read. Run the command again once it is complete.")
+
+    def rows(
+        self, is_header: Callable[[list[str]], bool], as_text: bool, options: ReadOptions | None = None
+    ) -> Iterator[Row]:
         if self.dataset is not None:
             return readers.read_dataset(self.dataset)
-        return readers.read_file(Path(self.name), is_header, as_text)
+        return readers.read_file(Path(self.name), is_header, as_text, options)
+
+
+def _stamps(*paths: Path) -> dict[Path, tuple[int, ...]]:
+    return {path: ((status := path.stat()).st_ino, status.st_size, status.st_mtime_ns) for path in paths}
 
 
 def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -57,7 +79,7 @@ def find(
         elif path:
             sources.append(_file(path))
         elif matches := next(filter(None, (_glob(root, name) for root in places.input_roots())), None):
-            sources += map(_file, matches)
+            sources += map(_file, folders.without_generated(matches))
         elif _is_hub_id(name):
             sources.append(_hub(name, settings, split, usual, cache_dir))
         else:
@@ -93,24 +115,15 @@ def _file(path: Path) -> Source:
     if not path.is_file():
         raise UsageError(f"{path} is not a regular file. A run reads its data again to resume, so save it to one.")
     with open_bytes(path):
-        return Source(str(path), files.checksum(path))
+        stamps = _stamps(path)
+        return Source(str(path), files.checksum(path), stamps=stamps)
 
 
 def _folder(folder: Path) -> list[Path]:
-    def hidden(path: Path) -> bool:
-        return any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
-
-    everything = sorted(path for path in folder.rglob("*") if path.is_file() and not hidden(path))
-    about = ("readme", "license", "dataset_info", "dataset_infos")
-    chosen = [path for path in everything if readers.format_of(path) and path.stem.lower() not in about]
-    if not chosen:
-        raise UsageError(f"{folder} holds no data file. The formats: {', '.join(readers.FORMATS)}.")
-    if skipped := sorted(set(everything) - set(chosen)):
-        names = console.excerpt(", ".join(path.name for path in skipped))
-        console.notice(f"{len(skipped)} file(s) in {folder} are not data, and are left out: {names}")
+    chosen = folders.data_files(folder)
     held_out = [path.name for path in chosen if HELD_OUT_NAME.match(path.name.lower())]
     if held_out and len(held_out) < len(chosen):
-        console.notice(f"Every file in {folder} is read, {held_out[0]} too. To hold it out, use --eval_data.")
+        console.notice(f"{held_out[0]} in {folder} is read with the rest. To hold it out, use --eval_data.")
     return chosen
 
 
@@ -132,9 +145,10 @@ def _hub(name: str, settings: DataSettings, split: str | None, usual: tuple[str,
     import datasets
 
     cache = str(Path(cache_dir, "datasets")) if cache_dir else None
+    commit = _commit(name, settings)
     try:
         loaded = datasets.load_dataset(
-            name, settings.dataset_config, revision=settings.dataset_revision, cache_dir=cache
+            name, settings.dataset_config, revision=commit or settings.dataset_revision, cache_dir=cache
         )
     except (FileNotFoundError, ValueError) as error:
         raise UsageError(
@@ -143,7 +157,19 @@ def _hub(name: str, settings: DataSettings, split: str | None, usual: tuple[str,
         ) from None
     except Exception as error:
         raise CommandError(f"'{name}' is no local file, and the hub didn't give it: {first_line(error)}") from None
-    return _dataset(name, loaded, split, usual)
+    return replace(_dataset(name, loaded, split, usual), commit=commit and f"{name}={commit}")
+
+
+def _commit(name: str, settings: DataSettings) -> str | None:
+    """The one that the run is pinned to, or else the one that `dataset_revision` names today."""
+    from huggingface_hub import HfApi
+
+    if pinned := dict(entry.partition("=")[::2] for entry in settings.dataset_commits).get(name):
+        return pinned
+    try:
+        return HfApi().dataset_info(name, revision=settings.dataset_revision, timeout=10).sha
+    except Exception:  # Loading then finds a copy in the cache, or says what is wrong.
+        return None
 
 
 def _dataset(name: str, splits: dict[str, Any], split: str | None, usual: tuple[str, ...]) -> Source:
@@ -152,4 +178,5 @@ def _dataset(name: str, splits: dict[str, Any], split: str | None, usual: tuple[
         flag = "--dataset_split" if usual == TRAIN_SPLITS else "--eval_split"
         raise UsageError(f"{name} has no split '{split}'. Give {flag} with one of: {', '.join(splits)}.")
     paths = [Path(entry["filename"]) for entry in splits[split].cache_files]
-    return Source(f"{name} ({split})", files.checksum(*paths), splits[split])
+    stamps = _stamps(*paths)
+    return Source(f"{name} ({split})", files.checksum(*stamps), splits[split], stamps=stamps)

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -13,23 +14,22 @@ from trainer.errors import UsageError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # Rows: titles and notes may stand above it.
+COLUMN_NAME = re.compile(r"\s*(?:[^\W\d][\w.-]*)?\s*")
 QUOTING = 'put a cell that holds the separator, a quote or a line break in "quotes", and double the quotes inside'
 
+IsHeader = Callable[[list[str]], bool]
 
-def read_table(path: Path, usual_delimiter: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+
+def read_table(path: Path, usual_delimiter: str, is_header: IsHeader, encoding: str | None = None) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_ROW)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         delimiter, skipped = _find_header(file.read(1 << 16), usual_delimiter, is_header)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         lines = itertools.islice(_bounded_lines(file, path), skipped, None)
         first = next(lines, "")
         spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Typed as "a, b", and so are the rows.
         header = [name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])]
-        named = [name.lower() for name in header if name]
-        if problem := encoding_problem("".join(header)):
-            raise UsageError(f"{path}, line {skipped + 1}: {problem}.")
-        if len(set(named)) < len(named):
-            raise UsageError(f"{path}, line {skipped + 1}: a column name appears twice. Rename one.")
+        check_header(header, f"{path}, line {skipped + 1}")
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         while True:
             number = skipped + 2 + reader.line_num
@@ -44,10 +44,29 @@ def read_table(path: Path, usual_delimiter: str, is_header: Callable[[list[str]]
             if cells is None:
                 return
             if any(cell.strip() for cell in cells):
-                yield _row(header, cells, number)
+                row = table_row(header, cells, number)
+                spans_lines = skipped + 1 + reader.line_num > number
+                yield row._replace(event="swallowed") if spans_lines and _holds_rows(cells, delimiter, spaced) else row
 
 
-def _row(header: list[str], cells: list[str], number: int) -> Row:
+def check_header(header: list[str], place: str) -> None:
+    named = [name.lower() for name in header if name]
+    if problem := encoding_problem("".join(header)):
+        raise UsageError(f"{place}: {problem}.")
+    if len(set(named)) < len(named):
+        raise UsageError(f"{place}: a column name appears twice. Rename one.")
+
+
+def _holds_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
+    """Whether each line of a row would be a whole row without the quotes, as when two stray quotes pair up."""
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line.strip()]
+    if len(cells) < 2 or len(lines) < 2 or any(len(line) != len(cells) or not line[0].strip() for line in lines):
+        return False
+    inside = "\n".join(cell for cell in cells if "\n" in cell)
+    return spaced or delimiter == "\t" or bool(re.search(re.escape(delimiter) + r"\S", inside))  # Prose has a space.
+
+
+def table_row(header: list[str], cells: list[str], number: int) -> Row:
     problem = encoding_problem("".join(cells))
     if any(cells[len(header) :]) or any(header[len(cells) :]):
         problem = f"the row has {len(cells)} cells and the header {len(header)}; {QUOTING}"
@@ -63,17 +82,65 @@ def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _find_header(head: str, usual: str, is_header: Callable[[list[str]], bool]) -> tuple[str, int]:
-    """The delimiter, and the lines above the first that names known columns (else above the widest)."""
-    splits = [
-        (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), delimiter, skipped)
-        for skipped, line in enumerate(itertools.islice(io.StringIO(head), HEADER_WITHIN))
-        for delimiter in (usual, *DELIMITERS)
-        if line.strip() and not line.lower().startswith("sep=")
+def _find_header(head: str, usual: str, is_header: IsHeader) -> tuple[str, int]:
+    """The delimiter, and the number of lines above the header."""
+    lines = [
+        "" if line.lower().startswith("sep=") else line for line in itertools.islice(io.StringIO(head), HEADER_WITHIN)
     ]
-    known = [split for split in splits if is_header(split[0])]
-    known = [split for split in known if split[2] == known[0][2]]
-    wide = [split for split in splits if sum(map(bool, split[0])) > 1]
-    fallback = [split for split in wide if split[2] == wide[0][2]] or splits[:1]
-    _, delimiter, skipped = max(known or fallback, key=lambda split: len(split[0]), default=([], usual, 0))
-    return delimiter, skipped
+    tables = {delimiter: _split(lines, delimiter) for delimiter in (usual, *DELIMITERS)}
+    return locate_header(tables, is_header)
+
+
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    return [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+
+
+def locate_header(tables: dict[str, list[list[str]]], is_header: IsHeader) -> tuple[str, int]:
+    """Among ways to split the first lines: the first line that names known columns, else the first with several."""
+    splits = [
+        (number, key, cells) for key, rows in tables.items() for number, cells in enumerate(rows) if _width(cells)
+    ]
+    known = [
+        split
+        for split in splits
+        if is_header(split[2]) and not any(_is_data(rows, split[0], split[2], is_header) for rows in tables.values())
+    ]
+    wide = [split for split in splits if _width(split[2]) > 1]
+    first = (0, next(iter(tables)), [""])
+    number, key, _ = min(known or wide or splits[:1] or [first], key=lambda split: (split[0], -len(split[2])))
+    return key, number
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_data(rows: list[list[str]], number: int, cells: list[str], is_header: IsHeader) -> bool:
+    """Whether a line that holds a word such as `text` stands in a table that began above it."""
+
+    def is_as_wide(row: list[str]) -> bool:
+        return len(row) >= len(cells) and _width(row) >= min(2, _width(cells))
+
+    def is_names(row: list[str]) -> bool:
+        return is_as_wide(row) and all(map(COLUMN_NAME.fullmatch, row))
+
+    above = list(itertools.takewhile(is_as_wide, reversed(rows[:number])))
+    one_word_decides = any(is_header([cell]) for cell in cells)
+    if above and is_names(above[-1]):
+        return True
+    if not one_word_decides:  # Two known names in one line are seldom an accident.
+        return False
+    is_title = len(above) == 1 and _width(cells) == 1
+    return (bool(above) and not is_title) or any(is_names(row) and _width(row) > 1 for row in rows[:number])
+
+
+def looks_like_table(head: str, is_header: IsHeader) -> bool:
+    """For a text file: its first line names known columns, or any columns that the next lines fill."""
+    lines = head.splitlines()[:HEADER_WITHIN]
+    for delimiter in DELIMITERS:
+        rows = [row for row in _split(lines, delimiter) if row]
+        if len(rows) > 1 and len(rows[0]) > 1:
+            is_even = len(rows) > 2 and all(len(row) == len(rows[0]) for row in rows[:3])
+            if is_header(rows[0]) or (is_even and all(map(COLUMN_NAME.fullmatch, rows[0]))):
+                return True
+    return False

@@ -38,7 +38,12 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, sources: dict[str, str], variables: dict[str, Any], controls: Iterable[str], today: date
+        self,
+        sources: dict[str, str],
+        variables: dict[str, Any],
+        controls: Iterable[str],
+        today: date,
+        kwargs: dict[str, Any] | None = None,
     ) -> None:
         try:
             self._compiled = {name: _compile(source) for name, source in sources.items()}
@@ -49,11 +54,17 @@ class ChatTemplate:
             **variables,
             "documents": None,
             "strftime_now": datetime.combine(today, time()).strftime,
+            **(kwargs or {}),
         }
         source = "".join(sources.values()) + "".join(map(str, variables.values()))
         used = sorted((token for token in controls if token.strip() and token in source), key=len, reverse=True)
         self._control = re.compile("|".join([*map(re.escape, used), TAG]))
         self._unit = re.compile(f"{self._control.pattern}|\\w+|.", re.DOTALL)
+        self._words = set(re.findall(r"\w+", "".join(sources.values()))) - {
+            "messages",
+            "tools",
+            "add_generation_prompt",
+        }
         self._needs_parts = False
         self._learn_turns()
         self.takes_system = self._shows([{"role": "system", "content": "probe system"}, *PROBE], None, "probe system")
@@ -70,8 +81,12 @@ class ChatTemplate:
                 failure = failure or error
         assert failure
         raise BadRowError(
-            f"the chat template refuses it ({first_line(failure)}). Mend it, or use another --chat_template"
+            f"the chat template refuses it ({first_line(failure)}). Correct it, or use another --chat_template"
         )
+
+    def reads(self, variable: str) -> bool:
+        """Whether a `chat_template_kwargs` entry of this name can have an effect."""
+        return variable in self._words
 
     def _show(self, message: Message, arguments_as_text: bool) -> Message:
         if len(message) == 2 and not self._needs_parts:
@@ -117,7 +132,7 @@ class ChatTemplate:
             try:
                 gaps = self._gaps(4)
             except BadRowError:
-                cause = str(error).removesuffix(". Mend it, or use another --chat_template")
+                cause = str(error).removesuffix(". Correct it, or use another --chat_template")
                 raise UsageError(f"No loss mask can be established: {cause}. Use another --chat_template.") from None
         first_opening, between, last_opening, ending = gaps
         try:

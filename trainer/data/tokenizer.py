@@ -61,10 +61,10 @@ def template_sources(tokenizer: Any) -> dict[str, str]:
     return {"default": template} if template else {}
 
 
-def chat_template(tokenizer: Any, today: date) -> ChatTemplate | None:
+def chat_template(tokenizer: Any, today: date, kwargs: dict[str, Any] | None = None) -> ChatTemplate | None:
     if not (sources := template_sources(tokenizer)):
         return None
-    return ChatTemplate(sources, tokenizer.special_tokens_map, tokenizer.get_added_vocab(), today)
+    return ChatTemplate(sources, tokenizer.special_tokens_map, tokenizer.get_added_vocab(), today, kwargs)
 
 
 def usable_template(tokenizer: Any) -> ChatTemplate | None:

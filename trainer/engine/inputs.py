@@ -1,19 +1,22 @@
 """Find a run's model and prepare its data. `preview` needs no more than this."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from typing import Any, TypeVar
 
 from trainer import console, places
 from trainer.data import dataset as datasets
-from trainer.data import sources
+from trainer.data import readers, sources
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
-from trainer.errors import UsageError
+from trainer.data.formatter import Formatter
+from trainer.errors import UsageError, nearest
 from trainer.model import source as model_sources
 from trainer.model import structure
 from trainer.model.source import ModelSource
 from trainer.settings.commands import TrainSettings
-from trainer.settings.groups import DataSettings
+from trainer.settings.groups import DataSettings, ModelSettings
 from trainer.settings.request import Request
 
 T = TypeVar("T", bound=TrainSettings)
@@ -65,13 +68,18 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     request = fit_length(request, config)
     settings = request.settings
     own = settings.tokenizer in (None, settings.model)
-    origin = source if own else model_sources.locate(str(settings.tokenizer), settings, marker="tokenizer_config.json")
+    if own:
+        request, origin = request.without(("tokenizer_revision",), "the tokenizer is the model's"), source
+    else:
+        origin = locate_tokenizer(str(settings.tokenizer), settings, settings.tokenizer_revision)
+        request = request.changed(tokenizer_revision=origin.commit)
     tokenizer = origin.tokenizer()
     knows_chatml = own and _uses_chatml(tokenizer)
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
     dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, settings.eval_data, settings.eval_split)
     request = check_use(request, dataset)
+    request = request.changed(dataset_commits=_commits(dataset))
     if dataset.is_plain_text:
         request = request.without(("eval_samples",), "the data is plain text")
     if settings.val_set_size >= max(2, len(dataset.train) / 2) and "val_set_size" in request.from_recipe:
@@ -91,6 +99,30 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     return request, dataset, rows
 
 
+def locate_tokenizer(name: str, access: ModelSettings, revision: str | None) -> ModelSource:
+    if revision and (folder := model_sources.local_folder(name)):
+        raise UsageError(f"--tokenizer_revision can't take effect: {folder} is a folder, not a hub repository.")
+    return model_sources.locate(name, access, revision, marker="tokenizer_config.json")
+
+
+def _commits(dataset: Dataset) -> tuple[str, ...]:
+    return tuple(sorted({source.commit for source in dataset.train_sources + dataset.eval_sources if source.commit}))
+
+
+@contextmanager
+def explaining_older_reader(record: dict[str, Any] | None) -> Iterator[None]:
+    """Data that an earlier release trained on may be refused by this one."""
+    try:
+        yield
+    except datasets.DataError as error:
+        if not record or record["data"].get("reader", 1) == datasets.READER_VERSION:
+            raise
+        raise UsageError(
+            f"{error}\nThe run was started by a release that read data differently. Unless the data has changed, only "
+            "that release can continue it. Otherwise choose another --output_dir, or start again with --overwrite."
+        ) from None
+
+
 def check_positions(longest: int, config: Any) -> None:
     """Learned positions end at the model's limit. Rotary ones go on, though the model has never seen them."""
     limit = structure.position_limit(config)
@@ -106,7 +138,12 @@ def _uses_chatml(tokenizer: Any) -> bool:
 
 
 def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
+    """Refuse the flags that this data gives nothing to do."""
+    request = _check_reading(request, dataset)
     settings, formatter = request.settings, dataset.formatter
+    request = check_template_kwargs(request, formatter, dataset.shapes)
+    if dataset.shapes == ["tokens"]:
+        request = request.without(("system_prompt",), "the data is already tokens")
     if not {"pair", "choice"} & set(dataset.shapes):
         request = request.without(("prompt_template",), "the data has no prompt and answer pairs")
     if dataset.is_plain_text:
@@ -119,4 +156,43 @@ def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
             console.notice(
                 f"The template ends answers in {split[0]}, which is not one token here, so generation won't stop on it."
             )
+    return request
+
+
+def check_template_kwargs(request: Request[D], formatter: Formatter, shapes: Sequence[str] = ("pair",)) -> Request[D]:
+    chats = {"chat", "turn"} if formatter.prompt_template else {"chat", "turn", "pair", "choice"}
+    if not formatter.template or chats.isdisjoint(shapes):
+        return request.without(("chat_template_kwargs",), "no chat template is used")
+    if unused := [name for name in formatter.template_kwargs if not formatter.template.reads(name)]:
+        problem = f"the chat template has no variable `{unused[0]}`"
+        if "chat_template_kwargs" in request.typed | request.from_recipe:
+            raise UsageError(f"--chat_template_kwargs can't take effect: {problem}.")
+        console.notice(f"Part of chat_template_kwargs has no effect: {problem}.")
+    return request
+
+
+def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
+    settings = request.settings
+    kinds = {source.kind for source in dataset.train_sources + dataset.eval_sources}
+    if kinds <= {"dataset", *readers.BINARY}:
+        request = request.without(("encoding",), "the data has no text file")
+    if "xlsx" not in kinds:
+        request = request.without(("sheet",), "the data has no Excel workbook")
+    if "choice" not in dataset.shapes:
+        request = request.without(("answer_format",), "the data has no multiple-choice rows")
+    pinned = {entry.partition("=")[0] for entry in _commits(dataset)}
+    if "dataset_commits" in request.typed and (
+        idle := {entry.partition("=")[0] for entry in settings.dataset_commits} - pinned
+    ):
+        raise UsageError(
+            f"--dataset_commits can't take effect: the data has no hub data set {min(idle)}. Write NAME=COMMIT."
+        )
+    for flag in ("drop_rows", "ignore_columns"):
+        for column in (entry.partition("=")[0].strip() for entry in getattr(settings, flag)):
+            if column.lower() not in dataset.column_names:
+                known = console.excerpt(", ".join(dict.fromkeys(dataset.column_names)), 200) or "none"
+                raise UsageError(
+                    f"--{flag} names '{column}', and there is no such column.{nearest(column, dataset.column_names)} "
+                    f"The columns: {known}."
+                )
     return request

@@ -30,15 +30,22 @@ class Subject:
     base: ModelSource | None
     config: Any
     tokenizer: Any
+    dataset: datasets.Dataset | None = None  # Once `examples` has prepared it.
 
     def formatter(self) -> Formatter:
-        return Formatter(self.tokenizer, self.request.settings)
+        formatter = Formatter(self.tokenizer, self.request.settings)
+        inputs.check_template_kwargs(self.request, formatter)
+        return formatter
+
+    def require_unchanged(self) -> None:
+        if self.dataset:
+            self.dataset.require_unchanged()
 
     def examples(self) -> tuple[Examples, Formatter]:
         """The rows of `--data`, or else those that the run held out."""
         settings, record = self.request.settings, self.result.record
         if settings.data:
-            dataset = datasets.prepare(self.tokenizer, settings, settings.cache_dir)
+            self.dataset = dataset = datasets.prepare(self.tokenizer, settings, settings.cache_dir)
             inputs.check_use(self.request, dataset)
             inputs.check_positions(dataset.train.longest, self.config)
             console.say(dataset.summary())
@@ -56,14 +63,15 @@ class Subject:
             plain = {} if of_hub else {"dataset_config": None, "dataset_revision": None}
             run = run.model_copy(update={"data": run.eval_data, "dataset_split": run.eval_split, **plain})
         usual = sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS
-        dataset = datasets.prepare(self.tokenizer, run, settings.cache_dir, usual_splits=usual)
+        self.dataset = dataset = datasets.prepare(self.tokenizer, run, settings.cache_dir, usual_splits=usual)
         if run.val_set_size:
             dataset.hold_out(run.val_set_size, run.seed)
         held_out = dataset.train if run.eval_data else dataset.held_out
         if held_out.checksum() != record["data"]["held_out_checksum"]:
-            raise UsageError(
-                f"{', '.join(run.data)} has changed since the run, so its held-out rows are lost. Give --data."
-            )
+            cause = "has changed since the run"
+            if record["data"].get("reader", 1) != datasets.READER_VERSION:
+                cause += ", or is read differently than by the release that made it"
+            raise UsageError(f"{', '.join(run.data)} {cause}, so its held-out rows are lost. Give --data.")
         return held_out, dataset.formatter
 
     def scorer(self, machine: Machine, tuned: bool) -> Scorer:
@@ -99,6 +107,8 @@ def find(request: Request[EvalSettings]) -> Subject:
     inherited = {name: result.provenance.get(name) for name in (*card.FORMAT_SETTINGS, "quantize")}
     template = None if settings.chat_template else inherited["prompt_template"]
     inherited["prompt_template"] = json.dumps(template) if template else None
+    if settings.chat_template or settings.prompt_template:  # They were meant for the run's own template.
+        inherited.pop("chat_template_kwargs", None)
     unset = {
         name: value
         for name, value in inherited.items()
@@ -106,7 +116,11 @@ def find(request: Request[EvalSettings]) -> Subject:
     }
     request = request.changed(**EvalSettings(**unset).model_dump(include=set(unset)))
     config = (base if base and result.is_adapter else result.source).config()
-    tokenizer = result.tokenizer(settings, base if result.is_adapter else None)
+    if settings.tokenizer:
+        tokenizer = inputs.locate_tokenizer(settings.tokenizer, settings, settings.tokenizer_revision).tokenizer()
+    else:
+        request = request.without(("tokenizer_revision",), "there is no --tokenizer")
+        tokenizer = result.tokenizer(settings, base if result.is_adapter else None)
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
     return Subject(inputs.fit_length(request, config), result, base, config, tokenizer)

@@ -1,7 +1,13 @@
 """The settings that say how rows are read and become tokens."""
 
+import io
+import json
 from datetime import date
-from typing import Literal
+from typing import Any, Literal
+
+import yaml
+from pydantic import field_validator
+from pydantic_core import PydanticCustomError
 
 from trainer.settings.fields import Group, flag
 
@@ -13,12 +19,24 @@ class DataSettings(Group):
     dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
     dataset_split: str | None = flag(None, "Split of a hub or saved data set (unset: train).", "split")
     dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.")
+    dataset_commits: tuple[str, ...] = flag((), "Commits of hub data sets, as NAME=COMMIT (unset: a run pins today's).")
+    tokenizer_revision: str | None = flag(None, "Branch, tag or commit of a hub tokenizer that isn't the model's.")
+    encoding: str | None = flag(None, "Encoding of text files, such as cp1251 or gbk (unset: Unicode or Windows-1252).")
+    sheet: str | None = flag(None, "Sheet of an Excel workbook (unset: the only one with rows).", "sheet_name")
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None = flag(
         None, "Insist on one shape: text or hub (plain text), s2s (pairs), chat (conversations)."
     )
     columns: tuple[str, ...] = flag((), "Other column names, as OURS=YOURS: prompt=query,completion=reply.")
+    ignore_columns: tuple[str, ...] = flag((), "Columns to leave unread, whatever their names suggest.")
+    drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")
+    answer_format: Literal["letter", "text", "index", "number"] | None = flag(
+        None, "How multiple-choice answers name their option; index counts from 0, number from 1."
+    )
     chat_template: str | None = flag(
         None, "chatml, the name of one of TRL's templates, a .jinja file, or template text.", "dataset_chat_template"
+    )
+    chat_template_kwargs: str | None = flag(
+        None, 'Variables for the chat template, as JSON: {"enable_thinking": false}.'
     )
     prompt_template: str | None = flag(None, "JSON file that turns pairs into plain prompts, in place of a chat.")
     system_prompt: str | None = flag(None, "System message for the rows that have none.")
@@ -35,3 +53,28 @@ class DataSettings(Group):
     train_on_inputs: bool = flag(False, "Take the loss on prompts as well as answers.", "train_on_source")
     skip_bad_rows: bool = flag(False, "Count unreadable rows and go on.")
     noresize: bool = flag(False, "Refuse to grow the embeddings for added tokens.", free=True)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except (LookupError, ValueError):
+            raise PydanticCustomError("encoding", "it should be an encoding, such as utf-8, cp1251 or gbk") from None
+        return name
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _as_json(cls, given: Any) -> str | None:
+        """One spelling for JSON, YAML and a dict, so that records compare."""
+        try:
+            if isinstance(given, str):
+                try:
+                    given = json.loads(given)
+                except ValueError:
+                    given = yaml.safe_load(given)
+            if given is None or (isinstance(given, dict) and all(str(name).isidentifier() for name in given)):
+                return json.dumps(given, ensure_ascii=False, default=str) if given else None
+        except (yaml.YAMLError, ValueError, RecursionError):
+            pass
+        raise PydanticCustomError("mapping", "it should be a JSON object of names and values")

@@ -1,0 +1,107 @@
+"""Look at the columns that a row's shape leaves unread: some mean that the row must not be trained as it is."""
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.data.messages import MEDIA, as_text_or_json
+from trainer.data.rows import BadRowError, ExcludedRowError
+from trainer.errors import UsageError
+
+VERDICT_COLUMNS = frozenset(
+    (
+        *("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "feedback", "rating", "vote", "weight"),
+        *("good", "is_good", "desirable", "is_desirable", "correct", "is_correct", "liked", "accepted", "approved"),
+    )
+)
+BAD_WORDS = (
+    "false",
+    "bad",
+    "down",
+    "thumbs_down",
+    "thumbs down",
+    "thumbsdown",
+    "dislike",
+    "undesirable",
+    "rejected",
+    "👎",
+)
+# These are as often a class or a score, so they are verdicts only where the column holds nothing else.
+BAD_MARKS = ("0", "0.0", "-1", "-1.0", "no")
+GOOD_MARKS = ("1", "1.0", "+1", "yes", "true")
+PREFERENCES = {
+    "rejected": "chosen",
+    "rejected_response": "chosen_response",
+    "response_rejected": "response_chosen",
+    "rejected_answer": "chosen_answer",
+    "rejected_completion": "chosen_completion",
+    "non_preferred_output": "preferred_output",
+}
+WATCHED = VERDICT_COLUMNS | MEDIA | PREFERENCES.keys()
+
+
+class Screen:
+    def __init__(self, drop_rows: tuple[str, ...] = (), ignore_columns: tuple[str, ...] = ()) -> None:
+        self.ignored = {name.strip().lower() for name in ignore_columns}
+        self.dropped: dict[str, set[str]] = {}
+        for entry in drop_rows:
+            column, is_pair, value = (part.strip().lower() for part in entry.partition("="))
+            if not (column and is_pair):
+                raise UsageError(f"--drop_rows can't read '{entry}'. Write COLUMN=VALUE, such as label=false.")
+            self.dropped.setdefault(column, set()).add(value)
+        self._suspects: dict[str, str | None] = {}  # A column's refusal, or None once it has held something else.
+
+    def watched(self, names: Iterable[str]) -> dict[str, str]:
+        """The names that call for a look at each row, by their lower-case form."""
+        return {key: name for name in names if (key := name.strip().lower()) in WATCHED or key in self.dropped}
+
+    def check_dropped(self, row: dict[str, Any], watched: dict[str, str]) -> None:
+        for key in watched.keys() & self.dropped.keys():
+            if _written(row[watched[key]]) in self.dropped[key]:
+                raise ExcludedRowError
+
+    def check_preferences(self, row: dict[str, Any], watched: dict[str, str], read: Iterable[str], place: str) -> None:
+        """`read` are the columns that the row would be trained from."""
+        for key in watched.keys() & PREFERENCES.keys():
+            rejected = watched[key]
+            chosen = next((name for name in row if name.strip().lower() == PREFERENCES[key]), None)
+            if chosen and row[rejected] not in (None, "") and all(row[name] != row[chosen] for name in read):
+                raise UsageError(
+                    f"{place}: `{chosen}` and `{rejected}` make a preference pair. Learning from both takes `dpo`, "
+                    "which this release doesn't have. To train on the better answer alone, give "
+                    f"--columns {shlex.quote(f'completion={chosen}')}"
+                )
+
+    def check_unread(self, row: dict[str, Any], unread: dict[str, str], place: str) -> None:
+        for key, name in unread.items():
+            if key in MEDIA and row[name] not in (None, "", [], "[]", {}):
+                raise BadRowError(
+                    f"the row has `{name}`, and only text can be trained. Remove such rows, or give "
+                    f"--ignore_columns {shlex.quote(name)} if the text stands alone"
+                )
+            if key not in VERDICT_COLUMNS or not (value := _written(row[name])):
+                continue
+            if value in BAD_WORDS:
+                raise UsageError(_bad_answer(place, name, value))
+            if value in BAD_MARKS:
+                self._suspects.setdefault(key, _bad_answer(place, name, value))
+            elif value not in GOOD_MARKS:
+                self._suspects[key] = None
+
+    def end_source(self) -> None:
+        suspects, self._suspects = self._suspects, {}
+        if refusal := next(filter(None, suspects.values()), None):
+            raise UsageError(refusal)
+
+
+def _written(value: Any) -> str:
+    return "" if isinstance(value, bytes) else as_text_or_json(value, "label").strip().lower()
+
+
+def _bad_answer(place: str, column: str, value: str) -> str:
+    return (
+        f"{place}: `{column}` is {value}, which marks a bad answer, and this command would teach it. Learning from "
+        "good and bad answers takes `kto`, which this release doesn't have. To keep only the good rows, give "
+        f"--drop_rows {shlex.quote(f'{column}={value}')} (or, if the column says nothing about the answer, "
+        f"--ignore_columns {shlex.quote(column)})"
+    )

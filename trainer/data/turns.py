@@ -1,0 +1,99 @@
+"""Gather rows that hold one message each into conversations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.data.messages import Chat, Message, join_turns, read_message
+from trainer.data.rows import BadRowError, ExcludedRowError, Row
+
+Outcome = tuple[Row, Chat | BadRowError]
+
+
+@dataclass(slots=True)
+class _Conversation:
+    first: Row
+    lost_rows: int  # How many of the file's rows were unreadable when its latest turn came.
+    messages: list[Message] = field(default_factory=list)
+    problem: BadRowError | None = None
+
+    def spoil(self, row: Row, error: BadRowError) -> None:
+        if not self.problem:
+            lacking = BadRowError(f"its conversation lacks the unreadable {row.unit} {row.number}")
+            self.problem = error if isinstance(error, ExcludedRowError) else lacking
+
+    def finish(self) -> Iterator[Outcome]:
+        if not self.messages:
+            return
+        try:
+            chat = self.problem or Chat(join_turns(self.messages))
+        except BadRowError as error:
+            chat = error
+        yield self.first._replace(size=len(self.messages)), chat
+
+
+class Turns:
+    """For one file. Conversations with ids may be interleaved, as in a log, so they are whole only at its end."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, _Conversation] = {}
+        self._waiting: list[_Conversation] = []
+        self._latest: _Conversation | None = None
+        self._lost_rows = 0
+        self._last_lost: Row | None = None
+        self._next_lacks_a_row = False
+
+    def add(self, row: Row, parts: dict[str, Any], error: BadRowError | None = None) -> Iterator[Outcome]:
+        """`error` is a reason to leave the row out, which its conversation then shares."""
+        role = str(parts["role"]).strip().lower()
+        conversation = self._conversation_of(row, parts.pop("conversation_id", None), role == "system")
+        if not self._by_id and len(self._waiting) > 1:
+            yield from self._waiting.pop(0).finish()
+        try:
+            if error:
+                raise error
+            message = read_message(parts)
+        except BadRowError as found:
+            conversation.spoil(row, found)
+            yield row, found
+        else:
+            starts_with_answer = not conversation.messages and message["role"] == "assistant"
+            if self._last_lost and (
+                self._next_lacks_a_row or starts_with_answer or conversation.lost_rows < self._lost_rows
+            ):
+                conversation.spoil(self._last_lost, BadRowError())
+            conversation.messages.append(message)
+        conversation.lost_rows, self._latest, self._next_lacks_a_row = self._lost_rows, conversation, False
+
+    def lose(self, row: Row) -> None:
+        """A row whose conversation is unknown spoils any that it lies within, and the neighbour that it fits."""
+        self._lost_rows += 1
+        self._last_lost = row
+        latest = self._latest
+        if latest and latest.messages and latest.messages[-1]["role"] != "assistant":
+            latest.spoil(row, BadRowError())
+        else:
+            self._next_lacks_a_row = True
+
+    def interrupt(self) -> Iterator[Outcome]:
+        """A row of another shape ends a conversation that has no id."""
+        self._next_lacks_a_row = False
+        if not self._by_id:
+            yield from self.finish()
+
+    def finish(self) -> Iterator[Outcome]:
+        waiting = self._waiting[::-1]
+        self._waiting, self._by_id, self._latest = [], {}, None
+        while waiting:
+            yield from waiting.pop().finish()
+
+    def _conversation_of(self, row: Row, identity: Any, is_system: bool) -> _Conversation:
+        key = "" if identity is None else str(identity).strip()
+        found = self._by_id.get(key) if key else self._latest
+        # Without an id a system message starts a conversation, and so it does where joined files reuse an id.
+        if found is None or (is_system and (not key or found is not self._latest)):
+            found = _Conversation(Row(None, row.number, row.unit), self._lost_rows)
+            self._waiting.append(found)
+            if key:
+                self._by_id[key] = found
+        return found
