@@ -170,6 +170,22 @@ def test_an_adapter_that_doesnt_fit_is_fatal(tunecrate, model, chats, tmp_path, 
     tunecrate("eval", model=path.parent, data=chats, exits=2)
 
 
+def test_a_base_that_is_written_to_during_a_merge_publishes_nothing(tunecrate, model, tmp_path, monkeypatch):
+    base = shutil.copytree(model, tmp_path / "base")
+    foreign_adapter(base, tmp_path / "adapter")
+    write_text_files = export.write_text_files
+
+    def write_and_change_the_base(*arguments):
+        write_text_files(*arguments)
+        with (base / "model.safetensors").open("r+b") as file:
+            file.seek(-4, 2)
+            file.write(bytes(4))
+
+    monkeypatch.setattr(export, "write_text_files", write_and_change_the_base)
+    assert "was changed" in tunecrate("merge", tmp_path / "adapter", output_dir=tmp_path / "merged", exits=1).err
+    assert not (tmp_path / "merged").exists()
+
+
 def test_merge_replaces_only_its_own_output_and_notices_a_changed_base(train, tunecrate, model, tmp_path):
     base = shutil.copytree(model, tmp_path / "base")
     run = train("lora", model=base)

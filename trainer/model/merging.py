@@ -14,16 +14,22 @@ from trainer import console, files
 from trainer.data import tokenizer as tokenizers
 from trainer.engine.machine import host_memory
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, export, load, results, streamed, structure, tensor_files
+from trainer.model import adapters, card, export, load, outputs, results, streamed, structure, tensor_files
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
+from trainer.model.watch import Watch
 from trainer.settings.groups import ModelSettings
 
 PROBE_TEXT = "The harbour was quiet that morning, and only 3 of the 12 boats had gone out. Why?"
 
 
 def merge(
-    adapter: str, target: Path, access: ModelSettings, save_dtype: str | None, check: bool | None
+    adapter: str,
+    target: Path,
+    access: ModelSettings,
+    save_dtype: str | None,
+    check: bool | None,
+    overwrite: bool = True,
 ) -> dict[str, Any]:
     result = results.find(adapter, access)
     if not result.is_adapter:
@@ -31,11 +37,13 @@ def merge(
             f"{result.source.name} has no {adapters.CONFIG}, so it is not an adapter: there is nothing to merge."
         )
     base = result.base(access, access.model, access.revision, "--model")
-    if any(Path(source.name).is_relative_to(target.absolute()) for source in (base, result.source)):
+    inputs = (base, result.source)
+    if any(source.is_local and Path(source.name).resolve().is_relative_to(target.resolve()) for source in inputs):
         raise UsageError(
             f"{target} holds the adapter or its base, which merging would replace. Choose another --output_dir."
         )
     load.plain_config(base)
+    watches = [Watch(source) for source in inputs]
     tokenizer, weights = result.tokenizer(access, base), adapters.read_weights(result.source)
     dtype = getattr(torch, save_dtype) if save_dtype else load.stored_dtype(base)
     model = load.mapped(base, torch.float32)
@@ -45,7 +53,7 @@ def merge(
     ids = [token for token in tokenizer(PROBE_TEXT)["input_ids"] if token < merger.vocabulary][:32]
     probe = torch.tensor([[*ids, min(len(tokenizer), merger.vocabulary) - 1]])
     facts: dict[str, Any] = {"model": str(target), "dtype": str(dtype).removeprefix("torch.")}
-    with files.atomic_folder(target) as partial, ThreadPoolExecutor(1) as disk:
+    with outputs.ModelFolder(target).replacing(overwrite) as partial, ThreadPoolExecutor(1) as disk:
         export.write_weights(partial, model, merger.shapes, merger.merged, dtype)
         synced = disk.map(files.sync, list(partial.iterdir()))  # While the check runs.
         template = tokenizers.usable_template(tokenizer)
@@ -72,6 +80,8 @@ def merge(
             if quantize := result.provenance.get("quantize"):
                 facts |= _quantized_gap(base, result.source, len(tokenizer), quantize, probe, merged, bool(check))
         list(synced)  # A failed write is reported only once, to the first who syncs.
+        for watch in watches:
+            watch.require_unchanged()
     return facts
 
 
