@@ -298,3 +298,19 @@ def test_paths_in_lists_recipes_and_variables(monkeypatch, tmp_path):
     monkeypatch.setenv("TUNECRATE_CACHE", "s3://bucket")
     with pytest.raises(UsageError, match="TUNECRATE_CACHE"):
         places.cache()
+
+
+@pytest.mark.parametrize("names", [["Last, first"], ["(notes)"], ["a "], ["a", "\U0001f44d"]])
+def test_lists_stay_the_same_there_and_back(names):
+    assert settings(*arguments.join("sft", {"ignore_columns": names})[1:]).ignore_columns == tuple(names)
+
+
+@pytest.mark.parametrize("mapping", [" {think: false, tone: dry}", "\n  think: false\n  tone: dry"])
+def test_a_recipe_gives_template_variables_as_a_mapping(tmp_path, mapping):
+    (tmp_path / "mine.yaml").write_text(f"chat_template_kwargs:{mapping}\nseed: 1\n")
+    assert settings("--recipe", str(tmp_path / "mine.yaml")).chat_template_kwargs == '{"think": false, "tone": "dry"}'
+
+
+def test_save_strategy_epoch_saves_after_each_epoch(train):
+    run = train(save_strategy="epoch", save_total_limit=0, max_steps=5, global_batch_size=7)
+    assert run.checkpoints == [2, 4, 5]

@@ -119,7 +119,8 @@ def join(command: str, settings: dict[str, Any], always: Collection[str] = ()) -
         value = settings.get(name, field.default)
         if isinstance(value, list | tuple):
             if tuple(value) != field.default or name in always:
-                words.append(f"--{name}={json.dumps(list(value)) if len(value) != 1 else value[0]}")
+                is_plain = len(value) == 1 and not re.search(r"^[\s\[({]|,|\s$", value[0])
+                words.append(f"--{name}={value[0] if is_plain else json.dumps(list(value), ensure_ascii=False)}")
         elif value != field.default or name in always:
             words.append(f"--{name}={str(value).lower() if isinstance(value, bool) else value}")
     return words
