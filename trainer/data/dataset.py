@@ -51,7 +51,7 @@ class Dataset:
     counts: dict[str, dict[str, Any]]  # For "train", and for "eval" where that has sources of its own.
     shapes: list[str]
     cache_entry: cache.Entry | None = None
-    column_names: tuple[str, ...] = ()  # In lower case.
+    column_names: tuple[str, ...] = ()
 
     def require_unchanged(self) -> None:
         """Call this before publishing anything that was computed from the examples."""
@@ -190,7 +190,7 @@ def _encode(folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settin
             if writer.count == before:
                 raise _nothing_left(intake, found)
             meta["notes"] += [note for note in _notes(intake) if note not in meta["notes"]]
-            meta["columns"] += [name.strip().lower() for name in intake.shaper.seen]
+            meta["columns"] += list(intake.shaper.seen)
             if side == "train":
                 meta["shapes"] = sorted(intake.shaper.found)
                 intake.shaper.require_mapped_columns()

@@ -103,7 +103,8 @@ def _pair(parts: Parts, unread: set[str]) -> Chat | Pair:
     if "question" in parts and isinstance(output, list) and not any(isinstance(item, dict) for item in output):
         raise BadRowError("`answer` holds a list, which may mean several right answers. Write one, as a string")
     if asked is None and isinstance(given, dict) and "messages" in given:  # OpenAI's layout for preference pairs.
-        asked, given, parts = given["messages"], None, {"tools": given.get("tools")} | parts
+        parts = {"tools": given.get("tools")} | parts
+        asked, given = given["messages"], None
     elif asked is None and holds_messages(given):
         asked, given = given, None
     if isinstance(asked, list):

@@ -145,7 +145,8 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
     written_role = as_text(fields.get("role", fields.get("from")), "role")
     role = ROLES.get(written_role.strip().lower())
     if role is None:
-        raise BadRowError(f"unknown role {written_role!r}. Use one of: {', '.join(ROLES)}")
+        problem = f"unknown role {written_role!r}" if written_role.strip() else "a message has no role"
+        raise BadRowError(f"{problem}. Use one of: {', '.join(ROLES)}")
     content = fields.get("content", fields.get("value", fields.get("text")))
     calls = fields.get("tool_calls") or fields.get("function_call")
     if role == "function_call":

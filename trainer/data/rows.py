@@ -1,5 +1,6 @@
 """What a reader hands on, and the limits on one row."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ class WrittenFloat(float):
         number = super().__new__(cls, written)
         number.written = written
         return number
+
+
+def column_key(name: str) -> str:
+    """One spelling for `conversation_id`, `Conversation ID` and `conversationId`."""
+    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID)", "_", name.strip())).lower()
 
 
 def too_deep(value: Any, room: int = DEEPEST_ROW) -> bool:

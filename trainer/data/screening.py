@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainer.data.messages import MEDIA, as_text_or_json
-from trainer.data.rows import BadRowError, ExcludedRowError
+from trainer.data.rows import BadRowError, ExcludedRowError, column_key
 from trainer.errors import UsageError
 
 VERDICT_COLUMNS = frozenset(
@@ -42,18 +42,18 @@ WATCHED = VERDICT_COLUMNS | MEDIA | PREFERENCES.keys()
 
 class Screen:
     def __init__(self, drop_rows: tuple[str, ...] = (), ignore_columns: tuple[str, ...] = ()) -> None:
-        self.ignored = {name.strip().lower() for name in ignore_columns}
+        self.ignored = set(map(column_key, ignore_columns))
         self.dropped: dict[str, set[str]] = {}
         for entry in drop_rows:
-            column, is_pair, value = (part.strip().lower() for part in entry.partition("="))
+            column, is_pair, value = (part.strip() for part in entry.partition("="))
             if not (column and is_pair):
                 raise UsageError(f"--drop_rows can't read '{entry}'. Write COLUMN=VALUE, such as label=false.")
-            self.dropped.setdefault(column, set()).add(value)
+            self.dropped.setdefault(column_key(column), set()).add(value.lower())
         self._suspects: dict[str, str | None] = {}  # A column's refusal, or None once it has held something else.
 
     def watched(self, names: Iterable[str]) -> dict[str, str]:
-        """The names that call for a look at each row, by their lower-case form."""
-        return {key: name for name in names if (key := name.strip().lower()) in WATCHED or key in self.dropped}
+        """The names that call for a look at each row, by their `column_key`."""
+        return {key: name for name in names if (key := column_key(name)) in WATCHED or key in self.dropped}
 
     def check_dropped(self, row: dict[str, Any], watched: dict[str, str]) -> None:
         for key in watched.keys() & self.dropped.keys():
@@ -64,7 +64,7 @@ class Screen:
         """`read` are the columns that the row would be trained from."""
         for key in watched.keys() & PREFERENCES.keys():
             rejected = watched[key]
-            chosen = next((name for name in row if name.strip().lower() == PREFERENCES[key]), None)
+            chosen = next((name for name in row if column_key(name) == PREFERENCES[key]), None)
             if chosen and row[rejected] not in (None, "") and all(row[name] != row[chosen] for name in read):
                 raise UsageError(
                     f"{place}: `{chosen}` and `{rejected}` make a preference pair. Learning from both takes `dpo`, "

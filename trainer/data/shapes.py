@@ -9,7 +9,7 @@ from typing import Any
 from trainer.data import examples
 from trainer.data.examples import ASKING, LETTERS, MASKS, Example, Pair, Pretokenized, holds_messages
 from trainer.data.messages import ROLES, WEIGHT_KEYS, structured
-from trainer.data.rows import BadRowError, ExcludedRowError, Passage, Row
+from trainer.data.rows import BadRowError, ExcludedRowError, Passage, Row, column_key
 from trainer.data.screening import Screen
 from trainer.data.turns import Turns
 from trainer.errors import UsageError, nearest
@@ -48,7 +48,7 @@ SHAPES = (
     ("tokens", ("input_ids",), ("labels", "attention_mask", *MASKS)),
 )
 ALLOWED = {"text": ("text",), "hub": ("text",), "s2s": ("pair",), "chat": ("chat", "turn")}
-NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score|source)$|rejected")
+NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score)$|rejected")
 MOST_REMEMBERED = 1000  # Sets of column names. In a JSON file every row may have its own.
 
 Layout = tuple[str, dict[str, str]]  # A shape, and the column that holds each of its parts.
@@ -165,7 +165,7 @@ class Shaper:
             self.screen.check_unread(row, unread, place)  # A document's label is its class, not a verdict.
 
     def _is_ignored(self, name: str) -> bool:
-        return name.strip().lower() in self.screen.ignored
+        return bool(self.screen.ignored) and column_key(name) in self.screen.ignored
 
     def _layout(self, names: tuple[str, ...]) -> Layout | None:
         if names not in self._layouts:
@@ -179,9 +179,9 @@ class Shaper:
         """The column of each meaning, and those among them that --columns gives."""
         folded = {name.strip().lower(): name for name in names if not self._is_ignored(name)}
         asked = {meaning: folded[name] for name, meaning in self.renamed.items() if name in folded}
-        columns = {
-            MEANINGS[name]: folded[name] for name in reversed(MEANINGS) if name in folded and name not in self.renamed
-        }
+        spelled = {column_key(name): name for key, name in folded.items() if key not in self.renamed}
+        spelled |= {key: name for key, name in folded.items() if key not in self.renamed}
+        columns = {MEANINGS[name]: spelled[name] for name in reversed(MEANINGS) if name in spelled}
         return columns | asked, asked
 
     def _detect(self, names: tuple[str, ...]) -> Layout | None:
@@ -240,7 +240,7 @@ def _ends_in_answer(messages: Any) -> bool:
     try:
         last = structured(messages, "messages")[-1]
         fields = {key.lower(): item for key, item in last.items() if item is not None}
-        return ROLES[fields.get("role", fields.get("from")).strip().lower()] in ("assistant", "function_call")
+        return ROLES[str(fields.get("role", fields.get("from"))).strip().lower()] in ("assistant", "function_call")
     except (BadRowError, LookupError, TypeError, AttributeError):
         return True  # Reading the messages will say what is wrong with them.
 

@@ -68,7 +68,9 @@ def _holds_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
 
 def table_row(header: list[str], cells: list[str], number: int) -> Row:
     problem = encoding_problem("".join(cells))
-    if any(cells[len(header) :]) or any(header[len(cells) :]):
+    if cells == ["```"] and len(header) > 1:
+        problem = "this is the end of a Markdown fence. Remove the fence"
+    elif any(cells[len(header) :]) or any(header[len(cells) :]):
         problem = f"the row has {len(cells)} cells and the header {len(header)}; {QUOTING}"
     elif len(cells) > 1 and [cell.strip() for cell in cells] == header:
         problem = "the header is repeated here. Remove it"

@@ -11,6 +11,7 @@ from trainer.data import readers, sources
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
 from trainer.data.formatter import Formatter
+from trainer.data.rows import column_key
 from trainer.errors import UsageError, nearest
 from trainer.model import source as model_sources
 from trainer.model import structure
@@ -189,7 +190,7 @@ def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
         )
     for flag in ("drop_rows", "ignore_columns"):
         for column in (entry.partition("=")[0].strip() for entry in getattr(settings, flag)):
-            if column.lower() not in dataset.column_names:
+            if column_key(column) not in map(column_key, dataset.column_names):
                 known = console.excerpt(", ".join(dict.fromkeys(dataset.column_names)), 200) or "none"
                 raise UsageError(
                     f"--{flag} names '{column}', and there is no such column.{nearest(column, dataset.column_names)} "
