@@ -20,7 +20,15 @@ if TYPE_CHECKING:
     from trainer.scoring.measure import Measurement
     from trainer.scoring.subject import Subject
 
-ASKING = ("chat_template", "prompt_template", "system_prompt", "template_date", "noresize")
+ASKING = (
+    "chat_template",
+    "chat_template_kwargs",
+    "tokenizer_revision",
+    "prompt_template",
+    "system_prompt",
+    "template_date",
+    "noresize",
+)
 READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
 
 
@@ -42,6 +50,7 @@ def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
     if settings.prompt is not None:
         return _ask(subject, machine)
     measured = _measure(subject, machine)
+    subject.require_unchanged()
     for watch in watches:
         watch.require_unchanged()
     scores = measured["tuned"].scores

@@ -23,7 +23,7 @@ def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
 
     from trainer.model import merging
 
-    facts = merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check)
+    facts = merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check, settings.overwrite)
     if settings.as_json:
         return console.result_json(facts)
     rows = [

@@ -77,19 +77,19 @@ class Loop:
                 self._save()
         self.check_stop()
 
-    def require_unchanged_inputs(self) -> None:
-        """On this rank alone. Nothing may be published that was computed from files that have changed."""
-        self.base.require_unchanged()
+    def changed_input(self) -> CommandError | None:
+        """As this rank sees it. Nothing may be published that was computed from files that have changed."""
+        try:
+            self.base.require_unchanged()
+            self.job.dataset.require_unchanged()
+        except CommandError as error:
+            return error
+        return None
 
     def check_inputs(self) -> None:
         """Every rank calls this and gets the error of any, since nodes may have their own copies of the files."""
-        problem = None
-        try:
-            self.require_unchanged_inputs()
-        except CommandError as error:
-            problem = error
-        if problem := next(filter(None, self.ranks.gather(problem)), None):
-            raise problem
+        if error := next(filter(None, self.ranks.gather(self.changed_input())), None):
+            raise error
 
     def _measure_base(self) -> None:
         """Before the first step: the losses that the result is compared with."""
@@ -186,8 +186,8 @@ class Loop:
         if every and self.progress.step % every == 0:
             return True
         is_time = 0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at
-        # Saving reports a failed save or a changed base, so that no more steps are wasted.
-        return self.ranks.any(is_time or self.checkpoints.has_failed or self.base.is_touched())
+        # Saving reports a failed save or a changed input, so that no more steps are wasted.
+        return self.ranks.any(is_time or self.checkpoints.has_failed or bool(self.changed_input()))
 
     def _save(self, wait: bool = False) -> None:
         progress, method = self.progress, self.stepper.method

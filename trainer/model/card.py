@@ -11,7 +11,7 @@ from trainer.model.source import ModelSource
 
 PROVENANCE, README = "tunecrate.json", "README.md"
 # How the training data was put to the model, which is how it should be asked later.
-FORMAT_SETTINGS = ("prompt_template", "system_prompt", "template_date", "max_length")
+FORMAT_SETTINGS = ("prompt_template", "system_prompt", "chat_template_kwargs", "template_date", "max_length")
 
 
 def write(folder: Path, provenance: dict[str, Any], is_adapter: bool) -> None:

@@ -64,7 +64,8 @@ class ModelFolder(Output):
         listing, faults = self.listing(), []
         if not listing.files or not listing.complete:
             return [f"{self.path} is {'incomplete' if self.path.exists() else 'missing'}"]
-        for name, checksum in listing.files.items():
+        # The listing would be another result's, had one been written over the run's.
+        for name, checksum in (self._recorded or listing.files).items():
             path = self.path / name
             if name in self.optional:
                 continue

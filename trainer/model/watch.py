@@ -1,5 +1,6 @@
 """Notice a model's files changing while they are in use. Weights are memory-mapped, so a write reaches them at once."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.errors import CommandError
@@ -13,18 +14,17 @@ class Watch:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        found = source.weight_files()
+        found: list[Path] = []
+        with suppress(CommandError):  # Loading reports that. An adapter has no such files to look up.
+            found = source.weight_files()
         if source.is_local:
             others = (path for pattern in LOADED for path in Path(source.name).glob(pattern))
             found += [path for path in others if not found or path.suffix == ".json"]
         self._seen = {path: _status(path) for path in found}
         self.checksum: str | None = None  # `source.checksum()`, where the caller has it.
 
-    def is_touched(self) -> bool:
-        """Cheap enough for every step."""
-        return any(_status(path) != seen for path, seen in self._seen.items())
-
     def require_unchanged(self) -> None:
+        """Cheap enough for every step."""
         now = {path: _status(path) for path in self._seen}
         touched = [path for path in now if now[path] != self._seen[path]]
         # Writing even the same bytes counts: truncating a mapped file also drops our private changes to its pages.

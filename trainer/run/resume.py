@@ -9,9 +9,10 @@ from trainer.settings.commands import TrainSettings
 from trainer.settings.fields import extra_of
 from trainer.settings.request import Request
 
+PINS = ("revision", "tokenizer_revision", "dataset_commits")  # The recorded commit also replaces a typed branch.
 # Filled in by the first start where the user left them unset, and repeated by every later one.
 CHOICES = (
-    "revision",
+    *PINS,
     "max_length",
     "template_date",
     "global_batch_size",
@@ -76,9 +77,9 @@ def _shown(value: Any) -> str:
 
 def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:
     settings, earlier = request.settings, settings_of(record)
-    choices = {
-        name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name == "revision"
-    }
+    choices = {name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name in PINS}
+    if settings.tokenizer != earlier.tokenizer:  # Tokenizers are compared by content, and a commit is of one name.
+        del choices["tokenizer_revision"]
     recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
     if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:
         choices["recompute_layers"] = earlier.recompute_layers
@@ -92,7 +93,16 @@ def with_choices(request: Request[TrainSettings], record: Record, ranks: int) ->
 
 def compare_inputs(record: Record, data: dict[str, Any], model_checksum: str | None) -> list[str]:
     before, differences = record["data"], compare_sources(record["data"]["sources"], data["sources"])
-    if not differences and before["tokens_checksum"] != data["tokens_checksum"]:
+    same_tokens = before["tokens_checksum"] == data["tokens_checksum"]
+    old, new = ({source["checksum"] for source in side["sources"]} for side in (before, data))
+    # A newer reader may also take more or fewer of a folder's files.
+    same_files = not differences or (len(old) != len(new) and bool(old & new))
+    if before.get("reader", 1) != data.get("reader", 1) and same_files and not same_tokens:
+        differences = [
+            "this release reads the data differently from the one that started the run (unless the tokenizer or a "
+            "template has changed), so only that release can continue it"
+        ]
+    elif not differences and not same_tokens:
         differences.append(
             "the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed"
         )

@@ -17,7 +17,7 @@ from trainer.engine import ranks as rank_groups
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
 from trainer.engine.ranks import Ranks
-from trainer.errors import CommandError, LostPeerError, Stopped, TrainingError, UsageError, first_line
+from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
 from trainer.methods.build import build
 from trainer.model.watch import Watch
 from trainer.run import delivery, follower, metrics, report, resume, samples
@@ -103,7 +103,8 @@ def _train(
         request = request.changed(fsdp=None, fsdp_transformer_layer_cls_to_wrap=None)
     request, machine = machines.choose(request, spread=bool(request.settings.device_map))
     machines.configure(machine, request.settings)
-    job = jobs.prepare(request, machine, ranks.size)
+    with inputs.explaining_older_reader(earlier):
+        job = jobs.prepare(request, machine, ranks.size)
     base = Watch(job.source)
     base.checksum = ranks.on_leader(job.source.checksum)
     record = _record(asked, job, earlier, base.checksum) | ({delivery.REPLACEABLE: replaceable} if replaceable else {})
@@ -131,7 +132,8 @@ def _train(
     try:
         _train_and_deliver(loop, folder)
     except BaseException as raised:
-        error = _root_cause(raised, loop)
+        # Weights or tokens that were overwritten in mid-step can show as divergence, or as almost any other error.
+        error = raised if isinstance(raised, Stopped) else loop.changed_input() or raised
         status = "stopped" if isinstance(error, Stopped) else "failed"
         facts = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
         journal.close(status, loop.progress.step, peak_memory=machine.peak_memory(), **facts)
@@ -139,15 +141,6 @@ def _train(
     journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
     ranks.barrier()
     _summarise(job, journal, folder)
-
-
-def _root_cause(error: BaseException, loop: Loop) -> BaseException:
-    """Weights or tokens that were overwritten in mid-step can show as divergence, or as almost any other error."""
-    try:
-        loop.require_unchanged_inputs()
-    except CommandError as changed:
-        return error if isinstance(error, Stopped) else changed
-    return error
 
 
 def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
@@ -269,7 +262,8 @@ def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record:
     """Say so, if this is the command that finished here. Also catch up on extras that it lacks."""
     _require_same_settings(request, record, max(ranks, rank_groups.world_size()))
     request, source, config = inputs.locate_model(resume.with_choices(request, record, ranks))
-    _, dataset, _ = inputs.prepare_data(request, source, config)
+    with inputs.explaining_older_reader(record):
+        _, dataset, _ = inputs.prepare_data(request, source, config)
     if differences := resume.compare_inputs(record, dataset.record(), source.checksum()):
         raise resume.refusal(request.settings.output_dir, differences)
     settings = request.settings
