@@ -1,4 +1,4 @@
-"""Kill runs at seeded random moments, damage their checkpoints, and see whether they end on the unbroken bits."""
+"""Signal runs or close their pipes at seeded moments, damage their checkpoints, and compare the final bits."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -23,10 +24,12 @@ COMMANDS = {
     "int8": ["--lora_dropout=0.1"],
     "dyntrain": ["--quantize", "--max_instant_params=0.016", "--reshuffle_steps=3", "--churn_percent=50"],
 }
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+# SIGPIPE stands for the readers of stdout and stderr leaving, which the run must outlive.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE)
+USERS_FILE = "copy/.env"  # In --model_dir, which therefore exists, and takes the result file by file.
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "shutil.rmtree")
 # A trial aims at one of these, by a part of the path that is about to be touched, or else at a random time.
-PHASES = {"save": ".partial/", "pruning": ".removed", "export": ".model.partial", "record": "run.json"}
+PHASES = {"save": ".partial/", "pruning": ".removed", "export": ".model.partial", "copy": "/copy", "record": "run.json"}
 
 
 @dataclass
@@ -39,6 +42,20 @@ class Trial:
     problem: str | None
 
 
+def close_pipes() -> None:
+    """From here on, stdout and stderr are a pipe whose reader has left."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    for stream in (1, 2):
+        os.dup2(writer, stream)
+
+
+def _close_pipes_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, close_pipes)
+    timer.daemon = True
+    timer.start()
+
+
 def _aim(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
     """Signal this process just before its `count`th file operation on a matching path, and log each one."""
     descriptor, seen = os.open(notes, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), [0]
@@ -49,6 +66,8 @@ def _aim(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
             os.write(descriptor, f"{time.time()} {paths}\n".encode())
             seen[0] += 1
             if seen[0] == count:
+                if number in (signal.SIGPIPE, signal.SIGHUP):  # A hangup takes the terminal with it.
+                    close_pipes()
                 os.kill(os.getpid(), number)
 
     sys.addaudithook(hook)
@@ -65,7 +84,8 @@ def _prepare(more: Any) -> None:
 def outcome(folder: Path) -> tuple[str, list[Any]]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     logged = [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
-    return json.loads((folder / "run.json").read_text())["weights_sha256"], logged
+    copied = {path.name: path.read_bytes() for path in (folder / "copy").iterdir()}
+    return json.loads((folder / "run.json").read_text())["weights_sha256"], [*logged, copied]
 
 
 def _damage(folder: Path, chance: random.Random) -> bool:
@@ -89,7 +109,10 @@ class Bench:
         self._unbroken: dict[str, tuple[Any, float, list[str]]] = {}
 
     def _start(self, command: str, folder: Path, prepare: Any = None) -> Any:
-        argv = [command, *self.flags, *COMMANDS[command], f"--output_dir={folder}"]
+        argv = [command, *self.flags, *COMMANDS[command], f"--output_dir={folder}", f"--model_dir={folder}/copy"]
+        if not folder.exists():
+            (folder / USERS_FILE).parent.mkdir(parents=True)
+            (folder / USERS_FILE).write_text("mine")
         return forked.start(argv, folder.with_suffix(".log"), prepare=partial(_prepare, prepare))
 
     def unbroken(self, command: str) -> tuple[Any, float, list[str]]:
@@ -112,6 +135,9 @@ class Bench:
             count = chance.randint(1, sum(PHASES[phase] in operation for operation in operations))
             code = forked.wait(self._start(command, folder, partial(_aim, folder, PHASES[phase], count, number, notes)))
             signalled = float(notes.read_text().splitlines()[count - 1].split()[0])
+        elif number == signal.SIGPIPE:
+            delay = chance.uniform(0.05, 0.75) * duration
+            code, signalled = forked.wait(self._start(command, folder, partial(_close_pipes_after, delay))), 0.0
         else:
             process = self._start(command, folder)
             time.sleep(chance.uniform(0.05, 0.75) * duration)
@@ -122,15 +148,19 @@ class Bench:
         seconds = time.time() - signalled if code == 75 else None
         damaged = chance.random() < 0.35 and _damage(folder, chance)
         problem = None
-        if code not in (0, -number if number == signal.SIGKILL else 75):
+        if code not in (0, {signal.SIGKILL: -number, signal.SIGPIPE: 0}.get(number, 75)):
             problem = f"the signalled run exited {code}"
+        elif code == 0 and json.loads((folder / "run.json").read_text())["status"] != "finished":
+            problem = "it exited 0 without finishing"
         elif code := forked.wait(self._start(command, folder)):
             problem = f"the resumed run exited {code}"
         elif outcome(folder) != expected:
-            problem = "the weights or the metrics differ"
+            problem = "the weights, the metrics or the files in --model_dir differ"
         if problem:
             problem += ":\n" + folder.with_suffix(".log").read_text()[-2000:]
-        return Trial(command, phase, number.name, damaged, seconds, problem)
+        return Trial(
+            command, phase, "closed pipes" if number == signal.SIGPIPE else number.name, damaged, seconds, problem
+        )
 
 
 def main() -> None:

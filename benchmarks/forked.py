@@ -30,6 +30,8 @@ def _main(argv: list[str], log: Path, environment: dict[str, str], prepare: Call
         os.dup2(descriptor, stream)
     if prepare:
         prepare()
+    # The inherited objects remember what kind of file their descriptors were.
+    sys.stdout, sys.stderr = (os.fdopen(stream, "w", buffering=1, closefd=False) for stream in (1, 2))
     sys.argv = ["forked", *argv]
     sys.exit(cli.main())
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -110,7 +111,7 @@ def launch(tmp_path):
         process.wait()
 
 
-def test_two_nodes_survive_sigterm_and_sigkill(launch, two_ranks, model, chats, tmp_path):
+def test_two_nodes_survive_sighup_and_sigkill(launch, two_ranks, model, chats, tmp_path):
     flags = FLAGS | {"max_steps": 150, "lora_dropout": 0.1, "save_steps": 10, "eval_data": None}
     run = Run(tmp_path / "run")
     argv = words("lora", model=model, data=chats, output_dir=run.path, nnodes=2, **flags)
@@ -121,7 +122,7 @@ def test_two_nodes_survive_sigterm_and_sigkill(launch, two_ranks, model, chats, 
 
     first, second = nodes()
     run.wait_for_step(3)
-    second.terminate()
+    second.send_signal(signal.SIGHUP)
     assert [first.wait(60), second.wait(60)] == [75, 75]
     assert run.checkpoints[-1] == run.record["step"] == len(run.losses)
 

@@ -65,7 +65,7 @@ def process(model_of, chats, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signalled_run_ends_on_the_same_bits(process, tmp_path, number):
     assert forked.wait(process("unbroken")) == 0
     for step, at_end in ((6, False), (4, True)):  # An epoch has four steps.
@@ -77,6 +77,16 @@ def test_a_signalled_run_ends_on_the_same_bits(process, tmp_path, number):
         assert not (run.path / "model").exists()
         assert forked.wait(process(run.path.name)) == 0
         run.assert_same_as(Run(tmp_path / "unbroken"))
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_at(2, [signal.SIGHUP], False)
+
+
+def test_nohup_keeps_a_run_going(process, tmp_path):
+    assert forked.wait(process("run", hang_up_under_nohup)) == 0
+    assert Run(tmp_path / "run").record["status"] == "finished"
 
 
 def test_a_second_interrupt_leaves_at_once(process, tunecrate, tmp_path):
@@ -221,6 +231,19 @@ def test_finished_moved_and_overwritten_runs(train, chats, tmp_path):
     assert "not a run's to replace" in run.again(overwrite=True, exits=2).err
 
 
+def test_data_that_a_newer_release_reads_differently_is_named_as_such(train):
+    run = train(stop_at_step=2, exits=75)
+    record = run.record
+    del record["data"]["reader"]
+    record["data"]["tokens_checksum"] = "of the older reader"
+    files.write_json(run.path / "run.json", record)
+    assert "this release reads the data differently" in run.again(exits=2).err
+
+
+def test_a_checkpoint_each_epoch(train):
+    assert train(save_strategy="epoch", max_steps=9, save_total_limit=0).checkpoints == [4, 8, 9]
+
+
 @pytest.mark.parametrize("name", ["weights.safetensors", "optimizer.safetensors", "state.json", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_passed_over(train, name):
     run = train(save_steps=1, stop_at_step=3, exits=75)
@@ -252,9 +275,10 @@ def test_out_of_memory_exits_3_and_resumes_smaller(train, monkeypatch):
     )
 
 
-def test_verify_names_what_differs(train, tunecrate, chats, tmp_path):
+def test_verify_names_what_differs(train, tunecrate, chats, tmp_path, monkeypatch):
     data = shutil.copy(chats, tmp_path / "rows.jsonl")
-    run = train("lora", data=data, **DROPOUT)
+    monkeypatch.setenv("DB_PASSWORD", "dummy-secret")  # The replay must get the system prompt as it was typed.
+    run = train("lora", data=data, system_prompt="postgres://user:password@host, dummy-secret", **DROPOUT)
     assert tunecrate("verify", run.path, "--replay", json=True).json["replayed_steps"] == 4
     lines = run.lines
     lines[1]["loss"] += 1e-9

@@ -87,6 +87,17 @@ def test_a_hanging_tracker_stops_nothing_and_catches_up_later(train, monkeypatch
     assert len(history.read_text().splitlines()) == 4
 
 
+def test_a_tracker_that_dies_is_named(train, monkeypatch):
+    start = trackers.Trackers.start
+
+    def start_and_kill(self, names):
+        start(self, names)
+        self._running["tensorboard"][0].kill()
+
+    monkeypatch.setattr(trackers.Trackers, "start", start_and_kill)
+    assert "The tensorboard tracker died (Killed)" in train(report_to="tensorboard").err
+
+
 def test_passwords_in_addresses_are_hidden():
     from trainer import console
 
