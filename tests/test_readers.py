@@ -101,6 +101,7 @@ SAVED = {
     "unpacked-by-a-browser.jsonl.gz": as_lines(ROWS).encode(),
     "western.csv": as_table(ROWS, ";").encode("cp1252"),
     "dated-title.csv": ("Exported by Ann, 3 March\n" + as_table(ROWS)).encode(),
+    "chosen.jsonl": as_lines([row | {"chosen": row["completion"], "rejected": "no"} for row in ROWS]).encode(),
     "number.jsonl": as_lines(ROWS).replace('"1.10"', "1.10").encode(),
 }
 
@@ -122,6 +123,7 @@ BROKEN = {
     "junk.arrow": (b"ARROW1 and no more", "not a readable Arrow file"),
     "word.csv": (b"kind,body\nnote,a\ntext,b\nnote,c\n", "line 2: the columns (kind, body)"),
     "words.csv": (b"source,target\ninput,output\nup,down\n", "--columns prompt=source,completion=target"),
+    "later.csv": (b"My question,My reply\na,b\nquestion,answer\nc,d\n", "(My question, My reply)"),
     "single.csv": (b"body\nfirst one\ntext\nlast one\n", "--columns text=body"),
     "book.csv": (b"PK\x03\x04...", "Excel"),
     "cut.json": (json.dumps(ROWS, indent=1).encode()[:-9], "line 8"),

@@ -155,6 +155,7 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
         raise BadRowError(f"a {role} message has no `content`. Add it, or remove the message")
     known = ASSISTANT_KEYS if role == "assistant" else MESSAGE_KEYS
     others = {key for key, value in fields.items() if key not in known and value not in ("", [], {})}
+    others -= {"label"} if isinstance(fields.get("label"), bool) else set()
     if media := others & MEDIA:
         raise BadRowError(f"a message has `{min(media)}`, and only text can be trained. Remove it")
     text, thoughts, call_parts = _content(content, role)
@@ -169,7 +170,7 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
         calls = structured(calls, "tool_calls") or []
         if calls := (calls if isinstance(calls, list) else [calls]) + call_parts:
             message["tool_calls"] = list(map(_tool_call, calls))
-        if not _is_trained(fields):
+        if not _is_trained(fields) or fields.get("label") is False:
             message["weight"] = 0
     if unread is not None and len(unread) < 1000:
         unread.update(f"{key} (of a message)" for key in others)

@@ -64,7 +64,7 @@ def read_file(
     if kind in ("json", "jsonl"):
         return read_json(path, kind == "jsonl", encoding)
     if kind in ("csv", "tsv"):
-        return read_table(path, "," if kind == "csv" else "\t", is_header, encoding)
+        return read_table(path, "," if kind == "csv" else "\t", is_header, encoding, options.notes)
     return _read_text(path, encoding)
 
 

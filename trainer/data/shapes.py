@@ -160,7 +160,8 @@ class Shaper:
         unread = {
             key: name for key, name in watched.items() if name not in columns.values() and not self._is_ignored(name)
         }
-        self.screen.check_preferences(row, unread, columns.values(), place)
+        mapped = [name for name in row if name.strip().lower() in self.renamed]
+        self.screen.check_preferences(row, unread, [*columns.values(), *mapped], place)
         if shape not in ("", "text") or "<image>" in str(row.get(columns.get("text", ""))):
             self.screen.check_unread(row, unread, place)  # A document's label is its class, not a verdict.
 

@@ -15,12 +15,15 @@ from trainer.errors import UsageError
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # Rows: titles and notes may stand above it.
 COLUMN_NAME = re.compile(r"\s*(?:[^\W\d][\w.-]*)?\s*")
+TITLE = re.compile(r"\d{4}|:")  # As in "Exported: 2024".
 QUOTING = 'put a cell that holds the separator, a quote or a line break in "quotes", and double the quotes inside'
 
 IsHeader = Callable[[list[str]], bool]
 
 
-def read_table(path: Path, usual_delimiter: str, is_header: IsHeader, encoding: str | None = None) -> Iterator[Row]:
+def read_table(
+    path: Path, usual_delimiter: str, is_header: IsHeader, encoding: str | None = None, notes: list[str] | None = None
+) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_ROW)
     with open_text(path, encoding) as file:
         delimiter, skipped = _find_header(file.read(1 << 16), usual_delimiter, is_header)
@@ -30,6 +33,8 @@ def read_table(path: Path, usual_delimiter: str, is_header: IsHeader, encoding: 
         spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Typed as "a, b", and so are the rows.
         header = [name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])]
         check_header(header, f"{path}, line {skipped + 1}")
+        if skipped and notes is not None:
+            notes.append(f"{path}: line {skipped + 1} is taken for the header, and what is above it is left out.")
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         while True:
             number = skipped + 2 + reader.line_num
@@ -58,9 +63,10 @@ def check_header(header: list[str], place: str) -> None:
 
 
 def _holds_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
-    """Whether each line of a row would be a whole row without the quotes, as when two stray quotes pair up."""
+    """Whether most lines of a row would be whole rows without the quotes, as when two stray quotes pair up."""
     lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line.strip()]
-    if len(cells) < 2 or len(lines) < 2 or any(len(line) != len(cells) or not line[0].strip() for line in lines):
+    whole = [line for line in lines if len(line) == len(cells) and line[0].strip()]
+    if len(cells) < 2 or 2 * len(whole) <= max(2, len(lines)):
         return False
     inside = "\n".join(cell for cell in cells if "\n" in cell)
     return spaced or delimiter == "\t" or bool(re.search(re.escape(delimiter) + r"\S", inside))  # Prose has a space.
@@ -128,12 +134,13 @@ def _is_data(rows: list[list[str]], number: int, cells: list[str], is_header: Is
 
     above = list(itertools.takewhile(is_as_wide, reversed(rows[:number])))
     one_word_decides = any(is_header([cell]) for cell in cells)
-    if above and is_names(above[-1]):
+    if (len(above) > 1 and _width(cells) > 1) or (above and is_names(above[-1])):
         return True
     if not one_word_decides:  # Two known names in one line are seldom an accident.
         return False
-    is_title = len(above) == 1 and _width(cells) == 1
-    return (bool(above) and not is_title) or any(is_names(row) and _width(row) > 1 for row in rows[:number])
+    if len(above) > 1 or (above and _width(cells) > 1 and not TITLE.search("".join(above[0]))):
+        return True
+    return any(is_names(row) and _width(row) > 1 for row in rows[:number])
 
 
 def looks_like_table(head: str, is_header: IsHeader) -> bool:

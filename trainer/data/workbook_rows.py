@@ -28,7 +28,7 @@ def read_workbook(path: Path, is_header: IsHeader, options: ReadOptions) -> Iter
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions that it skips.
             sheet = _choose_sheet(_load(content, data_only=False), options.sheet, path)
-            yield from _rows(_cells(sheet, content), is_header, path)
+            yield from _rows(_cells(sheet, content), is_header, path, options.notes)
     except UsageError:
         raise
     except Exception as error:  # From zipfile, the XML parser or openpyxl.
@@ -66,13 +66,15 @@ def _choose_sheet(book: Any, name: str | None, path: Path) -> Any:
     return (filled or book.worksheets)[0]
 
 
-def _rows(lines: Iterator[Cells], is_header: IsHeader, path: Path) -> Iterator[Row]:
+def _rows(lines: Iterator[Cells], is_header: IsHeader, path: Path, notes: list[str]) -> Iterator[Row]:
     head = list(itertools.islice(lines, HEADER_WITHIN))
     if not head:
         return
     _, skipped = locate_header({"": [texts for texts, _ in head]}, is_header)
     header = [name.strip() for name in head[skipped][0]]
     check_header(header, f"{path}, row {skipped + 1}")
+    if any(text.strip() for texts, _ in head[:skipped] for text in texts):
+        notes.append(f"{path}: row {skipped + 1} is taken for the header, and what is above it is left out.")
     for number, (texts, problems) in enumerate(itertools.chain(head[skipped + 1 :], lines), skipped + 2):
         if not problems and not any(text.strip() for text in texts):
             continue
