@@ -1,0 +1,395 @@
+"""Rows train what their author meant, or are refused, and every one is counted."""
+
+import csv
+import json
+import random
+import re
+import shlex
+import tempfile
+from pathlib import Path
+
+import openpyxl
+import pyarrow
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from benchmarks import tiny
+from benchmarks.tiny import write_rows
+from tests.test_templates import spans, tokenizer_for
+from trainer.data import dataset, long_text, readers
+from trainer.errors import UsageError
+from trainer.settings.groups import DataSettings
+
+TOKENIZER = tiny.tokenizer()
+QWEN = tokenizer_for("qwen3")
+PAIR = {"prompt": "red", "completion": "boat"}
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat(*messages, **more):
+    return {"messages": list(messages), **more}
+
+
+def prepare_file(data, tokenizer=TOKENIZER, **flags):
+    return dataset.prepare(tokenizer, DataSettings(**{"data": (str(data),), "max_length": 4096} | flags), None)
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    return lambda *rows, **flags: prepare_file(write_rows(tmp_path / "a.jsonl", rows), **flags)
+
+
+def answers(found):
+    """The trained texts of each example."""
+    tokenizer = found.formatter.tokenizer
+    return [
+        [text.removesuffix("<|end|>") for text in spans(tokenizer, *found.train[at])] for at in range(len(found.train))
+    ]
+
+
+def text(found):
+    return found.formatter.tokenizer.decode(found.train[0].ids)
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [("label", True, False), ("Label", 1, 0), ("kto_tag", "true", "False"), ("thumbs", "up", "down")],
+)
+def test_bad_answers_are_refused_until_they_are_dropped(prepare, column, good, bad):
+    rows = [PAIR | {column: good}, chat(user("red"), assistant("wrong")) | {column: bad}]
+    with pytest.raises(UsageError, match=r"line 2.*`kto`") as refusal:
+        prepare(*rows, skip_bad_rows=True)
+    kept = prepare(*rows, drop_rows=(re.search(r"--drop_rows (\S+)", str(refusal.value))[1],))
+    assert (answers(kept), kept.counts["train"]["excluded"]) == ([["boat"]], 1)
+    assert len(prepare(*rows, ignore_columns=(column,)).train) == 2
+
+
+def test_a_class_is_no_verdict(prepare):
+    assert len(prepare(*(PAIR | {"label": label} for label in range(3))).train) == 3
+    assert len(prepare({"text": "red boat", "label": False}).train) == 1
+
+
+EARLIER = [user("old"), assistant("maps"), user("red")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "red", "chosen": "boat"},
+        {"prompt": EARLIER, "chosen": [assistant("boat")]},
+        {"prompt": json.dumps(EARLIER), "chosen": json.dumps([assistant("boat")])},
+        {"messages": EARLIER, "chosen": "boat"},
+        {"conversations": EARLIER, "chosen": {"from": "gpt", "value": "boat"}},
+        {"prompt": "red", "chosen": [user("red"), assistant("boat")]},
+        {"chosen": [user("red"), assistant("boat")]},
+    ],
+)
+def test_preference_pairs_are_refused_until_the_chosen_answer_is_mapped(prepare, row):
+    with pytest.raises(UsageError, match=r"`dpo`.*--columns completion=chosen$"):
+        prepare(row | {"rejected": "wrong"})
+    found = prepare(row | {"rejected": "wrong"}, columns=("completion=chosen",))
+    assert (answers(found), text(found).count("red")) == ([["boat"]], 1)
+
+
+def test_messages_that_end_in_a_question_take_the_answer_column(prepare):
+    assert answers(prepare(chat(*EARLIER, response="boat"))) == [["boat"]]
+    assert answers(prepare(chat(user("red"), assistant("boat"), answer="42"))) == [["boat"]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat(user("<image>red"), assistant("boat"), images=["a.png"]),
+        PAIR | {"audio": {"path": "a.wav"}},
+        chat(user("red", images=["a.png"]), assistant("boat")),
+        chat(user([{"type": "image_url", "image_url": {"url": "a.png"}}]), assistant("boat")),
+    ],
+)
+def test_media_are_refused(prepare, row):
+    with pytest.raises(UsageError, match=r"line 2.*only text can be trained"):
+        prepare(PAIR | {"images": []}, row)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [{"loss": False}, {"Train": "false"}, {"training": 0}, {"loss_weight": 0.0}, {"masked": True}, {"label": False}],
+)
+def test_other_names_for_weight_and_unread_keys(prepare, capsys, flag):
+    found = prepare(chat(user("red", mood="calm"), assistant("wrong", **flag), user("red"), assistant("boat")))
+    assert answers(found) == [["boat"]]
+    assert capsys.readouterr().err.endswith("not used: mood (of a message)\n")
+
+
+TIDE = call("tide", port="north")
+ONE_TURN = chat(user("red"), assistant("Looking.", reasoning_content="Think.", tool_calls=[TIDE, call("wind")]))
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        [
+            assistant("Looking.", thinking="Think."),
+            {"role": "tool_call", "content": json.dumps(TIDE["function"])},
+            {"role": "tool_call", "content": {"name": "wind"}},
+        ],
+        [assistant("Looking.", tool_calls=[TIDE]), assistant("", reasoning="Think.", tool_calls=[call("wind")])],
+        [assistant("", reasoning="Think."), assistant("Looking.", tool_calls=[TIDE, call("wind", hours=None)])],
+        [
+            assistant(
+                [
+                    {"type": "reasoning", "value": "Think."},
+                    {"type": "text", "value": "Looking."},
+                    {"type": "tool_call", "value": json.dumps(TIDE["function"])},
+                    {"type": "tool_use", "name": "wind", "input": {}},
+                ]
+            )
+        ],
+        [
+            assistant(
+                "Looking.",
+                reasoning="Think.",
+                tool_calls=[{"name": "tide", "arguments": json.dumps(json.dumps({"port": "north"}))}, call("wind")],
+            )
+        ],
+    ],
+)
+def test_every_spelling_of_a_turn_with_calls_gives_the_templates_tokens(prepare, turn):
+    found = prepare(chat(user("red"), *turn), tokenizer=QWEN)
+    assert found.train[0].ids.tolist() == QWEN.apply_chat_template(ONE_TURN["messages"], return_dict=False)
+    assert len(answers(found)[0]) == 1
+
+
+def test_calls_that_cannot_be_kept_are_refused(prepare):
+    with pytest.raises(UsageError, match="`weight` differs"):
+        prepare(chat(user("red"), assistant("", tool_calls=[TIDE]), assistant("", tool_calls=[TIDE], weight=0)))
+    results = [{"role": "tool", "content": "low"}, {"role": "tool", "content": "calm"}]
+    row = chat(user("red"), assistant("", tool_calls=[TIDE, TIDE]), *results, assistant("boat"))
+    with pytest.raises(UsageError, match="drops 1 of the 2 tool calls"):
+        prepare(row, tokenizer=tokenizer_for("gptoss"))
+
+
+def test_null_padding_in_tools_is_not_trained(prepare):
+    tool = {"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}, "hours": None}}}
+    assert "hours" not in text(prepare(chat(user("red"), assistant("boat"), tools=[tool]), tokenizer=QWEN))
+
+
+def test_template_variables_come_from_the_row_or_the_flag(prepare):
+    rows = [PAIR | {"chat_template_kwargs": {"reasoning_effort": "high", "colour": "red"}}, PAIR]
+    tokenizer = tokenizer_for("gptoss")
+    found = prepare(*rows, tokenizer=tokenizer, chat_template_kwargs="{reasoning_effort: low}")
+    efforts = [re.search(r"Reasoning: (\w+)", tokenizer.decode(found.train[at].ids))[1] for at in range(2)]
+    assert (efforts, found.counts["train"]["kwargs_unused"]) == (["high", "low"], 1)
+    # Without thinking, the empty thought belongs to the generation prompt.
+    assert answers(prepare(PAIR | {"chat_template_kwargs": '{"enable_thinking": false}'}, tokenizer=QWEN)) == [
+        ["boat<|im_end|>"]
+    ]
+
+
+def test_eval_asks_with_the_template_variables_of_the_run(train, tunecrate, chats):
+    flags = {"chat_template": "{{ mood if mood is defined }}" + tiny.TEMPLATE, "max_steps": 1}
+    assert "no variable `moon`" in train(chat_template_kwargs='{"moon": 1}', exits=2, **flags).err
+    run = train(chat_template_kwargs='{"mood": "calm"}', **flags)
+    inherited, same, other = (
+        tunecrate("eval", model=run.path, data=chats, limit=2, json=True, chat_template_kwargs=kwargs).json["loss"]
+        for kwargs in (None, '{"mood": "calm"}', '{"mood": "north"}')
+    )
+    assert inherited == same != other
+
+
+def turns(*lines):
+    return [dict(zip(("conversation_id", "role", "content"), line.split(), strict=True)) for line in lines]
+
+
+@pytest.mark.parametrize("column", ["conversation_id", "Conversation ID", "conversationId", "thread-id"])
+def test_interleaved_turns_make_whole_conversations(prepare, column):
+    rows = turns("1 user red", "2 user old", "1 assistant boat", "2 assistant maps")
+    found = prepare(*({column: row.pop("conversation_id"), **row} for row in rows))
+    expected = prepare(PAIR, {"prompt": "old", "completion": "maps"})
+    assert found.train.checksum() == expected.train.checksum()
+
+
+@pytest.mark.parametrize(
+    "bad", ['{"conversation_id": "2", "role": "narrator", "content": "a"}', '{"conversation_id": ']
+)
+@pytest.mark.parametrize("at", range(2, 6))
+def test_a_bad_turn_takes_its_conversation_with_it(tmp_path, bad, at):
+    second = ["2 user old", "2 assistant maps"] * 2
+    lines = list(map(json.dumps, turns("1 user red", "1 assistant boat", *second, "3 user red", "3 assistant sails")))
+    lines[at] = bad
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    found = prepare_file(tmp_path / "a.jsonl", skip_bad_rows=True)
+    assert answers(found) == [["boat"], ["sails"]]
+    assert [found.counts["train"][name] for name in ("read", "used", "dropped")] == [8, 4, 4]
+
+
+@pytest.mark.parametrize("answer", [2, "2"])
+def test_an_ambiguous_choice_needs_its_format(prepare, answer):
+    row = {"question": "red", "options": ["1", "2", "3", "4"], "answer": answer}
+    with pytest.raises(UsageError, match=r"ambiguous.*--answer_format index"):
+        prepare(row)
+    assert [answers(prepare(row, answer_format=form)) for form in ("index", "text")] == [[["C"]], [["B"]]]
+    assert answers(prepare(row | {"options": ["0", "1", "2"]}, row | {"options": ["x", "y", "z"]})) == [["C"], ["C"]]
+    assert answers(prepare(row | {"options": {"1": "x", "2": "y", "3": "z"}})) == [["B"]]
+
+
+def test_an_object_as_answer_is_its_json_text(tmp_path):
+    written = '{"role": "café", "price": 1.10, "tags": ["a", null, true]}'
+    (tmp_path / "a.jsonl").write_text(f'{{"prompt": "red", "completion": {written}}}', encoding="utf-8")
+    assert answers(prepare_file(tmp_path / "a.jsonl")) == [[written]]
+
+
+def test_tokens_are_trained_as_given(prepare):
+    row = {"input_ids": [5, 6, 7, 8, 0], "labels": [-100, -100, 7, 8, 0], "attention_mask": [1, 1, 1, 1, 0]}
+    found = prepare(row, {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}, {"input_ids": [5, 6]}).train
+    assert found[0].ids.tolist() == [5, 6, 7, 8]
+    assert [found[at].labels for at in range(3)] == [[-100, -100, 7, 8], [-100, -100, 7], [-100, 6]]
+    for change, message in (
+        ({"input_ids": [len(TOKENIZER), 6, 7, 8, 0]}, "outside the tokenizer"),
+        ({"input_ids": [-1, 6, 7, 8, 0]}, "no token id"),
+        ({"labels": [6, 7, 8, 0, -100]}, "not shifted"),
+        ({"labels": [5]}, "has 1 entries"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            prepare(row | change)
+
+
+@pytest.mark.parametrize(
+    "row", [{"Ticket ID": 1, "User's text": "red", "Reply, final": "boat"}, {"prompt": "red", "My reply": "boat"}]
+)
+def test_a_suggested_mapping_can_be_pasted(tunecrate, preview, model, tmp_path, row):
+    data = write_rows(tmp_path / "a.jsonl", [row])
+    error = tunecrate("preview", model=model, data=data, columns="completion=Replies", exits=2).err
+    assert f"names 'Replies', and there is no such column. The columns: {', '.join(row)}" in error
+    (mapping,) = shlex.split(re.search(r"yours: --columns (.*)", error)[1])
+    assert preview(data, columns=mapping) == preview(write_rows(tmp_path / "b.jsonl", [PAIR]))
+
+
+def test_source_max_len_cuts_the_text_and_not_the_template(prepare):
+    row, limits = {"input": "the red boat " * 30, "output": "north"}, {"dataset_type": "s2s", "source_max_len": 30}
+    template = json.dumps({"input": "Task:\n", "output": "\nAnswer:\n"})
+    for flags, ending in (
+        ({"prompt_template": template}, "\nAnswer:\n"),
+        ({"chat_template": "own"}, "<|assistant|>\n"),
+    ):
+        found = prepare(row, **limits, **flags)
+        example = found.train[0]
+        assert (example.trained.argmax(), found.counts["train"]["cut"]) == (30, 1)
+        assert TOKENIZER.decode(example.ids[:30]).endswith(ending)
+        assert "the red boat" in text(found)
+    with pytest.raises(UsageError, match="the template alone is longer"):
+        prepare(row, prompt_template=template, **limits | {"source_max_len": 3})
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    for name, value in (("LONG", 500), ("WINDOW", 300), ("OVERLAP", 60)):
+        monkeypatch.setattr(long_text, name, value)
+
+
+def test_windows_give_the_tokens_of_the_whole_text(small_windows):
+    words = ["the red boat", " sails", "\n\n", "   ", "é😀", "<|end|>", "a" * 70, "1234", "."]
+    spaced = Tokenizer(models.BPE())
+    spaced.pre_tokenizer = pre_tokenizers.Metaspace(
+        split=False
+    )  # As Llama's: a space is added, and no word is split off.
+    spaced.train_from_iterator(words * 3, trainers.BpeTrainer(vocab_size=90, show_progress=False))
+
+    @given(st.integers(0, 999), st.sampled_from([TOKENIZER.backend_tokenizer, spaced]))
+    def check(seed, backend):
+        long = "".join(random.Random(seed).choices(words, [9] * 6 + [1, 9, 9], k=300))
+        found, expected = long_text.encode(backend, long), backend.encode(long, add_special_tokens=False)
+        assert found.ids.tolist() == expected.ids
+        assert list(zip(found.starts, found.ends, strict=True)) == expected.offsets
+
+    check()
+
+
+def test_a_long_row_is_tokenized_only_as_far_as_it_is_kept(prepare, tmp_path, request, monkeypatch):
+    long = " ".join(tiny.sentence(random.Random(line)) for line in range(300))
+    rows = [PAIR | {"completion": long}, PAIR | {"prompt": long}, {"text": long}]
+    whole = prepare(*rows, max_length=50)
+    request.getfixturevalue("small_windows")
+    monkeypatch.setenv("TUNECRATE_CACHE", str(tmp_path))
+    assert prepare(*rows, max_length=50).record() == whole.record()
+    assert 50 < len(long_text.encode(TOKENIZER.backend_tokenizer, long, 50)) < 300
+
+
+def save(path, rows):
+    """Every row has every column, as in a table."""
+    if path.suffix in (".csv", ".tsv"):
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0], delimiter="," if path.suffix == ".csv" else "\t")
+            writer.writeheader()
+            writer.writerows(rows)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in (list(rows[0]), *(list(row.values()) for row in rows)):
+            book.active.append(row)
+        book.save(path)
+    elif path.suffix in (".parquet", ".arrow"):
+        write = parquet.write_table if path.suffix == ".parquet" else feather.write_feather
+        write(pyarrow.Table.from_pylist(rows), path)
+    else:
+        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+    return path
+
+
+# Each gives its rows, and whether they should train. An answer holds its number, which shows that it did.
+KINDS = {
+    "pair": lambda n: ([{"prompt": "red", "completion": f"n{n}n"}], True),
+    "cut": lambda n: ([{"prompt": "red", "completion": f"n{n}n" + " boat" * 60}], True),
+    "chat": lambda n: ([{"messages": json.dumps([user("red"), assistant(f"n{n}n")])}], True),
+    "text": lambda n: ([{"text": f"n{n}n" + " boat" * 60}], True),
+    "turns": lambda n: (turns(f"c{n} user red", f"c{n} assistant n{n}n"), True),
+    "unanswered": lambda n: ([{"messages": json.dumps([user(f"n{n}n")])}], False),
+    "too long": lambda n: ([{"prompt": "red " * 60, "completion": f"n{n}n"}], False),
+    "unreadable": lambda n: ([{"messages": f"[n{n}n"}], False),
+    "excluded": lambda n: ([{"prompt": "red", "completion": f"n{n}n", "label": "false"}], False),
+    "bad turn": lambda n: (turns(f"c{n} user red", f"c{n} nobody a", f"c{n} assistant n{n}n"), False),
+    "lone turns": lambda n: (turns(f"c{n} system red", f"c{n} user n{n}n"), False),
+}
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(list(KINDS)), max_size=9), st.randoms())
+def test_rows_read_are_rows_trained_plus_rows_dropped_in_every_format(kinds, chance):
+    groups = [KINDS[kind](number) for number, kind in enumerate(["pair", *kinds])]
+    order = [number for number, (rows, _) in enumerate(groups) for _ in rows]
+    chance.shuffle(order)
+    queues = [iter(rows) for rows, _ in groups]
+    rows = [next(queues[number]) for number in order]
+    rows = [dict.fromkeys(("prompt", "completion", *(name for row in rows for name in row))) | row for row in rows]
+    checksums = set()
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow"):
+            data = save(Path(folder, f"a.{suffix}"), rows)
+            found = prepare_file(data, max_length=40, skip_bad_rows=True, drop_rows=("label=false",))
+            trained = set(map(int, re.findall(r"n(\d+)n", str(answers(found)))))
+            assert trained == {number for number, (_, trains) in enumerate(groups) if trains}, suffix
+            counts, used = found.counts["train"], sum(len(groups[number][0]) for number in trained)
+            assert (counts["read"], counts["used"], counts["dropped"]) == (len(rows), used, len(rows) - used), suffix
+            checksums.add(found.train.checksum())
+    assert len(checksums) == 1
+
+
+@pytest.mark.parametrize(("content", "used"), [("\n" * 250 + "red boat " * 50, 2), ("\n" * 250, 1)])
+def test_a_text_file_counts_as_one_row(tmp_path, monkeypatch, content, used):
+    monkeypatch.setattr(readers, "PASSAGE", 100)
+    (tmp_path / "a.txt").write_text("old maps")
+    (tmp_path / "b.txt").write_text(content)
+    counts = prepare_file(tmp_path, max_length=20).counts["train"]
+    assert (counts["read"], counts["used"], counts["dropped"]) == (2, used, 2 - used)
