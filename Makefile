@@ -15,7 +15,8 @@ demo: setup
 	$(BIN)/tunecrate sft --recipe demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,18 +14,21 @@ TEMPLATE = (
 SIZES = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8}
 WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "llama": GROUPED,
     "gemma": GROUPED,
     "gemma2": {**GROUPED, **WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": {**GROUPED, **WINDOWED},
     "phi3": {**SIZES, "num_key_value_heads": 2},
+    "qwen2": {**SIZES, "num_key_value_heads": 2},
     "qwen3": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 6},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": SIZES,
     "granite": {**GROUPED, "logits_scaling": 4.0},
     "mixtral": {**GROUPED, "num_local_experts": 4},
+    "deepseek_v3": {**SIZES, **LATENT, "num_key_value_heads": 4, "first_k_dense_replace": 2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }

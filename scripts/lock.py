@@ -52,6 +52,8 @@ def main(uv: str) -> None:
         split[layer] = [entry for entry in everything if name_of(entry) in needed and not CUDA_ONLY.match(entry)]
         placed |= needed
         runtime = runtime or set(placed)
+    # torch's CPU build comes without Triton, which the tests interpret and compile.
+    split["test"] += [entry for entry in split["cuda"] if name_of(entry) == "triton"]
     compiling = resolve(uv, pins + everything, "--group", "flash")
     split["flash-build"] = [entry for entry in compiling if not CUDA_ONLY.match(entry)]
     for layer, chosen in split.items():

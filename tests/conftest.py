@@ -13,6 +13,7 @@ import torch
 from hypothesis import settings
 
 from benchmarks import tiny
+from tests import simulated_gpu
 from tests.support import Outcome, Run, words
 from trainer import cli
 
@@ -22,7 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip(simulated_gpu.obstacle() or "`pytest -m gpu` runs this on a simulated GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +39,27 @@ def hide_gpus(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Asks for a machine. A simulated one becomes it, and on a real one that falls short the test is skipped."""
+
+    def require(count=1, capability=None, gib=None):
+        if simulated_gpu.is_installed():
+            wanted = {simulated_gpu.CARDS: count, simulated_gpu.CAPABILITY: capability, simulated_gpu.MEMORY: gib}
+            for name, value in wanted.items():
+                monkeypatch.setenv(name, str(value or simulated_gpu.DEFAULTS[name]))
+        elif gib or torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} GPU(s)" + f" of {gib} GiB" * bool(gib))
+
+    return require
+
+
+@pytest.fixture
+def simulated():
+    if not simulated_gpu.is_installed():
+        pytest.skip("looks inside the simulated GPU")
 
 
 @pytest.fixture(scope="session")

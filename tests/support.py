@@ -1,6 +1,7 @@
 """Helpers, and the plain torch loop that numbers are checked against."""
 
 import json
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -117,3 +118,8 @@ def plain_loop(network, rows, steps, batch=4, rate=1e-2, decay=0.0):
         schedule.step()
         optimizer.zero_grad()
     return losses, norms
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

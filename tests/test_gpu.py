@@ -1,93 +1,196 @@
-"""`pytest -m gpu`. Nothing here downloads."""
+"""Whole runs on the GPU path, against the same runs on a CPU, which other tests hold to a plain loop."""
 
-import numpy as np
+import json
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
 import pytest
 import torch
 
-from tests.support import load, mean_loss
-from trainer.data import prefix_tree
-from trainer.data.store import Tokens
-from trainer.model import attention, head
+from benchmarks import forked
+from tests.support import Run, free_port, words
+from trainer.model import attention
 
 pytestmark = pytest.mark.gpu
+ALL_KERNELS = ["norm", "gate", "rope", "loss"]
+WIDE = {"hidden_size": 64, "initializer_range": 0.05, "dtype": "bfloat16"}
+T4 = {"fp16": True}
+DORA, NF4, SPREAD = {"use_dora": True}, {"quantize": "nf4"}, {"device_map": "auto"}
+SAVED = {"lora_modules_to_save": "input_layernorm,lm_head"}
+ADDED = {"chat_template": "chatml"}  # The tiny tokenizer lacks its two tokens.
+DDP, FSDP = {"nproc": 2}, {"nproc": 2, "fsdp": True}
+ROTATING = {"reshuffle_steps": 2, "max_instant_params": 0.06}
+
+# Commands, precisions, adapter kinds and layouts: every two of them that can go together meet at least once.
 WAYS = [
-    ("sft", {}),
-    ("sft", {"fp16": True, "optim": "adamw_8bit"}),
-    ("lora", {"lora_dropout": 0.1, "gradient_checkpointing": True}),
-    ("lora", {"quantize": "nf4"}),
-    ("int8", {}),
-    ("dyntrain", {"quantize": "int8", "reshuffle_steps": 4}),
-    ("dyntrain", {"quantize": "nf4", "optim": "adamw_8bit", "reshuffle_steps": 4}),
+    ("sft", "llama", {}),
+    ("sft", "qwen2", T4 | ADDED | SPREAD | {"optim": "adamw_8bit"}),
+    ("sft", "gemma3_text", ADDED | FSDP),
+    ("sft", "phi3", T4 | DDP),
+    ("lora", "qwen3", {"gradient_checkpointing": True}),
+    ("lora", "gemma2", T4 | DORA | SAVED),
+    ("lora", "qwen3", NF4 | DORA | SAVED | SPREAD),
+    ("lora", "mistral", NF4 | T4 | ADDED | DDP),
+    ("lora", "gemma3_text", NF4 | ADDED | {"lora_target_modules": "q_proj,v_proj"}),
+    ("lora", "llama", NF4 | DORA | {"fused_layers": False}),
+    ("lora", "qwen3", T4 | DORA | SAVED | ADDED | FSDP),
+    ("lora", "llama", FSDP),
+    ("lora", "gpt2", {}),
+    ("lora", "mixtral", SPREAD),
+    ("lora", "deepseek_v3", {}),
+    ("int8", "gemma", DORA | SAVED | DDP),
+    ("int8", "phi3", T4 | ADDED | SPREAD),
+    ("int8", "qwen3", {}),
+    ("dyntrain", "llama", ROTATING | {"quantize": "int8"} | ADDED | DDP),
+    ("dyntrain", "qwen3", ROTATING | NF4 | T4 | SPREAD | {"optim": "adamw_8bit"}),
+    ("dyntrain", "gemma3_text", ROTATING | {"train_non_linear_layers": True}),
 ]
 
 
+def name_of(way):
+    return "-".join([*way[:2], *(name for name in way[2] if name not in ROTATING)])
+
+
 @pytest.fixture
-def wide(model_of):
-    return model_of(hidden_size=128, head_dim=32, initializer_range=0.05)
+def start(train, tmp_path):
+    """Like `train`, with a process for each rank where there are two."""
+
+    def run(command, name, exits=0, **flags):
+        if flags["nproc"] == 1:
+            return train(command, exits=exits, output_dir=tmp_path / name, **flags)
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+        meeting |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        argv = words(command, output_dir=tmp_path / name, **flags)
+        ranks = [forked.start(argv, tmp_path / "log", meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+        assert [forked.wait(rank) for rank in ranks] == [exits] * 2, (tmp_path / "log").read_text()[-3000:]
+        return Run(tmp_path / name)
+
+    return run
 
 
-@pytest.mark.parametrize(("command", "flags"), WAYS)
-def test_each_command_trains_and_resumes_exactly(train, preview, wide, chats, command, flags):
-    flags = flags | {
-        "model": wide,
-        "max_steps": 30,
-        "learning_rate": 2e-3,
-        "nproc": 1,
-        "shuffle": False,
-        "eval_data": chats,
-        "eval_steps": 10,
-    }
-    unbroken = train(command, **flags)
-    assert unbroken.record["hardware"]["gpus"]
-    assert unbroken.record["attention"] == attention.candidates(torch.device("cuda"), torch.bfloat16)[0]
-    assert unbroken.losses[0] == pytest.approx(mean_loss(load(wide), preview(chats)[:4]).item(), abs=0.15)
-    assert unbroken.losses[-2] < unbroken.losses[0] - 0.3
-    train(command, stop_at_step=13, exits=75, **flags).again().assert_same_as(unbroken)
+@pytest.mark.parametrize(("command", "architecture", "way"), WAYS, ids=map(name_of, WAYS))
+def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
+    start, tunecrate, cards, model_of, chats, command, architecture, way
+):
+    is_spread = "device_map" in way
+    cards(2 if is_spread else way.get("nproc", 1), "7.5" if way.get("fp16") else None)
+    flags = {"model": model_of(architecture, **WIDE), "data": chats, "val_set_size": 3, "nproc": 1, "max_steps": 4}
+    flags |= {"global_batch_size": 4, "micro_batch_tokens": 100, "learning_rate": 1e-3, "eval_steps": 0} | way
+    on_cpu = {"use_cpu": True, "nproc": 1, "fp16": None, "fsdp": None, "device_map": None}
+    expected, unbroken = start(command, "cpu", **flags | on_cpu), start(command, "unbroken", **flags)
+
+    record, dtype = unbroken.record, torch.float16 if way.get("fp16") else torch.bfloat16
+    assert len(record["hardware"]["gpus"]) == (torch.cuda.device_count() if is_spread else 1)
+    assert record["attention"] == attention.candidates(torch.device("cuda"), dtype)[0]
+    if architecture not in ("gpt2", "mixtral", "deepseek_v3") and way.get("fused_layers", True):
+        assert record["kernels"] == ALL_KERNELS
+    norms = unbroken.series("grad_norm")
+    alike = norms.index(None) if None in norms else len(norms)  # fp16 skips a step whose gradient overflows.
+    assert any(norms)
+    assert norms[:alike] == pytest.approx(expected.series("grad_norm")[:alike], rel=0.05)
+    losses, wanted = (run.losses + run.series("eval_loss") for run in (unbroken, expected))
+    assert losses[: alike + 1] == pytest.approx(wanted[: alike + 1], abs=0.02)
+
+    start(command, "stopped", exits=75, stop_at_step=3, **flags)
+    start(command, "stopped", **flags).assert_same_as(unbroken)
+    scored = tunecrate("eval", model=unbroken.path, json=True, fp16=way.get("fp16")).json
+    assert scored["loss"] == pytest.approx(unbroken.series("eval_loss")[-1], abs=0.03)
 
 
-@pytest.mark.parametrize("backend", attention.BACKENDS)
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (9, None), (9, 5.0)])
-def test_attention_matches_the_cpu_reference(backend, window, softcap):
-    if backend not in attention.candidates(torch.device("cuda"), torch.bfloat16):
-        pytest.skip(f"{backend} is not available here")
-    rows = [np.arange(40), np.r_[np.arange(25), np.arange(100, 130)], np.arange(200, 217)]
-    row = prefix_tree.flatten([Tokens(ids, np.arange(len(ids)) > 0) for ids in rows], share=True)
-    torch.manual_seed(0)
-    states = [torch.randn(1, heads, len(row.ids), 64).bfloat16() for heads in (4, 2, 2)]
-
-    def attend(name, device, dtype):
-        inputs = [tensor.to(device, dtype).requires_grad_() for tensor in states]
-        layout = attention.Layout(row, name)
-        output, _ = attention.attend(
-            torch.nn.Identity(), *inputs, None, 0.0, 0.125, softcap, layout, sliding_window=window
-        )
-        return [tensor.float().cpu() for tensor in (output, *torch.autograd.grad(output.float().sin().sum(), inputs))]
-
-    torch.testing.assert_close(
-        attend(backend, "cuda", torch.bfloat16), attend("sdpa", "cpu", torch.float32), atol=0.1, rtol=0.05
-    )
+def test_dropout_and_recomputation_change_no_bit(train, model_of):
+    flags = {"model": model_of(attention_dropout=0.1, **WIDE), "lora_dropout": 0.1, "max_steps": 2, "nproc": 1}
+    plain, recomputed = train("lora", **flags), train("lora", gradient_checkpointing=True, **flags)
+    assert plain.sha == recomputed.sha != train("lora", **flags | {"lora_dropout": 0}).sha
 
 
-@pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.5, 3.0)])
-def test_the_fused_head_matches_the_plain_loss(rule):
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(64, 70_000, bias=False, device="cuda")
-    hidden, targets = (
-        torch.randn(300, 64, device="cuda", requires_grad=True),
-        torch.randint(70_000, (300,), device="cuda"),
-    )
-    plain = torch.nn.functional.cross_entropy(rule(layer(hidden)), targets, reduction="sum")
-    results = [
-        (loss, *torch.autograd.grad(loss, [hidden, layer.weight]))
-        for loss in (head.summed_loss(layer, rule, hidden, targets), plain)
-    ]
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+def test_a_model_learns_a_reply_and_generates_it(train, tunecrate, model_of, tmp_path):
+    data = tmp_path / "one.jsonl"
+    data.write_text(json.dumps({"prompt": "red", "completion": "old maps"}))
+    model = model_of("qwen3", **WIDE | {"initializer_range": 0.3})
+    run = train("lora", model=model, data=data, max_steps=15, nproc=1, eval_prompt="red", eval_steps=0, **NF4)
+    assert run.series("generation") == ["old maps"]
+    assert tunecrate("eval", model=run.path, prompt="red", json=True).json == {"answer": "old maps", "stopped": True}
 
 
-@pytest.mark.parametrize("flags", [{"nproc": 2}, {"nproc": 2, "fsdp": True}, {"device_map": "auto"}])
-def test_two_gpus_match_one(train, wide, flags):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    command = "dyntrain" if "device_map" in flags else "sft"
-    shared = {"model": wide, "learning_rate": 1e-3} | ({"max_instant_params": 1} if command == "dyntrain" else {})
-    assert train(command, **shared, **flags).losses == pytest.approx(train(command, nproc=1, **shared).losses, abs=0.05)
+@pytest.mark.parametrize("architecture", ["mamba", "bloom"])
+def test_the_padded_path_runs_on_a_card(train, model_of, architecture):
+    flags = {"model": model_of(architecture), "max_steps": 2, "learning_rate": 1e-3, "nproc": 1}
+    run = train(**flags)
+    assert run.record["attention"] == "padded"
+    assert run.losses == pytest.approx(train(use_cpu=True, **flags).losses, abs=0.05)
+
+
+def test_flash_attn_gets_16_bits_from_dora_over_nf4(train, model_of, monkeypatch, simulated):
+    from tests.simulated_gpu.attention import flash_attn_varlen_func
+
+    package = ModuleType("flash_attn")
+    vars(package).update(__spec__=ModuleSpec("flash_attn", None), flash_attn_varlen_func=flash_attn_varlen_func)
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    flags = {"model": model_of("gemma2", **WIDE), "max_steps": 2, "fused_layers": False} | NF4 | DORA
+    run = train("lora", **flags)
+    assert run.record["attention"] == "flash_attention_2"
+    assert run.losses == pytest.approx(train("lora", use_cpu=True, **flags).losses, abs=0.02)
+
+
+@pytest.mark.parametrize("way", [{"nproc": 1}, FSDP])
+def test_heads_that_flash_refuses_are_found_at_the_start(start, cards, model_of, chats, way):
+    cards(way["nproc"])
+    run = start("sft", "run", model=model_of(head_dim=264), data=chats, max_steps=1, global_batch_size=2, **way)
+    assert run.record["attention"] == "sdpa"
+
+
+def test_a_kernel_that_fails_gives_way_and_stays_off_on_resuming(train, monkeypatch):
+    from trainer.kernels import gate
+
+    flags = {"max_steps": 3, "nproc": 1}
+    with monkeypatch.context() as broken:
+        broken.setattr(gate, "backward", lambda upstream, *_, **__: (upstream, upstream))
+        stopped = train("lora", stop_at_step=1, exits=75, **flags)
+        assert "fused gate kernel failed its trial" in stopped.err
+        assert "--kernels gate can't take effect" in train("lora", kernels="gate", exits=2, **flags).err
+    resumed = stopped.again(exits=0)
+    assert resumed.record["kernels"] == ["norm", "rope", "loss"]
+    resumed.assert_same_as(train("lora", kernels="norm,rope,loss", **flags))
+    assert train("lora", kernels="none", **flags).losses == pytest.approx(resumed.losses, abs=0.03)
+
+
+def test_a_back_end_that_gives_nan_is_not_used(train, monkeypatch):
+    monkeypatch.setattr(attention, "candidates", lambda *_: ["varlen", "sdpa"])
+    monkeypatch.setitem(attention.BACKENDS, "varlen", lambda query, *_: query * torch.nan)
+    run = train(max_steps=1, nproc=1)
+    assert run.record["attention"] == "sdpa"
+    assert "not finite" in run.err
+
+
+def test_a_v100_is_refused_at_the_start(train, tunecrate, cards, model, chats, simulated):
+    cards(capability="7.0")
+    run = train(model="never/loaded", exits=2)
+    assert "V100" in run.err
+    assert not run.path.exists()
+    assert "V100" in tunecrate("eval", model=model, data=chats, exits=2).err
+
+
+def test_a_full_card_exits_3(train, cards):
+    cards(gib=1.25)  # transformers can't load onto a smaller one.
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - 500_000, dtype=torch.uint8, device="cuda")
+    assert "Out of memory" in train(exits=3).err
+    del taken
+
+
+@pytest.mark.parametrize("flags", [{}, NF4, ADDED])
+def test_the_host_waits_twice_a_step_however_many_micro_batches(train, monkeypatch, simulated, flags):
+    from tests.simulated_gpu.operators import waits
+    from trainer.engine.step import Stepper
+
+    take, counts = Stepper.take, []
+
+    def counted(*arguments):
+        waits.clear()
+        line = take(*arguments)
+        counts.append(waits.total())
+        return line
+
+    monkeypatch.setattr(Stepper, "take", counted)
+    train("lora", max_steps=2, per_device_train_batch_size=2, **flags)
+    assert counts == [2, 2]

@@ -1,3 +1,7 @@
 """tunecrate: a reproducible appliance for fine-tuning language models."""
 
+from trainer import hub_kernels
+
 __version__ = "1.1.0"
+
+hub_kernels.guard_bitsandbytes()

@@ -15,7 +15,7 @@ jobs:
     container: python:3.11.17-slim-bookworm@sha256:0a310eeecf4e1f5a0743f9a6520c90c88d089c903ca5fd283f501e3a805f5f89
     timeout-minutes: 30
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends git make
+      - run: apt-get update && apt-get install -y --no-install-recommends git make g++
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false

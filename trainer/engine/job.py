@@ -17,6 +17,7 @@ from trainer.methods import groups
 from trainer.model import load, structure
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
+from trainer.settings import remarks
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 
@@ -86,6 +87,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     settings = request.settings
     assert settings.max_length
     sampler = Sampler(dataset.train.lengths, settings, settings.max_length)
+    remarks.on_length(request, sampler.steps)
     load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
     if request.command == "dyntrain":
         request = request.changed(**groups.choose(groups.find(skeleton), settings, settings.seed, sampler.steps))

@@ -14,13 +14,14 @@ import psutil
 import torch
 
 from trainer import __version__, allocator, console, processes
-from trainer.errors import UsageError
+from trainer.errors import UsageError, first_line
 from trainer.settings.groups import ComputeSettings
 from trainer.settings.request import Request
 
 C = TypeVar("C", bound=ComputeSettings)
 
 PACKAGES = ("torch", "transformers", "tokenizers", "peft", "trl", "datasets", "bitsandbytes", "flash-attn", "numpy")
+OLDEST_CARD, OLDEST_DRIVER = (7, 5), 580  # Of CUDA 13.
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,45 @@ def devices_for(settings: ComputeSettings, spread: bool = False) -> list[torch.d
     return [torch.device("cuda", index) for index in (range(gpus) if spread else [local_rank])]
 
 
+def capability(device: torch.device) -> tuple[int, int]:
+    """Refuses a card that this build of torch can't run on."""
+    try:
+        found = torch.cuda.get_device_capability(device)
+    except RuntimeError as error:
+        raise UsageError(
+            f"The GPU can't be used: {first_line(error).split('. ')[0]}. CUDA 13 needs NVIDIA's driver {OLDEST_DRIVER} "
+            "or newer. `tunecrate doctor` checks this machine."
+        ) from None
+    if found < OLDEST_CARD and not (torch.version.cuda or "").startswith("12."):
+        raise UsageError(
+            f"{torch.cuda.get_device_name(device)} has compute capability {found[0]}.{found[1]}, and this torch needs "
+            "7.5 or more: CUDA 13 has dropped the V100 and older cards. Use a T4 or newer, or --use_cpu."
+        )
+    return found
+
+
 def select(device: torch.device) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read once, at cuBLAS's first use.
     if device.type == "cuda":
+        # Micro-batches differ in length, so freed blocks seldom fit the next one. Segments that grow leave no gaps.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        capability(device)
         torch.cuda.set_device(device)
 
 
 def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) -> tuple[Request[C], Machine]:
     """Step a recipe's GPU settings down to what is here, and refuse flags that can't be met."""
     gpus, devices = visible_gpus(request.settings), devices_for(request.settings, spread)
-    modern = assume_gpu or (bool(gpus) and torch.cuda.get_device_capability(devices[0])[0] >= 8)
+    if not assume_gpu:
+        select(devices[0])
+    modern = assume_gpu or (bool(gpus) and min(map(capability, devices)) >= (8, 0))
     if not gpus and not assume_gpu:
         halves = tuple(
             name for name in ("bf16", "fp16") if name not in request.typed and getattr(request.settings, name)
         )
-        kernels = (
-            ("attn_implementation",) if request.settings.attn_implementation in ("flash_attention_2", "varlen") else ()
-        )
+        flash = request.settings.attn_implementation in ("flash_attention_2", "varlen")
+        kernels = ("attn_implementation",) * flash + ("kernels",) * bool(getattr(request.settings, "kernels", None))
         request = request.without((*halves, "tf32", *kernels), "there is no GPU")
     elif not modern:
         request = request.without(
@@ -130,7 +153,7 @@ def peak_host_memory() -> int:
 def environment(machine: Machine, ranks: int) -> dict[str, Any]:
     """Everything outside the settings on which a run's bits depend."""
     packages = {"tunecrate": __version__, "python": platform.python_version()}
-    for name in PACKAGES:
+    for name in (*PACKAGES, "triton") if machine.has_gpu else PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
     processor = platform.machine()

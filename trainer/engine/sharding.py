@@ -1,6 +1,5 @@
 """FSDP2, and reading a tensor the same way whether it is sharded or not."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor
 from trainer.engine.machine import Machine
 from trainer.engine.ranks import Ranks
 from trainer.errors import UsageError
-from trainer.model import attention, probe, structure
-from trainer.model.scorer import PADDED, Route, Scorer
+from trainer.model import probe, structure
+from trainer.model.scorer import Route, Scorer
 from trainer.settings.commands import TrainSettings
 
 
@@ -36,16 +35,9 @@ def local_rows(tensor: Any) -> slice | None:
 
 
 def route_before_sharding(model: Any, settings: TrainSettings, machine: Machine, insist: bool) -> Route:
-    """No GPU holds the whole model, so the check runs on the CPU, straight from the files."""
-    asked = settings.attn_implementation
-    on_cpu = settings.model_copy(update={"attn_implementation": asked and (PADDED if asked == PADDED else "sdpa")})
-    route = probe.choose_route(model, on_cpu, torch.device("cpu"), model.dtype, insist)
-    if route.backend == PADDED:
-        return route
-    available = attention.candidates(machine.device, machine.dtype)
-    if insist and asked not in available:
-        raise UsageError(f"--attn_implementation {asked} can't run on this machine. Leave it out.")
-    return replace(route, backend=asked if asked and asked in available else available[0])
+    """No GPU holds the whole model, so it is tried on the CPU, from its files, and only its attention on the card."""
+    stored = model.get_input_embeddings().weight.dtype
+    return probe.choose_route(model, settings, machine.device, machine.dtype, insist, on_cpu_as=stored)
 
 
 def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ranks: Ranks) -> None:

@@ -38,7 +38,8 @@ class Stepper:
         self.optimizer.forget(self.method.begin_step(step))
         self.scorer.computed_tokens = 0
         try:
-            summed = self._accumulate(step, examples, scale / trained, between)
+            with self.method.accumulating():
+                summed = self._accumulate(step, examples, scale / trained, between)
             if not self.job.settings.fsdp:
                 self.ranks.sum_gradients(list(self.optimizer.active.values()))
             summed, computed = self.ranks.sum_numbers(summed, self.scorer.computed_tokens)
@@ -85,7 +86,7 @@ class Stepper:
                 loss = self.scorer([examples[index] for index in chosen])
                 summed += loss.detach()
                 (loss * (weight * self.ranks.size if sharded else weight)).backward()  # FSDP averages over ranks.
-                del loss  # What a custom function keeps by hand lives as long as the graph.
+                del loss  # Free the graph now: custom functions keep tensors on their ctx.
             elif sharded:
                 (self.scorer(evaluation.FILLER) * 0).backward()
                 self.scorer.computed_tokens -= 1

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainer.engine import sharding
 from trainer.errors import CommandError, TrainingError
 from trainer.methods.base import Method
 from trainer.model import adapters, tensor_files
+from trainer.model.lean_lora import StepBuffers
 from trainer.model.source import ModelSource
 
 
@@ -22,6 +24,10 @@ class Adapter(Method):
     def __init__(self, wrapped: Any, source: ModelSource) -> None:
         super().__init__(wrapped.get_base_model())
         self.wrapped, self.source = wrapped, source
+        self.buffers: StepBuffers | None = None
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        return self.buffers.in_use() if self.buffers else super().accumulating()
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
         named = self.wrapped.named_parameters(remove_duplicate=False)

@@ -1,5 +1,6 @@
 """What the loop needs from a training method, and full fine-tuning, which the others build on."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,10 @@ class Method:
     def begin_step(self, step: int) -> list[nn.Parameter]:
         """Returns the parameters that stop training here."""
         return []
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Surrounds a step's forward and backward passes. The gradients are complete once it is left."""
+        return nullcontext()
 
     def metrics(self, step: int) -> dict[str, float]:
         return {}

@@ -1,5 +1,6 @@
 """Turn a job into a model on its device, with the method and the optimizer that train it."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from trainer.errors import UsageError
 from trainer.methods.adapter import Adapter
 from trainer.methods.base import Method
 from trainer.methods.rotation import Rotation
-from trainer.model import adapters, lean, load, probe, structure
-from trainer.model.scorer import Scorer
+from trainer.model import adapters, fusion, lean, load, probe, structure
+from trainer.model.lean_lora import StepBuffers
+from trainer.model.scorer import PADDED, Route, Scorer
 
 
 def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
@@ -36,26 +38,42 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     method: Method | None = None
     if job.rotates:
         method = Rotation(model, settings, machine.dtype, machine.devices, masters_folder, ranks)
-    insist = "attn_implementation" in job.request.typed
-    if settings.fsdp:
-        route = sharding.route_before_sharding(model, settings, machine, insist)
-    else:
-        route = probe.choose_route(model, settings, machine.device, machine.dtype, insist)
     torch.manual_seed(settings.seed)
     sharded_by = (settings.fsdp_transformer_layer_cls_to_wrap or "").split(",")  # These must stay, and be called.
     if settings.use_lora:
-        is_lean = settings.fused_layers and not settings.quantize and "Linear" not in sharded_by
+        is_lean = settings.fused_layers and "Linear" not in sharded_by
         method = Adapter(adapters.attach(model, settings, job.token_rows, is_lean), job.source)
     if settings.fused_layers:
         lean.slim(model, sharded_by)
+    job, route = _try_out(model, job, ranks)
     _recompute(model, settings.recompute_layers or 0)
     method = method or Method(model)
     scorer = Scorer(model, route, machine.device, machine.dtype)
     if settings.fsdp:
         sharding.shard(scorer, settings, held_as, ranks)
         method.collect()
+    elif isinstance(method, Adapter):
+        method.buffers = StepBuffers(model, machine.dtype)
     optimizer = Optimizer(method, settings, job.sampler.steps, ranks)
     return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
+
+
+def _try_out(model: Any, job: Job, ranks: Ranks) -> tuple[Job, Route]:
+    """Choose the kernels and the route, for the model as it will train. The job comes back with those kernels."""
+    settings, machine, typed = job.settings, job.machine, job.request.typed
+    kernels: tuple[str, ...] = ()
+    if machine.has_gpu:
+        kernels = fusion.choose(
+            model, settings.kernels, machine.devices, machine.dtype, "kernels" in typed, ranks.gather
+        )
+        job = replace(job, request=job.request.changed(kernels=kernels))
+    if settings.fsdp:
+        route = sharding.route_before_sharding(model, settings, machine, "attn_implementation" in typed)
+    else:
+        route = probe.choose_route(model, settings, machine.device, machine.dtype, "attn_implementation" in typed)
+    if len(set(ranks.gather(route.backend == PADDED))) > 1:  # They would cut a step into different micro-batches.
+        raise UsageError("Only some of the workers can run flat rows. Give --attn_implementation padded.")
+    return job, replace(route, fused_loss="loss" in kernels)
 
 
 def _recompute(model: Any, layers: int) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.model import structure
-from trainer.model.lean_lora import compute_dtype
+from trainer.model.products import compute_dtype
 
 BLOCK = {"int8": 256, "nf4": 64}
 BYTES = {None: 2.0, "int8": 1 + 4 / BLOCK["int8"], "nf4": 0.5 + 4 / BLOCK["nf4"]}

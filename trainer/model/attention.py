@@ -1,22 +1,29 @@
 """Attention over a flat row: each segment sees its prefix and itself, and nothing else."""
 
 import importlib.util
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from trainer.data.prefix_tree import FlatRow
+from trainer.model.products import compute_dtype
+from trainer.model.transfer import send
 
 NAME = "tunecrate"
 # The CPU's kernel skips hidden keys only in blocks of 512, so on short segments half of its work is wasted.
 TILE, LONGEST_TILED = 64, 1024
+CAPPED_TILE = 256  # Soft-capping has no fused kernel in torch, so a GPU holds the scores of this many queries.
+MASK_ALIGNMENT = 16  # CUDA's kernel copies a mask, in every layer, unless its rows start at multiples of this.
 # Keyword arguments that reach an attention function without changing what it computes.
 HARMLESS = {
     "position_ids",
@@ -40,6 +47,18 @@ class Options:
     dropout: float
 
 
+@dataclass(frozen=True)
+class Call:
+    """What a layer asks of the back end, apart from the row."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    windowed: bool = False
+    softcap: float | None = None
+
+
 class Layout:
     """A row's segments. It travels to each layer as a keyword argument, so recomputation sees it too."""
 
@@ -49,22 +68,21 @@ class Layout:
         self.key_lengths = [end - start for start, end in pairwise(row.key_edges)]
         self.shares = self.query_lengths != self.key_lengths
         self.calls = 0
+        self.kinds_of_call: dict[Call, None] = {}
         self._kept: dict[tuple[Any, ...], Tensor] = {}
 
     def tensor(self, field: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         if (field, device) not in self._kept:
-            self._kept[field, device] = torch.as_tensor(getattr(self.row, field), dtype=dtype).to(device)
+            self._kept[field, device] = send(np.asarray(getattr(self.row, field)), device, dtype)
         return self._kept[field, device]
 
     def bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
         """Causal from the bottom right: the queries are the last of the keys."""
         key = (queries, keys, window, like.device, like.dtype)
         if key not in self._kept:
-            behind = torch.arange(keys - queries, keys, device=like.device)[:, None] - torch.arange(
-                keys, device=like.device
-            )
-            hidden = (behind < 0) | (behind >= (window or keys))
-            self._kept[key] = like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
+            mask = like.new_full((queries, keys + -keys % MASK_ALIGNMENT), -torch.inf)
+            future = mask.triu(keys - queries + 1)
+            self._kept[key] = (future.add_(mask.tril_(keys - queries - window)) if window else future)[:, :keys]
         return self._kept[key]
 
 
@@ -83,12 +101,17 @@ def attend(
     """Takes [1, heads, tokens, size], as `AttentionInterface` hands it over, and gives [1, tokens, heads, size]."""
     if flat_layout is None or attention_mask is not None:
         raise UnsupportedAttentionError("its layers don't let the mask be replaced")
+    windowed = bool(extra.get("sliding_window"))
     window = _window(module, extra, max(flat_layout.key_lengths))
     if unknown := [name for name, given in extra.items() if given is not None and name not in HARMLESS]:
         raise UnsupportedAttentionError(f"its attention takes {unknown[0]}")
     flat_layout.calls += 1
-    # Under autocast, RoPE leaves queries and keys in fp32 while values are in 16 bits.
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    flat_layout.kinds_of_call[Call(query.shape[1], key.shape[1], key.shape[3], value.shape[3], windowed, softcap)] = (
+        None
+    )
+    # Autocast doesn't reach the GPU's kernels, and RoPE, DoRA and quantized layers can all hand over fp32.
+    dtype = compute_dtype(value)
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     if flat_layout.shares:
         keys = flat_layout.tensor("keys", key.device, torch.int64)
         key, value = key.index_select(0, keys), value.index_select(0, keys)
@@ -103,34 +126,53 @@ def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | Non
     return window if window and window < longest else None
 
 
-def _tiles(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each segment; on a CPU, a short one in runs of queries, each with only the keys up to its end."""
+def _tiles(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, capped: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each segment, whole or in runs of queries that have only the keys up to their end."""
     segments = query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths)
     for q, k, v in zip(*segments, strict=True):
-        if query.device.type != "cpu" or len(q) < 2 * TILE or len(k) > LONGEST_TILED:
+        if not query.is_cuda and len(q) >= 2 * TILE and len(k) <= LONGEST_TILED:
+            runs = q.chunk(round(len(q) / TILE))
+        elif capped and len(q) > CAPPED_TILE:
+            runs = q.split(CAPPED_TILE)
+        else:
             yield q, k, v
             continue
         end = len(k) - len(q)
-        for run in q.chunk(round(len(q) / TILE)):
+        for run in runs:
             end += len(run)
             yield run, k[:end], v[:end]
 
 
+def _ungrouped(states: Tensor, heads: int) -> Tensor:
+    return states if states.shape[1] == heads else states.repeat_interleave(heads // states.shape[1], 1)
+
+
 def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    if query.is_cuda and not options.softcap:
+        # Of CUDA's kernels only flash groups heads, and without it torch would fall back to keeping every score.
+        key, value = _ungrouped(key, query.shape[1]), _ungrouped(value, query.shape[1])
     outputs = []
-    for tile in _tiles(query, key, value, layout):
+    for tile in _tiles(query, key, value, layout, bool(options.softcap)):
         q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in tile)
         queries, keys = q.shape[2], k.shape[2]
         plain = queries == keys and keys <= (options.window or keys) and not options.softcap
         bias = None if plain else layout.bias(queries, keys, options.window, q)
-        if options.softcap:
+        if options.softcap and q.is_cuda:  # Computed again in the backward pass, so that no scores are kept.
+            output = checkpoint(_capped, q, k, v, bias, options, use_reentrant=False)
+        elif options.softcap:
             output = _capped(q, k, v, bias, options)
         else:
-            grouped = q.shape[1] != k.shape[1]
-            if grouped and q.is_cuda and bias is not None:  # The kernel that takes a mask doesn't group heads.
-                k, v, grouped = *(states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v)), False
             output = functional.scaled_dot_product_attention(
-                q, k, v, bias, options.dropout, is_causal=plain, scale=options.scale, enable_gqa=grouped
+                q,
+                k,
+                v,
+                bias,
+                options.dropout,
+                is_causal=plain,
+                scale=options.scale,
+                enable_gqa=q.shape[1] != k.shape[1],
             )
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -138,10 +180,20 @@ def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, opti
 
 def _capped(q: Tensor, k: Tensor, v: Tensor, bias: Any, options: Options) -> Tensor:
     assert options.softcap
-    k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
-    scores = q @ k.transpose(2, 3) * (options.scale or q.shape[-1] ** -0.5)
-    scores = torch.tanh(scores / options.softcap) * options.softcap + bias
-    return functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), options.dropout) @ v
+    scores = q @ _ungrouped(k, q.shape[1]).mT * ((options.scale or q.shape[-1] ** -0.5) / options.softcap)
+    scores = torch.tanh(scores) * options.softcap + bias
+    weights = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), options.dropout)
+    return weights @ _ungrouped(v, q.shape[1])
+
+
+def _as_wide_as(value: Tensor, key: Tensor) -> Tensor:
+    """The flash kernels take one head size, and DeepSeek's values are narrower than its keys."""
+    missing = key.shape[-1] - value.shape[-1]
+    return functional.pad(value, (0, missing)) if missing > 0 else value
+
+
+def _narrowed(output: Tensor, value: Tensor) -> Tensor:
+    return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]]
 
 
 def _edges(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
@@ -154,10 +206,10 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: O
 
     if options.softcap and options.dropout:  # The kernel takes either, but not both.
         return _per_segment(query, key, value, layout, options)
-    return flash_attn_varlen_func(
+    output = flash_attn_varlen_func(
         query,
         key,
-        value,
+        _as_wide_as(value, key),
         *_edges(layout, query.device),
         dropout_p=options.dropout,
         softmax_scale=options.scale,
@@ -166,6 +218,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: O
         softcap=options.softcap or 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
+    return _narrowed(output, value)
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -173,13 +226,12 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: 
 
     if options.softcap or options.dropout:  # The kernel has neither.
         return _per_segment(query, key, value, layout, options)
-    window = (options.window - 1 if options.window else -1, 0)
-    grouped = query.shape[1] != key.shape[1]
-    output = varlen_attn(
-        query, key, value, *_edges(layout, query.device), scale=options.scale, window_size=window, enable_gqa=grouped
-    )
+    given: dict[str, Any] = {"scale": options.scale, "window_size": (options.window - 1 if options.window else -1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 groups heads without being asked.
+        given["enable_gqa"] = query.shape[1] != key.shape[1]
+    output = varlen_attn(query, key, _as_wide_as(value, key), *_edges(layout, query.device), **given)
     assert isinstance(output, Tensor)
-    return output
+    return _narrowed(output, value)
 
 
 BACKENDS = {"flash_attention_2": _flash, "varlen": _varlen, "sdpa": _per_segment}

@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from trainer.model.lean_lora import compute_dtype
+from trainer.model import token_rows
+from trainer.model.products import add_product, compute_dtype
 
 # Each chunk reads the whole head, so it needs some hundreds of rows to run at speed.
-LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 27}
-FUSED_VOCABULARY_CHUNK = 32768
+LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 26}
+FUSED_CHUNKS_AT_ONCE = 4  # The fused kernel needs no fp32 copy of the logits, so more rows take the same memory.
+FUSED_VOCABULARY_CHUNK = 32768  # No longer read: a fused chunk spans the vocabulary.
+FP16_GRADIENT_SCALE = 2.0**14  # Keeps small probabilities above fp16's smallest number.
 CACHED_VOCABULARY_CHUNK = 1024  # With a micro-batch's positions, these logits fit a CPU's cache.
 
 
@@ -43,54 +47,68 @@ def rows_at_once(vocabulary: int, device_type: str) -> int:
     return max(128, LOGITS_AT_ONCE[device_type] // vocabulary)
 
 
-def _chunks(hidden: Tensor, targets: Tensor, vocabulary: int) -> list[tuple[Tensor, Tensor]]:
-    pieces = -(-len(targets) // rows_at_once(vocabulary, hidden.device.type))
+def _chunks(hidden: Tensor, targets: Tensor, vocabulary: int, fused: bool = False) -> list[tuple[Tensor, Tensor]]:
+    rows = rows_at_once(vocabulary, hidden.device.type) * (FUSED_CHUNKS_AT_ONCE if fused else 1)
+    pieces = -(-len(targets) // rows)
     return list(zip(hidden.chunk(pieces), targets.chunk(pieces), strict=True))
 
 
+def _logits(states: Tensor, matrix: Tensor, bias: Tensor | None, ids: list[int], rows: Any) -> Tensor:
+    """`rows` take the place of the matrix's rows `ids`."""
+    logits = functional.linear(states, matrix, bias)
+    for tokens, own in token_rows.runs(ids):
+        logits[:, tokens] = functional.linear(states, rows[own], None if bias is None else bias[tokens])
+    return logits
+
+
 def _project(head: Any, hidden: Tensor) -> Tensor:
-    rows = getattr(head, "token_adapter", None)
-    if rows is None:
-        return head(hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(_dtype(head)))
-    # peft would copy the whole matrix, and compute its whole gradient, to train these few rows.
-    logits = rows.base_layer(hidden)
-    indices = torch.tensor(rows.token_indices["default"], device=hidden.device)
-    bias = None if rows.base_layer.bias is None else rows.base_layer.bias[indices]
-    return logits.index_copy(-1, indices, functional.linear(hidden, rows.trainable_tokens_delta["default"], bias))
+    layer, ids, rows = token_rows.of(head)
+    hidden = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(_dtype(layer))
+    return head(hidden) if rows is None else _logits(hidden, layer.weight, layer.bias, ids, rows.to(hidden.dtype))
 
 
 def _dtype(head: Any) -> torch.dtype:
     return getattr(head, "compute_dtype", None) or head.weight.dtype
 
 
-def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
-    hidden, targets = hidden.to(head.weight.device), targets.to(head.weight.device)
-    if type(head) is nn.Linear or getattr(head, "is_plain_linear", False):
-        if hidden.is_cuda:
-            return fused_loss(head.weight, head.bias, rule, hidden, targets)
-        trains = any(parameter.requires_grad for parameter in head.parameters())
-        return (_TrainedHeadLoss if trains else _FrozenHeadLoss).apply(hidden, head.weight, head.bias, targets, rule)
+def plain_layer(head: Any) -> Any:
+    """The linear layer that is all that `head` computes, apart from any trained token rows; or None."""
+    if isinstance(head, ModulesToSaveWrapper) and not head.disable_adapters:
+        head = head.modules_to_save[head.active_adapters[0]]
+    head = token_rows.of(head)[0]
+    return head if type(head) is nn.Linear or getattr(head, "is_plain_linear", False) else None
+
+
+def _beside(head: Any, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The inputs on the head's device, and the size of its vocabulary."""
+    weight = token_rows.of(head)[0].weight
+    return hidden.to(weight.device), targets.to(weight.device), len(weight)
+
+
+def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
+    hidden, targets, vocabulary = _beside(head, hidden, targets)
+    if layer := plain_layer(head):
+        _, ids, rows = token_rows.of(head)
+        if hidden.is_cuda or ids or any(parameter.requires_grad for parameter in layer.parameters()):
+            fused = fused and hidden.is_cuda
+            return _LossByRows.apply(hidden, layer.weight, layer.bias, rows, ids, targets, rule, fused)
+        return _LossByVocabulary.apply(hidden, layer.weight, layer.bias, targets, rule)
 
     def piece_loss(piece: Tensor, wanted: Tensor) -> Tensor:
         return functional.cross_entropy(rule(_project(head, piece)), wanted, reduction="sum")
 
-    pieces = _chunks(hidden, targets, head.weight.shape[0])
+    pieces = _chunks(hidden, targets, vocabulary)
     return torch.stack([checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces]).sum()
 
 
 def fused_loss(weight: Tensor, bias: Tensor | None, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
-    from trl.kernels import ChunkedLogProbFunction
-
-    outputs = ChunkedLogProbFunction.apply(
-        hidden, weight, bias, targets, 1.0, FUSED_VOCABULARY_CHUNK, rule.softcap, rule.scale, ("log_probs",), None, None
-    )
-    return -outputs[0].sum()
+    """`summed_loss` for a bare matrix, through the fused kernel on a GPU."""
+    return _LossByRows.apply(hidden, weight, bias, None, [], targets, rule, hidden.is_cuda)
 
 
 @torch.no_grad()
 def token_scores(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
-    hidden, targets = hidden.to(head.weight.device), targets.to(head.weight.device)
-    pieces = _chunks(hidden, targets, head.weight.shape[0])
+    pieces = _chunks(*_beside(head, hidden, targets))
     return torch.cat([scores_of(rule(_project(head, piece)), wanted) for piece, wanted in pieces])
 
 
@@ -105,54 +123,74 @@ class _LossWithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
+        scaled = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+        return *scaled, *[None] * (len(ctx.needs_input_grad) - len(scaled))
 
 
-class _TrainedHeadLoss(_LossWithGradient):
-    """Some positions at a time, because the head's own gradient needs each one's whole softmax."""
+def _cross_entropy(raw: Tensor, targets: Tensor, rule: LogitRule, gradient_scale: float, fused: bool) -> Tensor:
+    """Each row's loss. `raw`, the head's output, becomes the gradient at `raw * rule.scale`, times `gradient_scale`."""
+    if fused:
+        from trainer.kernels import loss
+
+        return loss.cross_entropy(raw, targets, rule.scale, rule.softcap, gradient_scale)
+    logits, own = rule(raw), targets[:, None]
+    slope = rule.cap_slope(logits)
+    logits -= logits.amax(1, keepdim=True)
+    chosen = logits.gather(1, own)
+    sum_exp = logits.exp_().sum(1, keepdim=True)
+    gradient = logits.mul_(gradient_scale / sum_exp)
+    gradient.scatter_(1, own, gradient.gather(1, own) - gradient_scale)
+    raw.copy_(gradient if slope is None else gradient.mul_(slope))
+    return (sum_exp.log() - chosen).squeeze(1)
+
+
+class _LossByRows(_LossWithGradient):
+    """Some positions at a time: two products for a frozen head, and a third for one that trains."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        """`rows` are trained in place of the rows `ids` of `weight`."""
+        hidden, weight, bias, rows, ids, targets, rule, fused = inputs
+        dtype = compute_dtype(hidden)
+        gradient_scale = FP16_GRADIENT_SCALE if dtype == torch.float16 and hidden.is_cuda else 1.0
+        factor = rule.scale / gradient_scale
+        ctx.gradients = grad_hidden, grad_weight, grad_bias, grad_rows = [
+            torch.zeros_like(tensor, dtype=torch.float32) if wanted else None
+            for tensor, wanted in zip(inputs[:4], ctx.needs_input_grad, strict=False)
+        ]
+        weight, bias, rows = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias, rows))
+        losses, end = [], 0
+        for states, wanted in _chunks(hidden, targets, len(weight), fused):
+            states, start, end = states.to(dtype), end, end + len(states)
+            scores = _logits(states, weight, bias, ids, rows)
+            losses.append(_cross_entropy(scores, wanted, rule, gradient_scale, fused))  # `scores` is now the gradient.
+            if grad_bias is not None:
+                grad_bias.add_(scores.sum(0, dtype=torch.float32), alpha=factor)
+            for tokens, own in token_rows.runs(ids):
+                part = scores[:, tokens].clone()
+                scores[:, tokens] = 0
+                if grad_rows is not None:
+                    add_product(grad_rows[own], part.T, states, factor)
+                if grad_hidden is not None:
+                    add_product(grad_hidden[start:end], part, rows[own], factor)
+            if grad_hidden is not None:
+                add_product(grad_hidden[start:end], scores, weight, factor)
+            if grad_weight is not None:
+                add_product(grad_weight, scores.T, states, factor)
+            del scores  # Or two chunks' logits would be alive at once.
+        return torch.cat(losses).sum()
+
+
+class _LossByVocabulary(_LossWithGradient):
+    """For a frozen head on a CPU: some of the vocabulary at a time, rescaling the sums when a larger logit turns up."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
     ) -> Tensor:
         dtype = compute_dtype(hidden)
-        matrix = weight.to(dtype)
-        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        to_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        total, to_hidden = hidden.new_zeros((), dtype=torch.float32), []
-        for piece, wanted in _chunks(hidden.to(dtype), targets, len(weight)):
-            logits = rule(functional.linear(piece, matrix, None if bias is None else bias.to(dtype)))
-            slope = rule.cap_slope(logits)
-            rows = torch.arange(len(wanted))
-            logits -= logits.amax(1, keepdim=True)
-            chosen = logits[rows, wanted]
-            mass = logits.exp_().sum(1, keepdim=True)
-            total += (mass.squeeze(1).log() - chosen).sum()
-            gradient = logits.mul_(rule.scale / mass)
-            gradient[rows, wanted] -= rule.scale
-            gradient = (gradient if slope is None else gradient.mul_(slope)).to(dtype)
-            to_hidden.append(gradient @ matrix)
-            if to_weight is not None and to_weight.dtype == dtype:
-                to_weight.addmm_(gradient.T, piece)
-            elif to_weight is not None:
-                to_weight += gradient.T @ piece
-            if to_bias is not None:
-                to_bias += gradient.sum(0)
-            del logits, gradient, slope  # Or two chunks' logits would be alive at once.
-        ctx.gradients = torch.cat(to_hidden).to(hidden.dtype), to_weight, to_bias
-        return total
-
-
-class _FrozenHeadLoss(_LossWithGradient):
-    """Some of the vocabulary at a time. The sums are rescaled whenever a larger logit turns up."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
-    ) -> Tensor:
-        dtype, wanted = compute_dtype(hidden), targets[:, None]
-        states, pull = hidden.to(dtype), torch.zeros_like(hidden, dtype=torch.float32)
-        top, mass, chosen = (pull.new_full(wanted.shape, value) for value in (-torch.inf, 0, 0))
+        states, grad_hidden = hidden.to(dtype), torch.zeros_like(hidden, dtype=torch.float32)
+        largest, sum_exp, chosen = (grad_hidden.new_full((len(targets), 1), value) for value in (-torch.inf, 0, 0))
         for start in range(0, len(weight), CACHED_VOCABULARY_CHUNK):
             piece = slice(start, start + CACHED_VOCABULARY_CHUNK)
             matrix = weight[piece].to(dtype)
@@ -161,12 +199,12 @@ class _FrozenHeadLoss(_LossWithGradient):
             rows = ((piece.start <= targets) & (targets < piece.stop)).nonzero().squeeze(1)
             own = rows, targets[rows] - start
             chosen[rows, 0] = logits[own]
-            before, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-            fade, odds = (before - top).exp_(), logits.sub_(top).exp_()
-            odds[own] = 0  # The target's share is added last, where it can't cancel against a rounded sum.
-            mass.mul_(fade).add_(odds.sum(1, keepdim=True))
-            pull.mul_(fade).add_((odds if slope is None else odds.mul_(slope)).to(dtype) @ matrix)
-        whole, slope = mass + (chosen - top).exp(), rule.cap_slope(chosen)
-        pull -= (mass if slope is None else mass * slope) * weight[targets].to(dtype)
-        ctx.gradients = pull.mul_(rule.scale / whole).to(hidden.dtype), None, None
-        return (whole.log() + (top - chosen)).sum()
+            previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
+            rescale, exp_logits = (previous - largest).exp_(), logits.sub_(largest).exp_()
+            exp_logits[own] = 0  # The target's share is added last, where it can't cancel against a rounded sum.
+            sum_exp.mul_(rescale).add_(exp_logits.sum(1, keepdim=True))
+            grad_hidden.mul_(rescale).add_((exp_logits if slope is None else exp_logits.mul_(slope)).to(dtype) @ matrix)
+        whole, slope = sum_exp + (chosen - largest).exp(), rule.cap_slope(chosen)
+        grad_hidden -= (sum_exp if slope is None else sum_exp * slope) * weight[targets].to(dtype)
+        ctx.gradients = (grad_hidden.mul_(rule.scale / whole).to(hidden.dtype),)
+        return (whole.log() + (largest - chosen)).sum()

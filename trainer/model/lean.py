@@ -1,149 +1,139 @@
 """Layers that compute what the stock ones do, with fewer passes over memory and less kept for the backward pass."""
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
-import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
-from trainer.model import attention
-from trainer.model.lean_lora import project, remakeable
+from trainer.model import attention, pointwise
+from trainer.model.lean_lora import project
+from trainer.model.pointwise import ACTIVATIONS as ACTIVATIONS
+from trainer.model.token_rows import LeanTokenRows
 
-# For each activation: the function, and its input's gradient from its output's.
-ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "SiLUActivation": (functional.silu, torch.ops.aten.silu_backward),
-    "GELUTanh": (
-        partial(functional.gelu, approximate="tanh"),
-        partial(torch.ops.aten.gelu_backward, approximate="tanh"),
-    ),
+# The attention classes that LeanAttention follows, and where each finds its sliding window.
+WINDOW_OWNERS = {
+    "LlamaAttention": None,
+    "GemmaAttention": None,
+    "Gemma2Attention": "layer",
+    "Gemma3Attention": "layer",
+    "Qwen2Attention": "layer",
+    "Qwen3Attention": "layer",
+    "MistralAttention": "config",
+    "Phi3Attention": "config",
 }
 
 
-def _normed(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
-    unit = (x * factor).to(x.dtype)  # The factor is fp32, and so is this product.
-    return unit.mul_(weight) if weight.dtype == x.dtype else unit * weight
+class LeanLayer(nn.Module):
+    kernel: str  # The fused kernel that it can use.
+    fused = False
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, factor, weight)
-        return _normed(x, factor, weight)
+class LeanNorm(LeanLayer):
+    kernel = "norm"
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """Includes the path through `factor`, which is a function of `x`."""
-        x, factor, weight = ctx.saved_tensors
-        unit, to_unit = x * factor, (upstream * weight).float()
-        to_weight = (upstream * unit).flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
-        along = torch.linalg.vecdot(to_unit, unit).unsqueeze(-1)
-        return to_unit.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(factor).to(x.dtype), None, to_weight
-
-
-class LeanNorm(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.weight, self.epsilon = original.weight, original.variance_epsilon
+        self.weight, self.zero_centered = original.weight, _is_gemma_norm(original)
+        self.epsilon = original.eps if self.zero_centered else original.variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
-        factor = length.square_().div_(x.shape[-1]).add_(self.epsilon).rsqrt_()
-        return remakeable(_Norm.apply(x, factor, self.weight), _normed, x, factor, self.weight)
+        return pointwise.rms_norm(x, self.weight, self.epsilon, self.zero_centered, self.fused)
 
 
-def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
-    return ACTIVATIONS[activation][0](gate).mul_(up)
+class LeanMLP(LeanLayer):
+    kernel = "gate"
 
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, activation: str, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.activation = activation
-        ctx.save_for_backward(gate, up)
-        return _gated(activation, gate, up)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
-        return None, ACTIVATIONS[ctx.activation][1](upstream * up, gate), _gated(ctx.activation, gate, upstream)
-
-
-class LeanMLP(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = original.gate_proj, original.up_proj, original.down_proj
-        self.activation = type(original.act_fn).__name__
+        self.is_joined = hasattr(original, "gate_up_proj")
+        for name in ("gate_up_proj", "down_proj") if self.is_joined else ("gate_proj", "up_proj", "down_proj"):
+            self.register_module(name, getattr(original, name))
+        self.activation = _activation_of(original)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj)
-        return self.down_proj(
-            remakeable(_Gate.apply(self.activation, gate, up), partial(_gated, self.activation), gate, up)
-        )
-
-
-def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor) -> Tensor:
-    (first, second), turned = x.chunk(2, -1), x * cos
-    turned_first, turned_second = turned.chunk(2, -1)
-    turned_first.addcmul_(second, first_sin, value=-1)
-    turned_second.addcmul_(first, second_sin)
-    return turned.to(x.dtype)
+    def forward(self: Any, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, -1) if self.is_joined else project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(pointwise.gated(gate, up, self.activation, self.fused))
 
 
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, *sin.chunk(2, -1))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors  # The transpose turns the other way.
-        return _rotated(upstream, cos, *reversed((-sin).chunk(2, -1))), None, None
-
-
-class LeanAttention(LlamaAttention):
+class LeanAttention(LeanLayer):
     """Takes over the original's state, and leaves all but flat rows to the original's code."""
+
+    kernel = "rope"
 
     def __init__(self, original: Any) -> None:
         self.__dict__.update(vars(original))
+        self.stock = type(original)
+        owner = WINDOW_OWNERS[self.stock.__name__]
+        self.window = owner and getattr(original if owner == "layer" else original.config, "sliding_window", None)
 
-    def forward(self, hidden_states: Tensor, position_embeddings: Any = None, **given: Any) -> Any:
+    def forward(self: Any, hidden_states: Tensor, position_embeddings: Any = None, **given: Any) -> Any:
         if "flat_layout" not in given:
-            return super().forward(hidden_states, position_embeddings, **given)
-        projected = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
-        query, key, value = (states.unflatten(-1, (-1, self.head_dim)) for states in projected)
-        cos, sin = (angles.unsqueeze(2) for angles in position_embeddings)
-        turned = _Rope.apply(query, cos, sin), _Rope.apply(key, cos, sin), value
-        query, key, value = (states.transpose(1, 2) for states in turned)
-        dropout = self.attention_dropout if self.training else 0.0
-        output, _ = attention.attend(self, query, key, value, dropout=dropout, scaling=self.scaling, **given)
+            return self.stock.forward(self, hidden_states, position_embeddings, **given)
+        query, key, value = (states.unflatten(-1, (-1, self.head_dim)) for states in self._project(hidden_states))
+        if hasattr(self, "q_norm"):
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = (pointwise.rotated(states, *position_embeddings, self.fused) for states in (query, key))
+        output, _ = attention.attend(
+            self,
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            dropout=self.attention_dropout if self.training else 0.0,
+            scaling=self.scaling,
+            softcap=getattr(self, "attn_logit_softcapping", None),
+            sliding_window=self.window,
+            **given,
+        )
         return self.o_proj(output.flatten(2)), None
 
+    def _project(self: Any, hidden_states: Tensor) -> Any:
+        if not hasattr(self, "qkv_proj"):
+            return project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
+        queries, keys = self.config.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        query, key, value = self.qkv_proj(hidden_states).split([queries, keys, keys], -1)
+        return query, key, value.contiguous()  # A view would keep the unrotated queries and keys alive.
 
-def _computes_as(module: nn.Module, model: type) -> bool:
+
+def _computes_as(module: nn.Module, model: type, method: str = "forward") -> bool:
     """transformers copies these layers from model to model. Equal code is proof that a copy is unchanged."""
-    ours, theirs = getattr(type(module).forward, "__code__", None), model.forward.__code__  # type: ignore[attr-defined]
+    ours, theirs = (getattr(getattr(kind, method, None), "__code__", None) for kind in (type(module), model))
     same = ours and all(getattr(ours, part) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
     return bool(same)
+
+
+def _is_gemma_norm(module: nn.Module) -> bool:
+    return _computes_as(module, GemmaRMSNorm) and _computes_as(module, GemmaRMSNorm, "_norm")
+
+
+def _activation_of(mlp: Any) -> str:
+    return type(mlp.activation_fn if hasattr(mlp, "gate_up_proj") else mlp.act_fn).__name__
 
 
 def replacement(module: nn.Module) -> nn.Module | None:
     if "forward" in vars(module):  # accelerate moves tensors between GPUs from there.
         return None
-    if _computes_as(module, LlamaRMSNorm):
+    if (_computes_as(module, LlamaRMSNorm) or _is_gemma_norm(module)) and module.weight.ndim == 1:
         return LeanNorm(module)
-    if _computes_as(module, LlamaMLP) and type(module.act_fn).__name__ in ACTIVATIONS:
+    if (_computes_as(module, LlamaMLP) or _computes_as(module, Phi3MLP)) and _activation_of(module) in ACTIVATIONS:
         return LeanMLP(module)
-    if type(module) is LlamaAttention:
+    if type(module).__name__ in WINDOW_OWNERS and type(module).__module__.startswith("transformers.models."):
         return LeanAttention(module)
+    if type(module) is TrainableTokensLayer and isinstance(module.base_layer, nn.Embedding):
+        return LeanTokenRows(module)
     return None
 
 
 def slim(model: nn.Module, spared_classes: Collection[str] = ()) -> None:
+    """Replace every layer that has a lean form."""
     for name, module in list(model.named_modules()):
         if type(module).__name__ not in spared_classes and (lean := replacement(module)):
             owner, _, attribute = name.rpartition(".")
             model.get_submodule(owner).register_module(attribute, lean)
+
+
+def layers(model: nn.Module) -> list[LeanLayer]:
+    return [module for module in model.modules() if isinstance(module, LeanLayer)]

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from accelerate.hooks import remove_hook_from_module
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
 
 from trainer import console
-from trainer.errors import UsageError, first_line
-from trainer.model import tensor_files
+from trainer.errors import TrainingError, UsageError, first_line
+from trainer.hub_kernels import no_hub_kernels
+from trainer.model import structure, tensor_files
 from trainer.model.source import ModelSource
 
 
@@ -29,6 +31,8 @@ def plain_config(source: ModelSource) -> Any:
     is_remote = source.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
         raise UsageError(f"{source.name} is not a causal language model: its type is {config.model_type}.")
+    # A config can name a kernel on the hub, which transformers would then download and run.
+    config._attn_implementation = config._experts_implementation = None
     return config
 
 
@@ -36,7 +40,7 @@ def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
     """Parameters have shapes and no values; buffers are real."""
     config = plain_config(source)
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), no_hub_kernels():
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
     except ValueError as error:
         raise UsageError(f"{source.name} can't be built from its config: {first_line(error)}") from None
@@ -57,11 +61,13 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
         )
-    if getattr(source.config().get_text_config(), "attn_logit_softcapping", None):
+    config = plain_config(source)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA would leave the cap out.
-    with source.loading("weights"):
+    with source.loading("weights"), no_hub_kernels():
         model, found = AutoModelForCausalLM.from_pretrained(
             source.name,
+            config=config,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -82,7 +88,22 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
             module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
         if type(module).__name__ == "Linear8bitLt":
             module.register_forward_hook(_forget_input)
+    if device == "auto":
+        _settle_on_cards(model)
     return model
+
+
+def _settle_on_cards(model: Any) -> None:
+    placed = getattr(model, "hf_device_map", {})
+    if spilled := [name for name, place in placed.items() if place in ("cpu", "disk")]:
+        raise TrainingError(
+            f"Out of memory: the GPUs have no room for {spilled[0] or 'the model'}. Add cards, or use --quantize nf4."
+        )
+    for block in structure.blocks(model).values():
+        # The block's own hook moves its inputs. Those of its layers would only keep them from being lean.
+        if hasattr(block, "_hf_hook") and len({value.device for value in block.parameters()}) == 1:
+            for layer in list(block.modules())[1:]:
+                vars(remove_hook_from_module(layer)).pop("forward", None)
 
 
 def _forget_input(_layer: Any, _inputs: Any, output: Any) -> None:

@@ -9,23 +9,33 @@ from torch import Tensor, nn
 
 from trainer import console
 from trainer.data.store import Tokens
-from trainer.errors import UsageError, first_line
+from trainer.errors import TrainingError, UsageError, first_line
 from trainer.model import attention, structure
 from trainer.model.head import LogitRule
-from trainer.model.scorer import PADDED, Route, Scorer
+from trainer.model.scorer import PADDED, Batch, Route, Scorer
+from trainer.model.trials import Trials
 from trainer.settings.groups import ComputeSettings
 
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def choose_route(
-    model: Any, settings: ComputeSettings, device: torch.device, dtype: torch.dtype, insist: bool
+    model: Any,
+    settings: ComputeSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    insist: bool,
+    on_cpu_as: torch.dtype | None = None,
 ) -> Route:
-    """Leaves the model set up for the route. With `insist`, a back end that was asked for and fails is an error."""
+    """Leaves the model set up for the route. With `insist`, a back end that was asked for and fails is an error.
+
+    `on_cpu_as`: the model is not on `device` yet, but on the CPU in this type.
+    """
     model.eval()
+    place = (torch.device("cpu"), on_cpu_as) if on_cpu_as else (device, dtype)
     padded = Route(PADDED, attention.selected(model), None)
     examples = _examples(model.get_input_embeddings().weight.shape[0])
-    reference = Scorer(model, padded, device, dtype)
+    reference = Scorer(model, padded, *place)
     padded = replace(padded, rule=_logit_rule(reference, examples[0]))
     asked = settings.attn_implementation
     if asked == PADDED:
@@ -38,7 +48,12 @@ def choose_route(
         for backend in ([asked] if insist else dict.fromkeys([asked, *available])) if asked else available:
             route = replace(padded, backend=backend, share=settings.share_prefixes)
             attention.select(model, attention.NAME)
-            obstacle = _flaw(Scorer(model, route, device, dtype), examples, expected, bool(settings.quantize))
+            scorer = Scorer(model, replace(route, backend="sdpa") if on_cpu_as else route, *place)
+            batch = scorer.batch(examples)
+            obstacle = _flaw(scorer, batch, len(examples[0].ids) - 1, expected, bool(settings.quantize))
+            if device.type == "cuda" or on_cpu_as:
+                for call in batch.inputs["flat_layout"].kinds_of_call:
+                    obstacle = obstacle or Trials(device, dtype).attention(backend, call)
             if not obstacle:
                 return route
             attention.select(model, padded.stock_attention)
@@ -51,7 +66,7 @@ def choose_route(
 
 
 def _examples(vocabulary: int) -> list[Tokens]:
-    """A stranger, then two that share a prefix."""
+    """One unrelated example, then two that share a prefix."""
     ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, 24)
     return [
         Tokens(part, np.arange(len(part)) > 0) for part in (ids[:7], ids[7:18], np.concatenate([ids[7:13], ids[18:]]))
@@ -71,11 +86,17 @@ def _logit_rule(scorer: Scorer, example: Tokens) -> LogitRule | None:
 
     with head.register_forward_hook(amplify), scorer.autocast():
         logits = scorer.model(**scorer.batch([example]).inputs).logits.float()
+    if logits.isnan().any():
+        cause = "It overflows in fp16: use --bf16, or --fp16 false for fp32" if scorer.dtype == torch.float16 else ""
+        raise TrainingError(
+            f"The model's output is NaN on a trial input. {cause or 'Check its weights, and run `tunecrate doctor`'}."
+        )
     if len(seen) != 1 or seen[0].shape != logits.shape:
         return None
     tolerance = 1e-4 if seen[0].dtype == torch.float32 else 2e-2
     rules = LogitRule.candidates(scorer.model.config)
-    return next((rule for rule in rules if torch.allclose(rule(seen[0]), logits, tolerance, tolerance)), None)
+    raw = seen[0].to(logits.device)  # A model that is spread over cards returns its logits on the first.
+    return next((rule for rule in rules if torch.allclose(rule(raw), logits, tolerance, tolerance)), None)
 
 
 def _obstacle(model: Any) -> str | None:
@@ -84,29 +105,31 @@ def _obstacle(model: Any) -> str | None:
     return None if model._can_set_attn_implementation() else "its attention can't be replaced"
 
 
-def _flaw(scorer: Scorer, examples: list[Tokens], expected: Tensor, quantized: bool) -> str | None:
-    batch, embedded = scorer.batch(examples), []
+def _flaw(scorer: Scorer, batch: Batch, unrelated: int, expected: Tensor, quantized: bool) -> str | None:
+    """The batch's first `unrelated` tokens belong to an example that shares nothing with the others."""
+    embedded = []
 
     def watch(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    stranger = len(examples[0].ids) - 1
     try:
         with scorer.model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
             with scorer.autocast():
                 hidden = scorer.hidden(batch)
-            (influence,) = torch.autograd.grad(hidden[stranger:, 0].float().mean(), embedded[0])
+            (influence,) = torch.autograd.grad(hidden[unrelated:, 0].float().mean(), embedded[0])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Whatever goes wrong here, the padded path still works.
         return first_line(error).rstrip(".")
     if batch.inputs["flat_layout"].calls < len(structure.blocks(scorer.model)):
         return "not all of its layers use attention"
-    if influence.flatten(0, -2)[:stranger].abs().nan_to_num().any():  # Exactly zero in any precision, if isolated.
+    if not (hidden.isfinite().all() and influence.isfinite().all()):
+        return "a flat row gives values that are not finite"
+    if influence.flatten(0, -2)[:unrelated].any():  # Exactly zero in any precision, if isolated.
         return "examples in one row would influence each other"
     error_size = ((hidden.detach() - expected).float().norm(dim=1) / expected.float().norm(dim=1)).mean()
     exact = scorer.dtype == torch.float32 and not quantized and not torch.backends.cuda.matmul.allow_tf32
-    if error_size > (1e-3 if exact else 0.25 if quantized else 0.1):
+    if not error_size <= (1e-3 if exact else 0.25 if quantized else 0.1):
         return "a flat row doesn't give the model's own results"
     return None

@@ -13,6 +13,7 @@ from torch.nn import functional
 from trainer.data import prefix_tree
 from trainer.data.store import Tokens
 from trainer.model import attention, head
+from trainer.model.transfer import send
 
 PADDED = "padded"
 
@@ -25,6 +26,7 @@ class Route:
     stock_attention: str
     rule: head.LogitRule | None  # None: only the model itself can make its logits.
     share: bool = False
+    fused_loss: bool = False
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Scorer(nn.Module):
             else:
                 arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
                 if not per_example:
-                    return head.summed_loss(*arguments).to(self.device)
+                    return head.summed_loss(*arguments, self.route.fused_loss).to(self.device)
                 scores = head.token_scores(*arguments)
         totals = torch.zeros(len(examples), 2, dtype=torch.float64)
         return totals.index_add_(0, torch.from_numpy(batch.owners), scores.to("cpu", torch.float64))
@@ -101,4 +103,4 @@ class Scorer(nn.Module):
         return Batch({**inputs, "use_cache": False}, self._send(sources), self._send(row.targets), row.owners)
 
     def _send(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+        return send(values, self.device)

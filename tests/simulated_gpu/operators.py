@@ -1,0 +1,150 @@
+"""torch's operators on a simulated card: CUDA's checks, then the CPU's kernel on the same memory."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tests import simulated_gpu
+
+aten = torch.ops.aten
+waits: Counter[str] = Counter()  # The times that the host would have waited for a card, by cause.
+
+READS_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
+TAKES_HOST_INDICES = {"index", "_index_put_impl_"}
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+# torch would break these down into operators that only CUDA has.
+RUN_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_layer_norm_backward", "silu_backward")
+_libraries: list[torch.library.Library] = []  # A registration lasts as long as its library object.
+
+
+def capability() -> tuple[int, int]:
+    major, minor = simulated_gpu.setting(simulated_gpu.CAPABILITY).split(".")
+    return int(major), int(minor)
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def register(namespace: str, name: str, kernel: Callable[..., Any], key: str = "CUDA") -> None:
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    _libraries[-1].impl(name, kernel, key, allow_override=True)
+
+
+def host(tensor: Tensor) -> Tensor:
+    if not tensor.is_cuda:
+        return tensor
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch.ops.simulated_gpu.host_view.default(tensor)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(mapped(change, item) for item in value)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def on_host(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a CPU function as one kernel of the card: only its results take the card's memory."""
+    cards = {tensor.device for tensor in tensors_in([args, *kwargs.values()]) if tensor.is_cuda}
+    require(len(cards) <= 1, f"Expected all tensors to be on the same device, but found {sorted(map(str, cards))}")
+    device = cards.pop() if cards else kwargs["device"]
+    originals: dict[int, Tensor] = {}
+
+    def down(tensor: Tensor) -> Tensor:
+        # An empty `out=` tensor gets resized, which a view of the card's memory can't be.
+        view = host(tensor) if tensor.numel() else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        originals[id(view)] = tensor
+        return view
+
+    def up(result: Tensor) -> Tensor:
+        original = originals.get(id(result))
+        if original is not None and original.shape == result.shape:
+            return original
+        placed = torch.empty_like(result, device=device) if original is None else original.resize_(result.shape)
+        host(placed).copy_(result)
+        return placed
+
+    args, kwargs = mapped(down, args), {name: mapped(down, value) for name, value in kwargs.items()}
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return mapped(up, kernel(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {})))
+
+
+def _product(name: str, *args: Any, out: Tensor | None = None, **factors: Any) -> Tensor:
+    """Summed in fp32 and rounded once, as tensor cores do. It is also much faster than a CPU's 16-bit product."""
+    operands, dtype = tensors_in(args), args[-1] if isinstance(args[-1], torch.dtype) else args[-1].dtype
+    left, right = operands[-2:]
+    require(left.dtype == right.dtype, f"expected mat1 and mat2 to have the same dtype: {left.dtype}, {right.dtype}")
+    require(len(operands) == 2 or operands[0].dtype == dtype, "self and the result must have the same dtype")
+    require(left.dtype != torch.bfloat16 or capability() >= (8, 0), "CUBLAS_STATUS_NOT_SUPPORTED: bf16 needs sm_80")
+    wide = [operand.float() if operand.itemsize == 2 else operand for operand in operands]
+    result = getattr(torch, name.rstrip("_"))(*wide, **factors).to(dtype)
+    out = operands[0] if name.endswith("_") else out
+    if out is None:
+        return result
+    require(out.dtype == dtype, f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead")
+    return (out if out.numel() else out.resize_(result.shape)).copy_(result)
+
+
+def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.histc(values.float(), *args, **kwargs).to(values.dtype)  # Only CUDA's takes integers.
+
+
+def _widening(operator: Any, values: Tensor, dimension: int, half_to_float: bool) -> Tensor:
+    return operator(values.float() if half_to_float else values, dimension, False)  # Only CUDA's widens by itself.
+
+
+def _narrowing(operator: Any, upstream: Tensor, output: Tensor, dimension: int, input_dtype: torch.dtype) -> Tensor:
+    return operator(upstream, output, dimension, upstream.dtype).to(input_dtype)
+
+
+def _dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    name = operator.overloadpacket.__name__
+    if name in TAKES_HOST_INDICES and args[0].is_cuda:
+        waits.update("index" for index in tensors_in(args[1]) if not index.is_cuda or index.dtype == torch.bool)
+    else:
+        strays = [tensor for tensor in tensors_in([args, *kwargs.values()]) if tensor.ndim and not tensor.is_cuda]
+        require(not strays, f"Expected all tensors to be on the same device, but found cuda and cpu in {operator}")
+    if name in READS_VALUES:
+        waits[name] += 1
+    if name in PRODUCTS:
+        return on_host(functools.partial(_product, name), *args, **kwargs)
+    if name == "histc":
+        return on_host(_histogram, *args, **kwargs)
+    if name in ("_softmax", "_log_softmax"):
+        return on_host(functools.partial(_widening, operator), *args)
+    if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        return on_host(functools.partial(_narrowing, operator), *args)
+    # A number that C++ had wrapped as a tensor arrives here as a number again.
+    types = (str(declared.type) for declared in operator._schema.arguments)
+    if any(kind == "Tensor" and isinstance(value, int | float) for kind, value in zip(types, args, strict=False)):
+        return on_host(getattr(torch, name, None) or operator.overloadpacket, *args, **kwargs)
+    return on_host(operator, *args, **kwargs)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if target.is_cuda != source.is_cuda and not non_blocking:
+        waits["copy to the card" if target.is_cuda else "copy to the host"] += 1
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        host(target).copy_(host(source))
+    return target
+
+
+def install() -> None:
+    _libraries.append(torch.library.Library("_", "IMPL"))
+    _libraries[-1].fallback(_dispatch, "CUDA")
+    register("aten", "copy_", _copy)
+    register("aten", "record_stream", lambda *_: None)
+    for name in RUN_WHOLE:
+        register("aten", name, functools.partial(_dispatch, getattr(aten, name).default))

@@ -1,0 +1,56 @@
+"""Keep libraries from downloading kernels from the hub, which would be code that no lock pins and no record names."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+FETCHES_ON_IMPORT = "bitsandbytes.backends.cpu.ops"
+
+
+@contextmanager
+def _set(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+    previous = {key: mapping[key]} if key in mapping else {}
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        del mapping[key]
+        mapping.update(previous)
+
+
+@contextmanager
+def no_hub_kernels() -> Iterator[None]:
+    """For building a model. It then keeps transformers' own layers, in `train()` and `eval()` too."""
+    # RWKV ignores the switch. It is sent to a local folder that holds no kernel, and falls back to its plain code.
+    with (
+        _set(os.environ, "USE_HUB_KERNELS", "NO"),
+        _set(os.environ, "LOCAL_KERNELS", "kernels-community/rwkv=/dev/null"),
+    ):
+        yield
+
+
+class _WithoutKernelsPackage(SourceFileLoader):
+    @staticmethod
+    def find_spec(name: str, path: Any = None, _target: Any = None, /) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == FETCHES_ON_IMPORT else None
+        if spec and spec.origin:
+            spec.loader = _WithoutKernelsPackage(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Its logger would advise installing the package that is hidden here.
+        with _set(sys.modules, "kernels", None), _set(vars(logging.getLogger(self.name)), "disabled", True):
+            super().exec_module(module)
+
+
+def guard_bitsandbytes() -> None:
+    """On a CPU with AVX512-BF16, importing bitsandbytes fetches a kernel, and there is no switch for that.
+
+    Other libraries import it when they like, so `kernels` is hidden for the length of that one import.
+    """
+    sys.meta_path.insert(0, _WithoutKernelsPackage)

@@ -1,0 +1,28 @@
+"""Size and start a kernel."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+TILE = 4096  # Elements that one program handles at a time.
+
+
+def tile(width: int, widest: int | None = None) -> dict[str, int]:
+    """A tile's rows and columns, for rows of `width` elements. It covers whole rows, unless they exceed `widest`."""
+    columns = triton.next_power_of_2(min(width, widest or width))
+    rows = max(1, TILE // columns)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(32, rows * columns // 512)}
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Two dimensions, the last one dense. A slice of a wider matrix stays a view."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """On the card of the first argument. Triton itself would use the current card, wherever the tensors are."""
+    with torch.cuda.device(arguments[0].get_device()):
+        kernel[grid](*arguments, **constants)

@@ -1,0 +1,118 @@
+"""Try one GPU kernel against the plain computation: values, gradients, and the same bits a second time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.data import prefix_tree
+from trainer.data.store import Tokens
+from trainer.errors import first_line
+from trainer.model import attention, head, pointwise
+
+# The largest error of any row, as a share of a typical row. Several roundings lie between the two results.
+TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.float32: 0.005}
+TOKENS = 19  # Odd, so that the last tile is partly empty.
+WINDOW = 70
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Each method returns what is wrong with a kernel on this device, or None."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def norm(
+        self, width: int, zero_centered: bool, stream: torch.dtype, weights: torch.dtype, trains: bool
+    ) -> str | None:
+        x, weight = self._random((TOKENS, width), (width,))
+        inputs = x.to(stream).requires_grad_(), weight.to(weights).requires_grad_(trains)
+        return self._fused_flaw(partial(pointwise.rms_norm, epsilon=1e-6, zero_centered=zero_centered), inputs)
+
+    def gate(self, width: int, activation: str) -> str | None:
+        inputs = [part.requires_grad_() for part in self._random((TOKENS, width), (TOKENS, width))]
+        return self._fused_flaw(partial(pointwise.gated, activation=activation), inputs)
+
+    def rope(self, heads: int, size: int, rotated_size: int, stream: torch.dtype) -> str | None:
+        x, angles = self._random((1, TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
+        angles = angles.repeat(1, 1, 2).to(stream)
+        return self._fused_flaw(pointwise.rotated, (x.requires_grad_(), angles.cos(), angles.sin()))
+
+    def loss(self, vocabulary: int, rule: head.LogitRule, trains: bool) -> str | None:
+        hidden, weight = self._random((3, 16), (vocabulary, 16))
+        layer = nn.Linear(16, vocabulary, bias=False, device="meta")
+        layer.weight = nn.Parameter(weight.to(torch.float32 if trains else self.dtype) / 2, requires_grad=trains)
+        targets = torch.tensor([0, vocabulary // 2, vocabulary - 1], device=self.device)
+
+        def summed(hidden: Tensor, _weight: Tensor, fused: bool) -> Tensor:
+            return head.summed_loss(layer, rule, hidden, targets, fused).view(1)
+
+        return self._fused_flaw(summed, (hidden.requires_grad_(), layer.weight))
+
+    def attention(self, backend: str, call: attention.Call) -> str | None:
+        """Against fp32 on the CPU. Two examples share a prefix, and each spans more than one of a kernel's blocks."""
+        examples = np.arange(150), np.r_[np.arange(90), np.arange(200, 260)], np.arange(300, 317)
+        row = prefix_tree.flatten([Tokens(ids, np.arange(len(ids)) > 0) for ids in examples], share=True)
+        sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
+        inputs = [part.requires_grad_() for part in self._random(*((1, len(row.ids), *size) for size in sizes))]
+
+        def attend(backend: str, *states: Tensor) -> Tensor:
+            query, key, value = (part.transpose(1, 2) for part in states)
+            options: dict[str, Any] = {"softcap": call.softcap, "sliding_window": WINDOW if call.windowed else None}
+            layout = attention.Layout(row, backend)
+            return attention.attend(nn.Identity(), query, key, value, None, flat_layout=layout, **options)[0]
+
+        def plain(*states: Tensor) -> Tensor:
+            with torch.autocast("cpu", enabled=False):
+                return attend("sdpa", *(part.to("cpu", torch.float32) for part in states)).to(self.device)
+
+        return self.flaw(partial(attend, backend), plain, inputs)
+
+    def _random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)  # A trial must not move the run's own random state.
+        return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
+
+    def _fused_flaw(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str | None:
+        return self.flaw(partial(function, fused=True), partial(function, fused=False), inputs)
+
+    @torch.enable_grad()
+    def _results(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+            output = function(*inputs)
+        upstream = self._random((2, *output.shape))[0][1].to(output.dtype)  # The first half would equal an input.
+        gradients = torch.autograd.grad(output, [part for part in inputs if part.requires_grad], upstream)
+        return [result.detach().to("cpu", torch.float32) for result in (output, *gradients)]
+
+    def flaw(
+        self,
+        candidate: Callable[..., Tensor],
+        plain: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        tolerance: float | None = None,
+    ) -> str | None:
+        try:
+            found, again = self._results(candidate, inputs), self._results(candidate, inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Compilers and drivers raise errors of many kinds.
+            return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        if not all(result.isfinite().all() for result in found):
+            return "it gives values that are not finite"
+        error_size = max(map(_relative_error, found, self._results(plain, inputs)))
+        if not error_size <= (tolerance or TOLERANCE[self.dtype]):
+            return f"its results are {error_size:.1%} off the plain ones"
+        if torch.are_deterministic_algorithms_enabled() and not all(map(torch.equal, found, again)):
+            return "it doesn't repeat bit for bit"
+        return None
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """Each row is measured against its own length, or against the average length if that is more."""
+    lengths = expected.norm(dim=-1)
+    errors = (found - expected).norm(dim=-1) / lengths.maximum(lengths.mean()).clamp(min=1e-30)
+    return float(errors.max().nan_to_num(torch.inf))
