@@ -16,6 +16,8 @@ waits: Counter[str] = Counter()  # The times that the host would have waited for
 READS_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
 TAKES_HOST_INDICES = {"index", "_index_put_impl_"}
 PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+SOFTMAXES = ("_softmax", "_log_softmax")
+SOFTMAX_GRADIENTS = ("_softmax_backward_data", "_log_softmax_backward_data")
 # torch would break these down into operators that only CUDA has.
 RUN_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_layer_norm_backward", "silu_backward")
 _libraries: list[torch.library.Library] = []  # A registration lasts as long as its library object.
@@ -122,9 +124,9 @@ def _dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return on_host(functools.partial(_product, name), *args, **kwargs)
     if name == "histc":
         return on_host(_histogram, *args, **kwargs)
-    if name in ("_softmax", "_log_softmax"):
+    if name in SOFTMAXES:
         return on_host(functools.partial(_widening, operator), *args)
-    if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+    if name in SOFTMAX_GRADIENTS:
         return on_host(functools.partial(_narrowing, operator), *args)
     # A number that C++ had wrapped as a tensor arrives here as a number again.
     types = (str(declared.type) for declared in operator._schema.arguments)
@@ -146,5 +148,5 @@ def install() -> None:
     _libraries[-1].fallback(_dispatch, "CUDA")
     register("aten", "copy_", _copy)
     register("aten", "record_stream", lambda *_: None)
-    for name in RUN_WHOLE:
+    for name in (*RUN_WHOLE, *SOFTMAXES, *SOFTMAX_GRADIENTS):
         register("aten", name, functools.partial(_dispatch, getattr(aten, name).default))

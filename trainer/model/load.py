@@ -88,6 +88,7 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
             module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
         if type(module).__name__ == "Linear8bitLt":
             module.register_forward_hook(_forget_input)
+            module.register_forward_hook(_keep_scales_on_weight)
     if device == "auto":
         _settle_on_cards(model)
     return model
@@ -111,6 +112,11 @@ def _forget_input(_layer: Any, _inputs: Any, output: Any) -> None:
     for name, nothing in (("A", None), ("tensors", (None, None, None))):  # On a CPU, and on a GPU.
         if hasattr(output.grad_fn, name):
             setattr(output.grad_fn, name, nothing)
+
+
+def _keep_scales_on_weight(layer: Any, _inputs: Any, _output: Any) -> None:
+    """On a CPU, peft's DoRA copies the weight, and bitsandbytes then takes the layer's scales from that copy."""
+    layer.weight.SCB = layer.state.SCB
 
 
 def _device_map(device: torch.device | str) -> Any:
