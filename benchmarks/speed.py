@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -43,17 +42,11 @@ def product_rate() -> float:
     """The best of several large matrix products, in operations per second."""
     import torch
 
-    on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 2048
-    matrix = torch.randn(
-        size, size, dtype=torch.bfloat16 if on_gpu else torch.float32, device="cuda" if on_gpu else "cpu"
-    )
-    times = []
-    for _ in range(10):
-        started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    from trainer.doctor import training
+
+    if torch.cuda.is_available():
+        return training.product_rate(torch.device("cuda"), torch.bfloat16, 8192, repeats=10)
+    return training.product_rate(torch.device("cpu"), torch.float32, 2048, repeats=10)
 
 
 def needed_operations(config: Any, rows: list[Row], computed: float) -> float:

@@ -30,7 +30,7 @@ class WorkersEndedError(CommandError):
 def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop: StopRequest) -> None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-    environments = _environments(settings, workers)
+    each_environment = environments(settings, workers)
     stop.defer()
     # torch would answer a signal by killing the workers 30 s later. It gets one that nobody sends.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGUSR2"
@@ -38,8 +38,8 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
         context: Any = start_processes(
             "tunecrate",
             sys.executable,
-            {rank: tuple(processes.python("trainer", *argv)[1:]) for rank in environments},
-            environments,
+            {rank: tuple(processes.python("trainer", *argv)[1:]) for rank in each_environment},
+            each_environment,
             DefaultLogsSpecs(log_dir=logs),
         )
         children = [handler.proc for handler in context.subprocess_handlers.values()]
@@ -76,7 +76,8 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
         time.sleep(0.05)
 
 
-def _environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
+def environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
+    """By local rank, the variables with which a worker finds the others."""
     node, address, port = 0, "127.0.0.1", settings.master_port
     shared = processes.child_environment() | {console.ALREADY_NOTED: "1"}
     if settings.nnodes > 1:

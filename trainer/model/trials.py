@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.data import prefix_tree
 from trainer.data.store import Tokens
@@ -30,21 +31,21 @@ class Trials:
     def norm(
         self, width: int, zero_centered: bool, stream: torch.dtype, weights: torch.dtype, trains: bool
     ) -> str | None:
-        x, weight = self._random((TOKENS, width), (width,))
+        x, weight = self.random((TOKENS, width), (width,))
         inputs = x.to(stream).requires_grad_(), weight.to(weights).requires_grad_(trains)
         return self._fused_flaw(partial(pointwise.rms_norm, epsilon=1e-6, zero_centered=zero_centered), inputs)
 
     def gate(self, width: int, activation: str) -> str | None:
-        inputs = [part.requires_grad_() for part in self._random((TOKENS, width), (TOKENS, width))]
+        inputs = [part.requires_grad_() for part in self.random((TOKENS, width), (TOKENS, width))]
         return self._fused_flaw(partial(pointwise.gated, activation=activation), inputs)
 
     def rope(self, heads: int, size: int, rotated_size: int, stream: torch.dtype) -> str | None:
-        x, angles = self._random((1, TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
+        x, angles = self.random((1, TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
         angles = angles.repeat(1, 1, 2).to(stream)
         return self._fused_flaw(pointwise.rotated, (x.requires_grad_(), angles.cos(), angles.sin()))
 
     def loss(self, vocabulary: int, rule: head.LogitRule, trains: bool) -> str | None:
-        hidden, weight = self._random((3, 16), (vocabulary, 16))
+        hidden, weight = self.random((3, 16), (vocabulary, 16))
         layer = nn.Linear(16, vocabulary, bias=False, device="meta")
         layer.weight = nn.Parameter(weight.to(torch.float32 if trains else self.dtype) / 2, requires_grad=trains)
         targets = torch.tensor([0, vocabulary // 2, vocabulary - 1], device=self.device)
@@ -59,7 +60,7 @@ class Trials:
         examples = np.arange(150), np.r_[np.arange(90), np.arange(200, 260)], np.arange(300, 317)
         row = prefix_tree.flatten([Tokens(ids, np.arange(len(ids)) > 0) for ids in examples], share=True)
         sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
-        inputs = [part.requires_grad_() for part in self._random(*((1, len(row.ids), *size) for size in sizes))]
+        inputs = [part.requires_grad_() for part in self.random(*((1, len(row.ids), *size) for size in sizes))]
 
         def attend(backend: str, *states: Tensor) -> Tensor:
             query, key, value = (part.transpose(1, 2) for part in states)
@@ -68,12 +69,12 @@ class Trials:
             return attention.attend(nn.Identity(), query, key, value, None, flat_layout=layout, **options)[0]
 
         def plain(*states: Tensor) -> Tensor:
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
                 return attend("sdpa", *(part.to("cpu", torch.float32) for part in states)).to(self.device)
 
         return self.flaw(partial(attend, backend), plain, inputs)
 
-    def _random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+    def random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)  # A trial must not move the run's own random state.
         return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
 
@@ -84,7 +85,7 @@ class Trials:
     def _results(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             output = function(*inputs)
-        upstream = self._random((2, *output.shape))[0][1].to(output.dtype)  # The first half would equal an input.
+        upstream = self.random((2, *output.shape))[0][1].to(output.dtype)  # The first half would equal an input.
         gradients = torch.autograd.grad(output, [part for part in inputs if part.requires_grad], upstream)
         return [result.detach().to("cpu", torch.float32) for result in (output, *gradients)]
 

@@ -1,6 +1,7 @@
 """The commands, and the settings that each one takes."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from trainer.settings import groups
 from trainer.settings.fields import Group, flag
@@ -74,6 +75,18 @@ class VerifySettings(groups.OutputSettings):
     data: tuple[str, ...] = flag((), "Where the training data is now, if it has moved.")
 
 
+DoctorPart = Literal["attention", "kernels", "quantization", "collectives", "training"]
+
+
+class DoctorSettings(groups.OutputSettings):
+    """Checking the machine"""
+
+    checks: tuple[DoctorPart, ...] = flag(get_args(DoctorPart), "What to try after the cards and the volumes, or none.")
+    output_dir: str | None = flag(None, "Where your runs will go (unset: outputs). Nothing is left there.")
+    cache_dir: str | None = flag(None, "The cache that your runs will use. Nothing is left there.")
+    use_cpu: bool = flag(False, "Check the CPU, even if there is a GPU or should be one.")
+
+
 class RecipesSettings(groups.OutputSettings):
     """Recipes"""
 
@@ -101,5 +114,6 @@ COMMANDS = {
     "eval": Command("Score a hub id, a model folder, an adapter or a run folder.", EvalSettings, "evaluate", "model"),
     "preview": Command("Show the tokens that a run would train on.", PreviewSettings, "preview"),
     "verify": Command("Check a run's files against its record.", VerifySettings, "verify", "run"),
+    "doctor": Command("Try this machine, on random weights and without a network.", DoctorSettings, "doctor"),
     "recipes": Command("List the recipes, or print one.", RecipesSettings, "recipes", "name"),
 }

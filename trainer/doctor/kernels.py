@@ -1,0 +1,107 @@
+"""Attention back ends, fused kernels and quantized layers, each against the plain computation."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.doctor.check import Check, FailedError, attempt
+from trainer.engine.machine import Machine
+from trainer.model import attention, fusion, head
+from trainer.model.trials import Trials
+
+ATTENTION_CALLS = (
+    attention.Call(8, 2, 128, 128),  # Llama's and Qwen's heads.
+    attention.Call(2, 1, 256, 256, windowed=True),  # Gemma 3's.
+    attention.Call(2, 1, 128, 128, softcap=50.0),  # Gemma 2's.
+)
+# Of random normal weights, nf4 loses 9% and int8 about 1%.
+QUANTIZATION_TOLERANCE = {"nf4": 0.2, "int8": 0.05}
+WIDTH = 256
+REPORT_IT = "Report this table as a bug."
+
+
+def _on_each(machine: Machine, trial: Callable[[Trials], str | None], passed: str) -> str:
+    for device in machine.devices:
+        if flaw := trial(Trials(device, machine.dtype)):
+            raise FailedError(f"{device}: {flaw}" if len(machine.devices) > 1 else flaw)
+    return passed
+
+
+def attention_backends(machine: Machine) -> Iterator[Check]:
+    def trial(backend: str, trials: Trials) -> str | None:
+        return next(filter(None, (trials.attention(backend, call) for call in ATTENTION_CALLS)), None)
+
+    for backend in attention.candidates(machine.device, machine.dtype):
+        fix = f"A run skips it for the next back end, and is slower. {REPORT_IT}"
+        if backend == "flash_attention_2":
+            fix += " flash-attn must be built for this card (FLASH_ATTN_CUDA_ARCHS) and this torch."
+        work = partial(_on_each, machine, partial(trial, backend), "agrees with the plain one, and repeats")
+        yield attempt(f"attention: {backend}", work, fix)
+
+
+def fused_kernels(machine: Machine) -> Iterator[Check]:
+    dtype = machine.dtype
+    uses: list[fusion.Use] = [
+        ("norm", (1024, False, dtype, dtype, False)),
+        ("norm", (1152, True, torch.float32, torch.float32, True)),
+        ("gate", (3072, "SiLUActivation")),
+        ("gate", (1000, "GELUTanh")),
+        ("rope", (8, 128, 128, dtype)),
+        ("loss", (20_000, head.LogitRule(softcap=30.0), True)),
+    ]
+
+    def trial(kernel: str, trials: Trials) -> str | None:
+        return fusion.first_flaw(kernel, uses, [trials.device], dtype)
+
+    fix = (
+        "A run uses the plain layer, and is slower. Triton needs a C compiler, Python's headers, the driver's libcuda "
+        f"on LD_LIBRARY_PATH and a writable TRITON_CACHE_DIR. If it has those: {REPORT_IT}"
+    )
+    for kernel in fusion.KERNELS if machine.has_gpu else ():
+        work = partial(_on_each, machine, partial(trial, kernel), "agrees with the plain layer, and repeats")
+        yield attempt(f"kernel: {kernel}", work, fix)
+
+
+def quantization(machine: Machine) -> Iterator[Check]:
+    fix = "`python -m bitsandbytes` says more. Until it works, train without {}."
+    for kind, tolerance in QUANTIZATION_TOLERANCE.items():
+        work = partial(_on_each, machine, partial(_quantized_layer, kind), f"within {tolerance:.0%} of the plain layer")
+        yield attempt(f"quantization: {kind}", work, fix.format(f"--quantize {kind}"))
+    work = partial(_on_each, machine, _narrow_moments, "follows AdamW")
+    yield attempt("quantization: adamw_8bit", work, fix.format("--optim adamw_8bit"))
+
+
+def _quantized_layer(kind: str, trials: Trials) -> str | None:
+    import bitsandbytes
+
+    x, weight = trials.random((19, WIDTH), (WIDTH, WIDTH))
+    layer: Any = (
+        bitsandbytes.nn.Linear4bit(WIDTH, WIDTH, False, trials.dtype, quant_type="nf4")
+        if kind == "nf4"
+        else bitsandbytes.nn.Linear8bitLt(WIDTH, WIDTH, False, has_fp16_weights=False, threshold=6.0)
+    )
+    layer.requires_grad_(False).weight.data = weight.to("cpu", copy=True)
+    layer.to(trials.device)  # Moving is what quantizes it.
+
+    def plain(inputs: Tensor) -> Tensor:
+        return inputs @ weight.T
+
+    return trials.flaw(layer, plain, [x.requires_grad_()], QUANTIZATION_TOLERANCE[kind])
+
+
+def _narrow_moments(trials: Trials) -> str | None:
+    from bitsandbytes.optim import AdamW8bit
+
+    gradients, moved = trials.random(*[(WIDTH, WIDTH)] * 3), []
+    for kind in (AdamW8bit, torch.optim.AdamW):
+        weight = nn.Parameter(torch.zeros(WIDTH, WIDTH, device=trials.device))
+        optimizer = kind([weight], lr=1e-3)
+        for gradient in gradients:
+            weight.grad = gradient.to(torch.float32, copy=True)
+            optimizer.step()
+        moved.append(weight.detach())
+    error = float((moved[0] - moved[1]).norm() / moved[1].norm())
+    return None if error <= 0.1 else f"its updates are {error:.0%} off AdamW's"
