@@ -47,10 +47,15 @@ def rows_at_once(vocabulary: int, device_type: str) -> int:
     return max(128, LOGITS_AT_ONCE[device_type] // vocabulary)
 
 
+def chunk_rows(labels: int, vocabulary: int, device_type: str, fused: bool = False) -> int:
+    """The rows of each of the fewest equal chunks."""
+    most = rows_at_once(vocabulary, device_type) * (FUSED_CHUNKS_AT_ONCE if fused else 1)
+    return -(-labels // -(-labels // most))
+
+
 def _chunks(hidden: Tensor, targets: Tensor, vocabulary: int, fused: bool = False) -> list[tuple[Tensor, Tensor]]:
-    rows = rows_at_once(vocabulary, hidden.device.type) * (FUSED_CHUNKS_AT_ONCE if fused else 1)
-    pieces = -(-len(targets) // rows)
-    return list(zip(hidden.chunk(pieces), targets.chunk(pieces), strict=True))
+    rows = chunk_rows(len(targets), vocabulary, hidden.device.type, fused)
+    return list(zip(hidden.split(rows), targets.split(rows), strict=True))
 
 
 def _logits(states: Tensor, matrix: Tensor, bias: Tensor | None, ids: list[int], rows: Any) -> Tensor:

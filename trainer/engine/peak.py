@@ -1,0 +1,149 @@
+"""A worker's memory at its peak, by use."""
+
+from dataclasses import dataclass
+
+from trainer.engine.footprint import Block, Weights
+from trainer.engine.workload import Load
+from trainer.model import attention, head
+from trainer.settings.commands import TrainSettings
+
+HEAP_OVERHEAD = 1.25  # Gaps between the activations on a CPU's heap.
+OPTIMIZER_BYTES = {"sgd": 0.0, "adamw_8bit": 2.03, "adamw_bnb_8bit": 2.03}
+Uses = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Peak:
+    settings: TrainSettings
+    weights: Weights
+    block: Block
+    kept_per_token: float  # By one block.
+    layers: int
+    vocabulary: int
+    tied: bool
+    width: int  # Bytes per element in products, and in the residual stream.
+    stream: int
+    shards: int
+    rotates: bool
+    depth: float  # The share of the blocks that the backward pass crosses.
+    fresh: int  # Parameters that have no optimizer state until the update.
+
+    @property
+    def moment_bytes(self) -> float:
+        return OPTIMIZER_BYTES.get(self.settings.optim, 8.0)
+
+    @property
+    def _matrix(self) -> int:
+        """Elements of the embeddings, and of the head."""
+        return self.vocabulary * self.block.hidden
+
+    @property
+    def _trained_in_blocks(self) -> float:
+        ends = self.weights.head_trains + self.weights.embeddings_train
+        return max(0, self.weights.active - self._matrix * (min(ends, 1) if self.tied else ends))
+
+    def _lasting(self) -> Uses:
+        weights = self.weights
+        gathered = (2 - self.tied) * self._matrix * self.width * (self.shards > 1)
+        return {
+            "weights": (weights.frozen_bytes + 4 * weights.active) / self.shards
+            + self.width * weights.buffered
+            + gathered,
+            "gradients": 4 * weights.active / self.shards,
+            "optimizer": self.moment_bytes * weights.active / self.shards,
+        }
+
+    def _repeated_keys(self, load: Load) -> float:
+        """Each example that shares a prefix has its own copy of that prefix's keys and values."""
+        return 2 * (load.keys - load.tokens) * self.block.keys * self.width
+
+    def on_cpu(self, load: Load, recomputed: int, accumulates: bool) -> Uses:
+        weights, hidden = self.weights, self.block.hidden
+        one_block = load.tokens * self.kept_per_token + self._repeated_keys(load)
+        blocks = self.layers - recomputed + (recomputed > 0) + 1  # One more for the gradients of the block at hand.
+        activations = (blocks * one_block + load.tokens * recomputed * hidden * 4) * HEAP_OVERHEAD
+        if not accumulates and self.shards == 1:  # The blocks' gradients then take the place of their activations.
+            activations -= min(activations, 4 * (self._trained_in_blocks - weights.buffered))
+        casts = 2 * (weights.active - weights.buffered) * (self.width == 2 and self.shards == 1)
+        loss = 4 * load.tokens * (head.CACHED_VOCABULARY_CHUNK + 4 * hidden)
+        if weights.head_trains:  # The embeddings' gradient comes when the logits are gone.
+            logits = min(load.tokens, head.rows_at_once(self.vocabulary, "cpu")) * self.vocabulary
+            loss = 4 * (max(logits, self._matrix) + self._matrix * accumulates)
+        return self._lasting() | {"activations": activations + casts, "loss": loss}
+
+    def on_gpu(self, load: Load, recomputed: int, accumulates: bool, backend: str) -> Uses:
+        """The highest of the moments at which a step can peak."""
+        weights, block, lasting = self.weights, self.block, self._lasting()
+        per_segment = block.attends_per_segment(backend)
+        # Autocast's copies of the trained matrices last as long as their block's activations.
+        casts = 2 * (self._trained_in_blocks - weights.buffered) * (self.width == 2 and self.shards == 1)
+        one_block = load.tokens * self.kept_per_token + casts / self.layers + self._attention_kept(load, per_segment)
+        crossed = self.layers * self.depth
+        whole = min(crossed, self.layers - recomputed)
+        kept = whole * one_block + (crossed - whole) * load.tokens * block.hidden * self.stream
+        kept += (self.layers - crossed) / self.layers * casts + self._masks(load, per_segment)
+        kept += load.tokens * (2 * block.queries // block.heads * self.stream + 24)  # RoPE's tables, and indices.
+        if self.settings.fsdp == "shard_grad_op":
+            kept += self.layers * block.parameters * self.width
+        working = self._working(load, per_segment)
+        not_yet = 0 if accumulates else (4 * (weights.active - weights.buffered)) / self.shards
+        # A tied head's gradient waits for that of the embeddings.
+        head_gradient = 4 * self._matrix * (weights.head_trains and (self.tied or not accumulates))
+        embedding_gradients = 4 * self._matrix * weights.embeddings_train * (self.tied * 2 + accumulates)
+        passes = [
+            (kept + load.tokens * block.hidden * self.stream - not_yet, self._loss(load)),
+            (kept + one_block * (whole < 1) + working - not_yet, head_gradient),
+            (one_block + working + self._masks(load, per_segment), head_gradient * (self.tied and accumulates)),
+            (load.tokens * block.hidden * self.stream, embedding_gradients),
+        ]
+        moments = [(first - self.moment_bytes * self.fresh / self.shards, second) for first, second in passes]
+        moments.append((4 * weights.active / self.shards * (self.settings.optim == "adamw_torch"), 0))
+        # Scoring has no gradients beside it, and `dyntrain` moves the optimizer's state to the host for it.
+        absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.rotates
+        moments.append((load.tokens * block.hidden * self.width - absent / self.shards, self._scoring(load)))
+        activations, loss = max(moments, key=sum)
+        return lasting | {"activations": max(0, activations), "loss": loss + min(0, activations)}
+
+    def _attention_kept(self, load: Load, per_segment: bool) -> float:
+        """What `kept_per_token` leaves out."""
+        block = self.block
+        ungrouped = 2 * load.keys * (block.queries - block.keys) * (per_segment and not block.soft_capped)
+        joined_output = load.tokens * block.queries * (per_segment and not block.soft_capped and len(load.segments) > 1)
+        return self._repeated_keys(load) + (ungrouped + joined_output) * self.width
+
+    def _masks(self, load: Load, per_segment: bool) -> float:
+        """All layers share them. A whole example within its window needs none."""
+        block, elements = self.block, 0.0
+        for queries, keys in set(load.segments) if per_segment else ():
+            windowed = keys > (block.window or keys)
+            elements += queries * keys * (windowed + (block.soft_capped or queries < keys))
+        return elements * self.width
+
+    def _working(self, load: Load, per_segment: bool) -> float:
+        """What the backward pass of one block needs for a while."""
+        block, settings = self.block, self.settings
+        gradients = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
+        matrix = block.largest_matrix * self.width * bool(settings.quantize)
+        if not settings.use_lora:  # A matrix's gradient comes in the compute type, and then in fp32.
+            matrix = block.largest_matrix * (self.width + 4)
+        scores = 0
+        if block.soft_capped and per_segment:
+            scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
+        gathered = block.parameters * (2 * self.width + 4 * (not settings.use_lora)) * (self.shards > 1)
+        return gathered + max(gradients + matrix, scores * (3 * self.width + 12))
+
+    def _head_copy(self) -> int:
+        weights = self.weights
+        is_cast = weights.head_is_narrow or (weights.head_trains and self.width == 2 and self.shards == 1)
+        return self._matrix * self.width * is_cast
+
+    def _loss(self, load: Load) -> float:
+        is_fused = "loss" in (("loss",) if self.settings.kernels is None else self.settings.kernels)
+        rows = head.chunk_rows(load.labels, self.vocabulary, "cuda", is_fused)
+        logits = rows * self.vocabulary * (self.width + 4 * (self.width == 2 and not is_fused))
+        states = load.labels * self.block.hidden * (self.stream + 4)
+        return logits + states + self._head_copy() + 4 * self._matrix * self.weights.head_trains
+
+    def _scoring(self, load: Load) -> float:
+        """Every run scores some examples before and after training: fp32 logits, and their log-softmax."""
+        return 8 * head.chunk_rows(load.labels, self.vocabulary, "cuda") * self.vocabulary

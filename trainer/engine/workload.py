@@ -1,0 +1,86 @@
+"""The micro-batches that a run will see, from a sample of its steps."""
+
+import heapq
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from trainer.data import prefix_tree
+from trainer.data.dataset import Dataset
+from trainer.data.sampler import Sampler
+from trainer.data.store import Tokens
+from trainer.settings.commands import TrainSettings
+
+SAMPLED_STEPS, SAMPLED_EXAMPLES = 20, 2000
+WEIGHED_EXAMPLES, HEAVIEST_STEPS = 500_000, 3
+
+
+@dataclass(frozen=True)
+class Load:
+    """One micro-batch."""
+
+    tokens: int
+    labels: int
+    segments: tuple[tuple[int, int], ...]  # The queries and the keys of each.
+
+    @classmethod
+    def of(cls, examples: list[Tokens], share: bool) -> "Load":
+        row = prefix_tree.flatten(examples, share)
+        segments = zip(np.diff(row.query_edges).tolist(), np.diff(row.key_edges).tolist(), strict=True)
+        return cls(len(row.ids), len(row.targets), tuple(segments))
+
+    @property
+    def keys(self) -> int:
+        return sum(keys for _, keys in self.segments)
+
+
+class Workload:
+    """The run's first steps and its heaviest ones, cut into micro-batches of any size."""
+
+    def __init__(self, settings: TrainSettings, dataset: Dataset, sampler: Sampler, ranks: int) -> None:
+        self._settings, self._ranks = settings, ranks
+        examples, per_step = dataset.train, len(sampler.examples(1))
+        count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // per_step))
+        self._first = [[examples[index] for index in sampler.examples(step + 1)] for step in range(count)]
+        self._is_whole_run = count == sampler.steps
+        self.real_tokens = sum(len(example.ids) for step in self._first for example in step)
+        # Rows vary in length, so one step in thousands can be twice the size of any early one.
+        lengths, later = examples.lengths, range(count + 1, min(sampler.steps, WEIGHED_EXAMPLES // per_step) + 1)
+        heaviest = heapq.nlargest(HEAVIEST_STEPS, map(sampler.examples, later), lambda step: lengths[step].sum())
+        if not self._is_whole_run:
+            heaviest.append([int(lengths.argmax())])
+        self._heaviest = [[examples[index] for index in step] for step in heaviest]
+        self._loads: dict[int, tuple[list[Load], list[Load]]] = {}
+
+    def _cut(self, tokens: int) -> tuple[list[Load], list[Load]]:
+        settings, share = self._settings, self._settings.share_prefixes
+        splitter = prefix_tree.Splitter(
+            tokens, None if settings.packing else settings.per_device_train_batch_size, share
+        )
+
+        def loads(steps: list[list[Tokens]]) -> list[Load]:
+            return [
+                Load.of([step[index] for index in batch], share)
+                for step in steps
+                for rank in splitter.split(step, self._ranks)
+                for batch in rank
+            ]
+
+        if tokens not in self._loads:
+            self._loads[tokens] = loads(self._first), loads(self._heaviest)
+        return self._loads[tokens]
+
+    def computed_tokens(self, tokens: int) -> int:
+        """Of `real_tokens`, with micro-batches of at most `tokens`."""
+        return sum(load.tokens for load in self._cut(tokens)[0])
+
+    def may_accumulate(self, tokens: int) -> bool:
+        """Whether a worker gets a second micro-batch in some step."""
+        first, heaviest = self._cut(tokens)
+        return len(first) > len(self._first) * self._ranks or len(heaviest) > len(self._heaviest) * self._ranks
+
+    def largest(self, tokens: int) -> set[Load]:
+        """The micro-batches with the most tokens, the most labels and the most keys."""
+        loads = [load for part in self._cut(tokens) for load in part]
+        return {max(loads, key=attrgetter(size)) for size in ("tokens", "labels", "keys")}
