@@ -39,7 +39,10 @@ COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def save_model(folder: Path, name: str) -> Path:
     architecture, sizes = MODELS[name]
-    return tiny.save_model(folder, architecture, dtype="bfloat16", initializer_range=0.02, num_hidden_layers=4, **sizes)
+    with common.quiet():
+        return tiny.save_model(
+            folder, architecture, dtype="bfloat16", initializer_range=0.02, num_hidden_layers=4, **sizes
+        )
 
 
 def save_rows(path: Path, tokens: int, shared: int = 0) -> Path:

@@ -70,20 +70,18 @@ def weights(
         layer.weight.numel() for block in structure.blocks(model).values() for layer in _linears(block).values()
     )
     base = (total - linear) * dtype.itemsize + linear * QUANTIZED_BYTES.get(settings.quantize or "", dtype.itemsize)
+    tied = structure.is_tied(model)
     plain = settings.model_copy(update={"use_dora": False})  # DoRA measures the weights, and a skeleton has none.
     adapters.attach(model, plain, token_rows, use_lean=_has_lean_adapters(settings))
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    head, embeddings = _trains_whole(model.get_output_embeddings()), _trains_whole(model.get_input_embeddings())
+    if tied and head and embeddings:  # On a skeleton, peft's two copies don't stay tied.
+        trainable -= model.get_output_embeddings().weight.numel()
     if settings.use_dora:
         trainable += sum(module.out_features for module in model.modules() if hasattr(module, "lora_A"))
     lean_layers = [layer for layer in model.modules() if isinstance(layer, LeanLora) and not settings.fsdp]
-    return Weights(
-        trainable,
-        trainable,
-        base,
-        head_trains=_trains_whole(model.get_output_embeddings()),
-        embeddings_train=_trains_whole(model.get_input_embeddings()),
-        buffered=sum(matrix.numel() for layer in lean_layers for matrix in layer.matrices),
-    )
+    buffered = sum(matrix.numel() for layer in lean_layers for matrix in layer.matrices)
+    return Weights(trainable, trainable, base, head, embeddings_train=embeddings, buffered=buffered)
 
 
 def _trains_whole(layer: nn.Module) -> bool:
@@ -119,7 +117,8 @@ class Block:
     heads: int
     queries: int
     keys: int  # The values are as wide.
-    linears: dict[str, tuple[int, int]]
+    linears: list[tuple[int, int]]  # Each one's inputs and outputs.
+    adapted: list[tuple[int, int]]
     largest_matrix: int
     parameters: int
     norms: int
@@ -135,6 +134,7 @@ class Block:
         linears = {name: structure.features(layer) for name, layer in _linears(block).items()}
         heads = getattr(text, "num_attention_heads", None) or 1
         size = getattr(text, "head_dim", None) or hidden // heads
+        ends = tuple(f".{end}" for end in settings.lora_target_modules if settings.use_lora)
         rejoining = [inputs for inputs, outputs in linears.values() if outputs == hidden]
         return cls(
             hidden=hidden,
@@ -142,7 +142,8 @@ class Block:
             heads=heads,
             queries=heads * size,
             keys=(getattr(text, "num_key_value_heads", None) or heads) * size,
-            linears=linears,
+            linears=list(linears.values()),
+            adapted=[shape for name, shape in linears.items() if ".all-linear" in ends or f".{name}".endswith(ends)],
             largest_matrix=max((inputs * outputs for inputs, outputs in linears.values()), default=0),
             parameters=structure.count(block),
             norms=sum("Norm" in type(child).__name__ for child in block.children()),
@@ -175,7 +176,7 @@ def block_activations(
     routed = experts * 4 * (getattr(text, "moe_intermediate_size", None) or inner)
 
     # Every projection's output is kept, by attention or the MLP's activation, except the two that rejoin the stream.
-    elements: float = sum(outputs for _, outputs in block.linears.values()) - 2 * hidden + block.queries + routed
+    elements: float = sum(outputs for _, outputs in block.linears) - 2 * hidden + block.queries + routed
     if lean.LeanMLP not in block.lean_layers:
         elements += inner * (4 if getattr(text, "activation_function", "") == "gelu_new" else 1)
     kept = _norm_inputs(block, settings, trained_share, dtype) + 4 * block.heads * on_gpu
@@ -183,32 +184,29 @@ def block_activations(
     # A projection's input is kept only if something there trains.
     shared_inputs = 2 * hidden + inner + block.queries * (not on_gpu)
     if not settings.use_lora:
+        if lean.LeanMLP not in block.lean_layers and stream_width(settings, trained_share, dtype) != width:
+            shared_inputs += 3 * hidden  # Autocast narrows the input once for each layer that reads it.
         return kept + width * (elements + trained_share * shared_inputs)
-    wanted = settings.lora_target_modules
-    adapted = [
-        shape
-        for name, shape in block.linears.items()
-        if "all-linear" in wanted or f".{name}".endswith(tuple(f".{end}" for end in wanted))
-    ]
-    own_inputs = sum(inputs for inputs, _ in adapted)
+    own_inputs = sum(inputs for inputs, _ in block.adapted)
     if settings.lora_dropout:
         kept += own_inputs * (width + (1 if on_gpu else 4))  # The dropped input, and its mask.
     elif _has_lean_adapters(settings) and {lean.LeanMLP, lean.LeanNorm} <= block.lean_layers:
-        elements += block.queries * (not on_gpu)
-    elif _has_lean_adapters(settings) or settings.quantize or width == 4:
+        is_narrowed = stream_width(settings, trained_share, dtype) != width  # Such a copy can't be made again.
+        elements += block.queries * (not on_gpu) + 2 * hidden * is_narrowed
+    elif _has_lean_adapters(settings) or (settings.quantize and not settings.fused_layers) or width == 4:
         elements += min(own_inputs, shared_inputs)
     else:  # peft widens the input for each adapter, and autocast narrows it again.
         elements += own_inputs
-    elements += sum(settings.lora_r + 2 * outputs * settings.use_dora for _, outputs in adapted)
-    return kept + width * elements
+    elements += sum(settings.lora_r + 2 * outputs * settings.use_dora for _, outputs in block.adapted)
+    stays_wide = settings.use_dora and settings.quantize and not settings.fused_layers  # peft leaves those in fp32.
+    return kept + (4 if stays_wide else width) * elements
 
 
 def _norm_inputs(block: Block, settings: TrainSettings, trained_share: float, dtype: torch.dtype) -> int:
     """Two of a block's norms read the residual stream, and any others a projection's output."""
     on_stream = min(2, block.norms) * block.hidden
     others = max(0, block.norms - 2) * block.hidden + block.normalizes_heads * (block.queries + block.keys)
-    stream = stream_width(settings, trained_share, dtype)
     if lean.LeanNorm in block.lean_layers:
-        return on_stream * stream + others * dtype.itemsize
+        return on_stream * stream_width(settings, trained_share, dtype) + others * dtype.itemsize
     trains = not settings.use_lora and (trained_share == 1 or settings.train_non_linear_layers)
-    return (on_stream + others) * 4 + trains * (on_stream * stream + others * dtype.itemsize)
+    return (on_stream + others) * (4 + 4 * trains)

@@ -21,6 +21,7 @@ class Peak:
     layers: int
     vocabulary: int
     tied: bool
+    caps_logits: bool
     width: int  # Bytes per element in products, and in the residual stream.
     stream: int
     shards: int
@@ -78,6 +79,8 @@ class Peak:
         # Autocast's copies of the trained matrices last as long as their block's activations.
         casts = 2 * (self._trained_in_blocks - weights.buffered) * (self.width == 2 and self.shards == 1)
         one_block = load.tokens * self.kept_per_token + casts / self.layers + self._attention_kept(load, per_segment)
+        if self.settings.use_dora and self.settings.lora_dropout:  # peft then keeps its own copy of each weight.
+            one_block += self.width * sum(inputs * outputs for inputs, outputs in block.adapted)
         crossed = self.layers * self.depth
         whole = min(crossed, self.layers - recomputed)
         kept = whole * one_block + (crossed - whole) * load.tokens * block.hidden * self.stream
@@ -92,8 +95,11 @@ class Peak:
         embedding_gradients = 4 * self._matrix * weights.embeddings_train * (self.tied * 2 + accumulates)
         passes = [
             (kept + load.tokens * block.hidden * self.stream - not_yet, self._loss(load)),
-            (kept + one_block * (whole < 1) + working - not_yet, head_gradient),
-            (one_block + working + self._masks(load, per_segment), head_gradient * (self.tied and accumulates)),
+            (kept + one_block * max(0, min(1, crossed) - whole) + working - not_yet, head_gradient),
+            (
+                one_block * min(1, crossed) + working + self._masks(load, per_segment),
+                head_gradient * (self.tied and accumulates),
+            ),
             (load.tokens * block.hidden * self.stream, embedding_gradients),
         ]
         moments = [(first - self.moment_bytes * self.fresh / self.shards, second) for first, second in passes]
@@ -122,15 +128,18 @@ class Peak:
     def _working(self, load: Load, per_segment: bool) -> float:
         """What the backward pass of one block needs for a while."""
         block, settings = self.block, self.settings
-        gradients = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
-        matrix = block.largest_matrix * self.width * bool(settings.quantize)
+        stream, inner = 2 * load.tokens * block.hidden * self.stream, load.tokens * block.inner * self.width
+        needs = [stream + 3 * inner + block.largest_matrix * self.width * bool(settings.quantize)]
         if not settings.use_lora:  # A matrix's gradient comes in the compute type, and then in fp32.
-            matrix = block.largest_matrix * (self.width + 4)
-        scores = 0
+            needs.append(stream + inner + block.largest_matrix * (self.width + 4))
+        for inputs, outputs in block.adapted if settings.use_dora else ():
+            # peft multiplies the adapter by an identity matrix, and measures the sum with the weight in fp32.
+            needs.append(stream + 3 * inner + max(6 * inputs**2, 16 * inputs * outputs))
         if block.soft_capped and per_segment:
             scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
+            needs.append(stream + scores * (3 * self.width + 12))
         gathered = block.parameters * (2 * self.width + 4 * (not settings.use_lora)) * (self.shards > 1)
-        return gathered + max(gradients + matrix, scores * (3 * self.width + 12))
+        return gathered + max(needs)
 
     def _head_copy(self) -> int:
         weights = self.weights
@@ -140,10 +149,16 @@ class Peak:
     def _loss(self, load: Load) -> float:
         is_fused = "loss" in (("loss",) if self.settings.kernels is None else self.settings.kernels)
         rows = head.chunk_rows(load.labels, self.vocabulary, "cuda", is_fused)
-        logits = rows * self.vocabulary * (self.width + 4 * (self.width == 2 and not is_fused))
+        logits = (
+            rows * self.vocabulary * (self.width + (4 * (self.width == 2) + 12 * self.caps_logits) * (not is_fused))
+        )
         states = load.labels * self.block.hidden * (self.stream + 4)
         return logits + states + self._head_copy() + 4 * self._matrix * self.weights.head_trains
 
     def _scoring(self, load: Load) -> float:
         """Every run scores some examples before and after training: fp32 logits, and their log-softmax."""
-        return 8 * head.chunk_rows(load.labels, self.vocabulary, "cuda") * self.vocabulary
+        return (
+            (8 + self.width * self.caps_logits)
+            * head.chunk_rows(load.labels, self.vocabulary, "cuda")
+            * self.vocabulary
+        )

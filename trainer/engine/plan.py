@@ -18,7 +18,7 @@ from trainer.engine.peak import Peak
 from trainer.engine.workload import SAMPLED_EXAMPLES as SAMPLED_EXAMPLES
 from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
-from trainer.model import attention, structure
+from trainer.model import attention, head, structure
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 
@@ -141,6 +141,7 @@ def _peaks(
             layers=len(blocks),
             vocabulary=vocabulary,
             tied=tied,
+            caps_logits=bool(head.LogitRule.candidates(skeleton.config)[0].softcap),
             width=dtype.itemsize,
             stream=footprint.stream_width(settings, trained_share, dtype),
             shards=ranks if settings.fsdp else 1,

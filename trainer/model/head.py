@@ -37,7 +37,10 @@ class LogitRule:
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        if not self.softcap:
+            return logits
+        unit = (logits / self.softcap).tanh_()
+        return unit * self.softcap if unit.requires_grad else unit.mul_(self.softcap)
 
     def cap_slope(self, capped: Tensor) -> Tensor | None:
         return 1 - (capped / self.softcap).square_() if self.softcap else None
