@@ -85,7 +85,7 @@ def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_me
     from trainer.settings import request, rules
 
     asked = request.resolve(command, {name: str(value) for name, value in flags.items()})
-    asked, machine = machines.choose(rules.check_training(asked))
+    asked, machine = machines.choose(rules.check_training(asked), spread=bool(asked.settings.device_map))
     machines.configure(machine, asked.settings)
     with quiet():
         built = build(jobs.prepare(asked, machine, 1), Ranks(), masters)

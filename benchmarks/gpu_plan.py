@@ -1,6 +1,6 @@
 """The memory that a run plans for a GPU, beside the peak that it reaches there.
 
-Without a card: python -m tests.simulated_gpu -- -m benchmarks.gpu_plan
+Without a card: python -m tests.simulated_gpu --kernels plain -- -m benchmarks.gpu_plan
 """
 
 import argparse

@@ -41,6 +41,12 @@ def hide_gpus(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def quick_kernels(request, monkeypatch):
+    """Triton's interpreter takes three quarters of a simulated run, so a test has to ask for it."""
+    monkeypatch.setenv(simulated_gpu.KERNELS, "interpreted" if request.node.get_closest_marker("triton") else "plain")
+
+
 @pytest.fixture
 def cards(monkeypatch):
     """Asks for a machine. A simulated one becomes it, and on a real one that falls short the test is skipped."""

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from benchmarks import forked
+from benchmarks import common, forked
 from tests.support import Run, free_port, words
 from trainer.model import attention
 
@@ -48,8 +48,12 @@ WAYS = [
 ]
 
 
-def name_of(way):
-    return "-".join([*way[:2], *(name for name in way[2] if name not in ROTATING)])
+INTERPRETED = {0, 1, 5, 8}  # Between them: both 16-bit types, an fp32 stream, two cards, and every kernel's variants.
+
+
+def case(number, way):
+    name = "-".join([*way[:2], *(name for name in way[2] if name not in ROTATING)])
+    return pytest.param(*way, id=name, marks=[pytest.mark.triton] * (number in INTERPRETED))
 
 
 @pytest.fixture
@@ -69,7 +73,7 @@ def start(train, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("command", "architecture", "way"), WAYS, ids=map(name_of, WAYS))
+@pytest.mark.parametrize(("command", "architecture", "way"), [case(*numbered) for numbered in enumerate(WAYS)])
 def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
     start, tunecrate, cards, model_of, chats, command, architecture, way
 ):
@@ -96,6 +100,22 @@ def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
     start(command, "stopped", **flags).assert_same_as(unbroken)
     scored = tunecrate("eval", model=unbroken.path, json=True, fp16=way.get("fp16")).json
     assert scored["loss"] == pytest.approx(unbroken.series("eval_loss")[-1], abs=0.03)
+
+
+@pytest.mark.parametrize("command", ["sft", "lora", "int8", "dyntrain"])
+def test_a_spread_model_has_blocks_on_both_cards_and_an_untied_head(cards, model_of, chats, tmp_path, command):
+    cards(2)
+    flags = {"model": model_of(num_hidden_layers=4, **WIDE), "data": chats, "max_steps": 8} | SPREAD
+    stepper = common.stepper(command, flags, tmp_path, keep_memory=False)
+    blocks = stepper.scorer.model.model.layers
+    assert [block.input_layernorm.weight.device.index for block in (blocks[0], blocks[-1])] == [0, 1]
+    assert stepper.scorer.route.backend != "padded"
+    assert stepper.take(1, None, lambda: None)["grad_norm"] > 0
+
+
+def test_a_replay_takes_the_recorded_kernels(train, tunecrate):
+    run = train("lora", kernels="norm,loss", max_steps=2, nproc=1)
+    assert tunecrate("verify", run.path, replay=True, json=True).json["ok"]
 
 
 def test_dropout_and_recomputation_change_no_bit(train, model_of):
@@ -131,6 +151,12 @@ def test_flash_attn_gets_16_bits_from_dora_over_nf4(train, model_of, monkeypatch
     run = train("lora", **flags)
     assert run.record["attention"] == "flash_attention_2"
     assert run.losses == pytest.approx(train("lora", use_cpu=True, **flags).losses, abs=0.02)
+
+
+def test_narrow_values_pass_the_trial_under_fsdp(start, cards, model_of, chats):
+    cards(2)
+    run = start("sft", "run", model=model_of("deepseek_v3"), data=chats, max_steps=1, global_batch_size=2, **FSDP)
+    assert run.record["attention"] == attention.candidates(torch.device("cuda"), torch.bfloat16)[0]
 
 
 @pytest.mark.parametrize("way", [{"nproc": 1}, FSDP])

@@ -17,8 +17,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 # Read at each use, so that a test can change them and its child processes see the same machine.
-CARDS, CAPABILITY, MEMORY = (f"TUNECRATE_SIMULATED_{name}" for name in ("CARDS", "CAPABILITY", "GIB"))
-DEFAULTS = {CARDS: "1", CAPABILITY: "9.0", MEMORY: "80"}
+CARDS, CAPABILITY, MEMORY, KERNELS = (
+    f"TUNECRATE_SIMULATED_{name}" for name in ("CARDS", "CAPABILITY", "GIB", "KERNELS")
+)
+DEFAULTS = {CARDS: "1", CAPABILITY: "9.0", MEMORY: "80", KERNELS: "interpreted"}
 
 
 def setting(name: str) -> str:
@@ -87,7 +89,7 @@ def install() -> None:
         return
     os.environ.update(environment())
     native()
-    from tests.simulated_gpu import attention, collectives, interpreter, operators, quantization, runtime
+    from tests.simulated_gpu import attention, collectives, interpreter, operators, plain_kernels, quantization, runtime
 
-    for part in (operators, attention, quantization, interpreter, collectives, runtime):
+    for part in (operators, attention, quantization, interpreter, plain_kernels, collectives, runtime):
         part.install()

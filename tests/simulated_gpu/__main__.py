@@ -10,6 +10,12 @@ parser = argparse.ArgumentParser("python -m tests.simulated_gpu", description=__
 parser.add_argument("--cards", dest=simulated_gpu.CARDS, choices="1234", help="default: 1")
 parser.add_argument("--capability", dest=simulated_gpu.CAPABILITY, metavar="X.Y", help="default: 9.0; a T4 has 7.5")
 parser.add_argument("--memory", dest=simulated_gpu.MEMORY, metavar="GIB", help="of each card; default: 80")
+parser.add_argument(
+    "--kernels",
+    dest=simulated_gpu.KERNELS,
+    choices=("interpreted", "plain"),
+    help="default: interpreted; plain is quicker",
+)
 parser.add_argument("arguments", nargs="+", help="for Python, after --")
 chosen = vars(parser.parse_args())
 if reason := simulated_gpu.obstacle():

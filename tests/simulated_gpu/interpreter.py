@@ -1,25 +1,18 @@
 """Triton's interpreter, working on the simulated card's memory and under a real launch's rules."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tests import simulated_gpu
 from tests.simulated_gpu.operators import capability, host, mapped, require, tensors_in
 
-# Each is told of every launch: the kernel's name and its tensors.
-observers: list[Callable[[str, list[Tensor]], None]] = []
 
-
-def _host_arguments(executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _host_arguments(_executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors, current = tensors_in([args, *kwargs.values()]), torch.device("cuda", simulated_gpu.native().get_card())
     require({tensor.device for tensor in tensors} == {current}, f"Pointer argument cannot be accessed from {current}")
     require(capability() >= (8, 0) or all(tensor.dtype != torch.bfloat16 for tensor in tensors), "bf16 needs sm_80")
-    for observer in observers:
-        observer(executor.fn.__name__, tensors)
     return mapped(host, args), {name: mapped(host, value) for name, value in kwargs.items()}
 
 

@@ -1,0 +1,59 @@
+"""The fused kernels, played by the plain layers: the same results in the same memory, much sooner than interpreted."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from tests import simulated_gpu
+from tests.simulated_gpu.operators import on_host
+
+
+def _plays(module: ModuleType, name: str) -> Callable[[Callable[..., Any]], None]:
+    def replace(plain: Callable[..., Any]) -> None:
+        interpreted = getattr(module, name)
+
+        @functools.wraps(interpreted)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            is_plain = simulated_gpu.setting(simulated_gpu.KERNELS) == "plain"
+            return on_host(plain, *args, **kwargs) if is_plain else interpreted(*args, **kwargs)
+
+        setattr(module, name, either)
+
+    return replace
+
+
+def _pointwise() -> ModuleType:
+    from trainer.model import pointwise  # Not before it is needed: it imports peft.
+
+    return pointwise
+
+
+def install() -> None:
+    from trainer.kernels import gate, loss, norm, rope
+
+    @_plays(norm, "forward")
+    def _(x, weight, epsilon, zero_centered):
+        return _pointwise()._PlainNorm(epsilon, zero_centered).forward(x, weight)
+
+    @_plays(norm, "backward")
+    def _(upstream, x, weight, epsilon, zero_centered, weight_trains):
+        return _pointwise()._PlainNorm(epsilon, zero_centered).backward((True, weight_trains), upstream, x, weight)
+
+    @_plays(gate, "forward")
+    def _(*inputs, gelu):
+        return _pointwise()._PlainGate("GELUTanh" if gelu else "SiLUActivation").forward(*inputs)
+
+    @_plays(gate, "backward")
+    def _(*inputs, gelu):
+        return _pointwise()._PlainGate("GELUTanh" if gelu else "SiLUActivation").backward((True, True), *inputs)
+
+    @_plays(rope, "rotate")
+    def _(*inputs):
+        return _pointwise()._rotate(*inputs, fused=False)
+
+    @_plays(loss, "cross_entropy")
+    def _(logits, targets, scale, softcap, gradient_scale):
+        from trainer.model import head
+
+        return head._cross_entropy(logits, targets, head.LogitRule(scale, softcap), gradient_scale, fused=False)

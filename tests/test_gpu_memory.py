@@ -1,0 +1,58 @@
+"""What a run asks of a card: the plan against the peak, and each block's operations. These count, and time nothing."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu_plan, operations
+from trainer.data import prefix_tree
+from trainer.data.store import Tokens
+from trainer.model import attention
+from trainer.model.trials import Trials
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]  # A real card's libraries add workspaces.
+T4 = {"fp16": True}
+PLANS = [
+    *((model, command, {}) for model in ("Llama-3-8B", "Qwen3-0.6B", "Gemma-3-1B") for command in gpu_plan.COMMANDS),
+    ("Qwen3-0.6B", "sft", {"micro_batch_tokens": 120}),
+    ("Qwen3-0.6B", "lora", {"gradient_checkpointing": True, "lora_dropout": 0.1}),
+    ("Qwen3-0.6B", "lora", {"lora_modules_to_save": "embed_tokens,lm_head"}),
+    ("Qwen3-0.6B", "lora", T4 | {"shared": 100}),
+    ("Qwen3-0.6B", "nf4", {"use_dora": True}),
+]
+
+
+@pytest.mark.parametrize(("name", "way", "changes"), PLANS)
+def test_the_plan_is_within_a_tenth_of_the_peak_and_hardly_ever_under_it(cards, tmp_path, name, way, changes):
+    cards(capability="7.5" if "fp16" in changes else None)
+    (command, flags), changes = gpu_plan.COMMANDS[way], dict(changes)
+    data = gpu_plan.save_rows(tmp_path / "rows.jsonl", 256, changes.pop("shared", 0))
+    model = gpu_plan.save_model(tmp_path / "model", name)
+    planned, peak = gpu_plan.planned_and_measured(command, tmp_path / "run", model=model, data=data, **flags | changes)
+    assert 0.98 <= planned / peak <= 1.1
+
+
+@pytest.mark.triton
+def test_a_block_takes_few_operations_and_keeps_no_more_over_nf4(tmp_path):
+    plain, over_nf4 = (operations.cost(flags, tmp_path) for flags in ({}, {"quantize": "nf4"}))
+    assert plain.operations.total() <= 100
+    assert over_nf4.operations.total() <= 120
+    assert max(plain.pointwise_bytes, over_nf4.pointwise_bytes) <= 40_000
+    assert over_nf4.kept_bytes == plain.kept_bytes
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "softcap"),
+    [("7.5", torch.float16, None), ("9.0", torch.float32, None), ("9.0", torch.bfloat16, 50.0)],
+)
+def test_attention_without_flash_keeps_no_scores(cards, capability, dtype, softcap):
+    cards(capability=capability)
+    tokens, heads, size = 600, 4, 8
+    row = prefix_tree.flatten([Tokens(np.arange(tokens + 1), np.arange(tokens + 1) > 0)], share=False)
+    shapes = (1, heads, tokens, size), *[(1, 1, tokens, size)] * 2
+    states = [part.requires_grad_() for part in Trials(torch.device("cuda"), dtype).random(*shapes)]
+    layout, outputs = attention.Layout(row, "sdpa"), []
+    for _ in range(2):  # The first call also makes the masks, which all layers share.
+        before = torch.cuda.memory_allocated()
+        outputs.append(attention.attend(torch.nn.Identity(), *states, None, softcap=softcap, flat_layout=layout))
+    assert torch.cuda.memory_allocated() - before < heads * tokens**2 * dtype.itemsize / 10
