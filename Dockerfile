@@ -58,7 +58,8 @@ LABEL org.opencontainers.image.title="tunecrate" \
       org.opencontainers.image.revision="$REVISION" \
       org.opencontainers.image.source="$SOURCE"
 # Any user id may run this, without a passwd entry and on a read-only root, so all that is written goes to /cache.
-ENV PATH=/opt/venv/bin:$PATH \
+# GKE mounts the driver at /usr/local/nvidia, and tells no loader about it.
+ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     TUNECRATE_DATA=/data TUNECRATE_CACHE=/cache TUNECRATE_OUTPUTS=/outputs \
     TUNECRATE_FLAVOR=$FLAVOR TUNECRATE_IMAGE=tunecrate-$FLAVOR@$REVISION \
     USER=tunecrate HOME=/cache/home TMPDIR=/cache/tmp HF_HOME=/cache/huggingface \

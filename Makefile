@@ -2,7 +2,13 @@ FLAVOR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint validate image-test bench lock
+# With PYTHON=python3, gpu-check uses that Python's own packages and installs nothing.
+PYTHON ?= $(BIN)/python
+ENVIRONMENT := $(if $(filter $(BIN)/python,$(PYTHON)),setup)
+# Each takes under 8 minutes, and is a target of its own.
+GPU_PARTS := gpu-doctor gpu-test-runs gpu-test-rest gpu-bench-0.6B gpu-bench-0.6B-nf4 gpu-bench-8B gpu-bench-8B-nf4
+
+.PHONY: setup demo test lint validate image-test bench lock gpu-check $(GPU_PARTS)
 
 setup: $(READY)
 
@@ -31,6 +37,22 @@ image-test:
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check:
+	$(MAKE) --keep-going --jobs 1 $(GPU_PARTS)
+
+gpu-doctor: $(ENVIRONMENT)
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'No GPU is visible.'"
+	$(PYTHON) entrypoint.py doctor
+
+gpu-test-runs: $(ENVIRONMENT)
+	$(PYTHON) -m pytest --quiet -m gpu -k follows_the_cpu
+
+gpu-test-rest: $(ENVIRONMENT)
+	$(PYTHON) -m pytest --quiet -m gpu -k "not follows_the_cpu"
+
+$(filter gpu-bench-%,$(GPU_PARTS)): gpu-bench-%: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.gpu_speed --shape Qwen3-$(subst -, --quantize ,$*) $(ARGS)
 
 lock: setup
 	UV_SYSTEM_CERTS=1 $(BIN)/python scripts/lock.py $(BIN)/uv

@@ -1,10 +1,13 @@
-"""One timed LoRA step over the same tokens, taken three ways. Each warms up first, on a short example."""
+"""Timed LoRA steps over the same tokens, taken three ways."""
 
+import contextlib
+import io
 import tempfile
 import time
 from typing import Any
 
 from benchmarks import common
+from trainer.hub_kernels import no_hub_kernels
 
 Row = dict[str, list[int]]
 RANK, ALPHA, RATE = 16, 32, 2e-4
@@ -22,15 +25,28 @@ def _clock() -> float:
     return time.perf_counter()
 
 
-def _adapted(model: str) -> Any:
+def adapted(model: str, quantize: str | None = None, hub_kernels: bool = False) -> Any:
+    import importlib.util
+
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    on_gpu = torch.cuda.is_available()
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    options: dict[str, Any] = {"dtype": torch.float32}
+    if torch.cuda.is_available():
+        options = {"dtype": torch.bfloat16, "device_map": {"": 0}}
+        options["attn_implementation"] = "flash_attention_2" if importlib.util.find_spec("flash_attn") else "sdpa"
+    if quantize:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=quantize,
+            bnb_4bit_compute_dtype=options["dtype"],
+            bnb_4bit_use_double_quant=True,
+        )
+    with contextlib.nullcontext() if hub_kernels else no_hub_kernels():
+        base = AutoModelForCausalLM.from_pretrained(model, **options)
     config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
-    return get_peft_model(base, config).to("cuda" if on_gpu else "cpu")
+    return get_peft_model(base, config)
 
 
 def _warm_up(rows: list[Row]) -> list[Row]:
@@ -40,7 +56,7 @@ def _warm_up(rows: list[Row]) -> list[Row]:
 def plain_loop(model: str, rows: list[Row]) -> dict[str, float]:
     import torch
 
-    network = _adapted(model).train()
+    network = adapted(model).train()
     optimizer = torch.optim.AdamW([value for value in network.parameters() if value.requires_grad], RATE, fused=True)
 
     def step(batch: list[Row]) -> float:
@@ -61,15 +77,16 @@ def plain_loop(model: str, rows: list[Row]) -> dict[str, float]:
     return _outcome(_clock() - started, loss)
 
 
-def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """Once for each of `settings`, which change `SFTConfig`'s defaults."""
-    import contextlib
-    import io
-
+def trl_steps(
+    network: Any, model: str, rows: list[Row], examples: int, changes: dict[str, Any]
+) -> list[dict[str, float]]:
+    """One pass over `rows`, `examples` to a step, with these changes to `SFTConfig`'s defaults."""
     import torch
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
+
+    outcomes = []
 
     class Timer(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -78,23 +95,26 @@ def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             self.seconds = _clock() - self.started
 
-    def step(network: Any, batch: list[Row], changes: dict[str, Any]) -> dict[str, float]:
-        timer, size = Timer(), changes.get("per_device_train_batch_size", 8)
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            # A CPU without bf16 instructions would emulate TRL's default precision, many times slower.
-            fixed = {"bf16": torch.cuda.is_available(), "max_steps": 1, "save_strategy": "no", "report_to": []}
-            config = SFTConfig(
-                folder, learning_rate=0, gradient_accumulation_steps=-(-len(batch) // size), **fixed, **changes
-            )
-            trainer = SFTTrainer(
-                network, config, train_dataset=Dataset.from_list(batch), processing_class=tokenizer, callbacks=[timer]
-            )
-            loss = trainer.train().training_loss
-        return _outcome(timer.seconds, loss)
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                outcomes.append(_outcome(self.seconds, logs["loss"]))
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    step(_adapted(model), _warm_up(rows), settings[0])
-    return [step(_adapted(model), rows, changes) for changes in settings]
+    # A CPU without bf16 instructions would emulate TRL's default precision, many times slower.
+    fixed = {"bf16": torch.cuda.is_available(), "save_strategy": "no", "report_to": [], "logging_steps": 1}
+    fixed |= {"learning_rate": 0, "max_steps": len(rows) // examples, "train_sampling_strategy": "sequential"}
+    accumulation = -(-examples // changes.get("per_device_train_batch_size", 8))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        config = SFTConfig(folder, gradient_accumulation_steps=accumulation, **fixed, **changes)
+        config._n_gpu = min(1, config.n_gpu)  # With more it would use DataParallel.
+        data, tokenizer = Dataset.from_list(rows), AutoTokenizer.from_pretrained(model)
+        SFTTrainer(network, config, train_dataset=data, processing_class=tokenizer, callbacks=[Timer()]).train()
+    return outcomes
+
+
+def sft_trainer(model: str, rows: list[Row], settings: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """One step for each of `settings`, after a warm-up on a short example."""
+    trl_steps(adapted(model), model, _warm_up(rows), 1, settings[0])
+    return [trl_steps(adapted(model), model, rows, len(rows), changes)[0] for changes in settings]
 
 
 def ours(
@@ -110,6 +130,10 @@ def ours(
     short = stepper.job.dataset.train[0].ids[:32]
     stepper.scorer([Tokens(short, short.cumsum() > short[0])]).backward()
     stepper.optimizer.clear_gradients()
+    return our_steps(stepper, steps)
+
+
+def our_steps(stepper: Any, steps: int) -> list[dict[str, float]]:
     outcomes = []
     for step in range(steps):
         started = _clock()

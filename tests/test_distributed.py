@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -9,15 +8,10 @@ import pytest
 from safetensors.torch import load_file
 
 from benchmarks import forked
-from tests.support import ROOT, Run, words
+from tests.support import ROOT, Run, free_port, words
 
 # Thirteen examples, so each epoch's last batch has one, and a rank gets nothing.
 FLAGS = {"max_steps": 6, "global_batch_size": 4, "learning_rate": 1e-3, "val_set_size": None, "micro_batch_tokens": 64}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture

@@ -107,15 +107,28 @@ def test_how_a_step_is_computed_changes_neither_loss_nor_gradient(train, flags):
     assert other.series("grad_norm") == pytest.approx(usual.series("grad_norm"), rel=1e-4)
 
 
-@pytest.mark.parametrize("targets", [("all-linear",), ("q_proj", "v_proj", "up_proj")])
-def test_lean_layers_give_the_stock_gradients(tmp_path, targets):
-    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}
-    folder, found = tiny.save_model(tmp_path, attention_bias=True, mlp_bias=True, rope_parameters=rope), []
+YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}
+BIASED, ALL = {"attention_bias": True, "mlp_bias": True} | YARN, ("all-linear",)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "targets", "token_rows"),
+    [
+        ("llama", BIASED, ALL, []),
+        ("llama", BIASED, ("q_proj", "v_proj", "up_proj"), [11, 12, 20]),
+        ("phi3", {"partial_rotary_factor": 0.5}, ALL, []),
+        ("gemma3_text", {}, ALL, [11, 12, 20]),
+        *((family, {}, ALL, []) for family in ("qwen2", "qwen3", "mistral", "gemma", "gemma2")),
+    ],
+)
+def test_lean_layers_give_the_stock_gradients(tmp_path, architecture, changes, targets, token_rows):
+    folder, found = tiny.save_model(tmp_path, architecture, **changes), []
     example = Tokens(np.arange(10, 30), np.arange(20) > 0)
     for is_lean in (True, False):
         network, cpu = load(folder), torch.device("cpu")
         route = probe.choose_route(network, ComputeSettings(), cpu, torch.float32, insist=True)
-        adapters.attach(network, AdapterSettings(lora_r=3, lora_alpha=7, lora_target_modules=targets), [], is_lean)
+        settings = AdapterSettings(lora_r=3, lora_alpha=7, lora_target_modules=targets)
+        adapters.attach(network, settings, token_rows, is_lean)
         torch.manual_seed(0)
         for value in network.parameters():  # Biases and each B start at zero, which would hide a fault.
             value.data.normal_(std=0.3)
@@ -124,8 +137,29 @@ def test_lean_layers_give_the_stock_gradients(tmp_path, targets):
         loss = Scorer(network, route, cpu, torch.float32)([example])
         loss.backward()
         found.append((loss, {name: value.grad for name, value in network.named_parameters() if value.requires_grad}))
-        assert isinstance(network.model.layers[0].self_attn, lean.LeanAttention) == is_lean
+        assert {layer.kernel for layer in lean.layers(network)} == ({"norm", "gate", "rope"} if is_lean else set())
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"), [("lora", {"quantize": "nf4"}), ("int8", {}), ("int8", {"use_dora": True})]
+)
+def test_lean_layers_follow_peft_over_a_quantized_base(train, model_of, command, flags):
+    lean, stock = (
+        train(command, model=model_of(hidden_size=64), fused_layers=fused, **flags) for fused in (True, False)
+    )
+    assert lean.losses == pytest.approx(stock.losses, abs=5e-3)
+    assert lean.series("grad_norm")[0] == pytest.approx(stock.series("grad_norm")[0], rel=1e-3)
+
+
+def test_the_plan_sees_a_heavy_step_late_in_the_run(tunecrate, model, tmp_path):
+    def activations(late_length):
+        lengths = [8] * 400 + [late_length] * 4 + [8] * 96
+        rows = [{"input_ids": [10 + number % 200] + [7] * length} for number, length in enumerate(lengths)]
+        flags = {"data": tiny.write_rows(tmp_path / "rows.jsonl", rows), "shuffle": False, "global_batch_size": 4}
+        return tunecrate("lora", model=model, dry_run=True, json=True, device_memory=24, **flags).json["memory"]
+
+    assert activations(400)["activations"] > 40 * activations(8)["activations"]
 
 
 def test_lean_layers_drop_out_as_peft_does(train):

@@ -14,13 +14,15 @@ jobs:
   gpu:
     if: vars.GPU_RUNNER != ''
     runs-on: ${{ vars.GPU_RUNNER }}
+    timeout-minutes: 60
     env:
-      FLASH_ATTN: ${{ vars.FLASH_ATTN || 'on' }}
+      # Compiling flash-attn takes hours. Set FLASH_ATTN=on only if the runner's Docker has that stage cached.
+      FLASH_ATTN: ${{ vars.FLASH_ATTN || 'off' }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
       - run: docker build --target test --build-arg FLASH_ATTN --tag tunecrate:test .
-      - name: Check that the container sees a GPU, or every test would skip
-        run: docker run --rm --gpus all --entrypoint python tunecrate:test -c "import torch; torch.ones(1).cuda()"
+      - name: Check the machine. Without a GPU this fails, where every test would skip
+        run: docker run --rm --gpus all --network none --shm-size 2g --entrypoint python tunecrate:test entrypoint.py doctor
       - run: docker run --rm --gpus all --network none --shm-size 2g tunecrate:test -m gpu

@@ -1,0 +1,92 @@
+"""Each fused kernel against transformers' own layer, in float64 on the CPU."""
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
+
+from trainer.model import head, pointwise
+
+pytestmark = [pytest.mark.gpu, pytest.mark.triton]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
+
+
+def assert_agree(fused, reference, shapes, dtype):
+    """Values and gradients, each within a few roundings of its own largest element; and twice the same bits."""
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no bf16")
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+    def results(function, device, kind):
+        inputs = [value.to(device, kind).requires_grad_() for value in values]
+        output = function(*inputs)
+        upstream = torch.linspace(-1, 2, output.numel()).view(output.shape).to(dtype)
+        gradients = torch.autograd.grad(output, inputs, upstream.to(output))
+        return [result.detach().to("cpu", torch.float64) for result in (output, *gradients)]
+
+    found = results(fused, "cuda", dtype)
+    for result, expected in zip(found, results(reference, "cpu", torch.float64), strict=True):
+        torch.testing.assert_close(result, expected, rtol=0, atol=TOLERANCE[dtype] * expected.abs().max().item())
+    assert all(map(torch.equal, found, results(fused, "cuda", dtype)))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(LlamaRMSNorm, (1, 3, 5000)), (LlamaRMSNorm, (1, 35, 4, 24)), (GemmaRMSNorm, (1, 67, 1000))]
+)
+def test_norm(layer, shape, dtype):
+    assert_agree(
+        lambda x, weight: pointwise.rms_norm(x, weight, 1e-6, layer is GemmaRMSNorm, fused=True),
+        lambda x, weight: torch.func.functional_call(layer(shape[-1], 1e-6), {"weight": weight}, x),
+        [shape, shape[-1:]],
+        dtype,
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [("SiLUActivation", functional.silu), ("GELUTanh", lambda x: functional.gelu(x, approximate="tanh"))],
+)
+def test_gate_on_the_halves_of_one_matrix(name, activation, dtype):
+    assert_agree(
+        lambda joined: pointwise.gated(*(joined * 4).chunk(2, -1), name, fused=True),
+        lambda joined: activation(joined[..., :700] * 4) * joined[..., 700:] * 4,
+        [(1, 11, 1400)],
+        dtype,
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "rotated"), [(128, 128), (96, 72), (80, 8)])
+def test_rope_on_a_slice_of_the_projection(size, rotated, dtype):
+    angles = (torch.arange(13.0)[None, :, None] * torch.linspace(0.01, 1, rotated // 2)).repeat(1, 1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    assert_agree(
+        lambda x: pointwise.rotated(x[:, :, :3], cos.cuda(), sin.cuda(), fused=True),
+        lambda x: apply_rotary_pos_emb(x[:, :, :3], x[:, :, :3], cos.double(), sin.double(), unsqueeze_dim=2)[0],
+        [(1, 13, 5, size)],
+        dtype,
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(("vocabulary", "scale", "softcap"), [(9001, 0.25, None), (300, 0.5, 3.0)])
+def test_loss(vocabulary, scale, softcap, dtype):
+    targets = torch.tensor([0, vocabulary - 1, 8192 % vocabulary, 17, 17])
+
+    def reference(hidden, weight, bias):
+        logits = functional.linear(hidden, weight, bias) * scale
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        return functional.cross_entropy(logits, targets, reduction="sum")
+
+    assert_agree(
+        lambda hidden, *layer: head.fused_loss(*layer, head.LogitRule(scale, softcap), hidden, targets.cuda()),
+        reference,
+        [(5, 16), (vocabulary, 16), (vocabulary,)],
+        dtype,
+    )

@@ -1,0 +1,54 @@
+"""Each fused kernel compiles for every card that the image supports. That takes Triton, and no GPU."""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+from triton.runtime.jit import mangle_type  # noqa: E402
+
+from trainer.kernels import gate, launch, loss, norm, rope  # noqa: E402
+
+SHARED_MEMORY_OF_A_T4 = 64 * 1024
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "is_gemma"),
+    [
+        (75, torch.float16, False),
+        (80, torch.bfloat16, True),
+        (90, torch.bfloat16, False),
+        (100, torch.float32, True),
+        (120, torch.bfloat16, False),
+    ],
+)
+def test_kernels_compile_at_a_large_model_s_sizes(monkeypatch, tmp_path, capability, dtype, is_gemma):
+    compiled = {}
+
+    def compile_only(kernel, _grid, *arguments, num_warps, **constants):
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        constants |= {name: None for name, value in given.items() if value is None}
+        types = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
+        aligned = {(at,): [["tt.divisibility", 16]] for at, value in enumerate(arguments) if torch.is_tensor(value)}
+        source, target = ASTSource(kernel, types, constants, aligned), GPUTarget("cuda", capability, 32)
+        compiled[kernel.fn.__name__] = triton.compile(source, target, {"num_warps": num_warps})
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(launch, "launch", compile_only)
+    x, wide, heads = (torch.empty(shape, dtype=dtype) for shape in ((2, 5120), (2, 12_288), (1, 2, 32, 128)))
+    angles = torch.empty(1, 2, 96 if is_gemma else 128, dtype=dtype)
+    norm.forward(x, x[0], 1e-6, zero_centered=is_gemma)
+    norm.backward(x, x, x[0], 1e-6, zero_centered=is_gemma, weight_trains=is_gemma)
+    gate.forward(wide, wide, gelu=is_gemma)
+    gate.backward(wide, wide, wide, gelu=is_gemma)
+    rope.rotate(heads, angles, angles, backwards=False)
+    loss.cross_entropy(torch.empty(2, 151_936, dtype=dtype), torch.zeros(2).long(), 1.0, 30.0 * is_gemma, 1.0)
+
+    assert len(compiled) == 6
+    for kernel in compiled.values():
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY_OF_A_T4
+        assert "atom." not in kernel.asm["ptx"]  # Atomic sums come in any order.
