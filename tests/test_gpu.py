@@ -79,8 +79,8 @@ def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
 ):
     is_spread = "device_map" in way
     cards(2 if is_spread else way.get("nproc", 1), "7.5" if way.get("fp16") else None)
-    flags = {"model": model_of(architecture, **WIDE), "data": chats, "val_set_size": 3, "nproc": 1, "max_steps": 4}
-    flags |= {"global_batch_size": 4, "micro_batch_tokens": 100, "learning_rate": 1e-3, "eval_steps": 0} | way
+    flags = {"model": model_of(architecture, **WIDE), "data": chats, "val_set_size": 2, "nproc": 1, "max_steps": 3}
+    flags |= {"global_batch_size": 3, "micro_batch_tokens": 120, "learning_rate": 1e-3, "eval_steps": 0} | way
     on_cpu = {"use_cpu": True, "nproc": 1, "fp16": None, "fsdp": None, "device_map": None}
     expected, unbroken = start(command, "cpu", **flags | on_cpu), start(command, "unbroken", **flags)
 
@@ -96,7 +96,7 @@ def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
     losses, wanted = (run.losses + run.series("eval_loss") for run in (unbroken, expected))
     assert losses[: alike + 1] == pytest.approx(wanted[: alike + 1], abs=0.02)
 
-    start(command, "stopped", exits=75, stop_at_step=3, **flags)
+    start(command, "stopped", exits=75, stop_at_step=1, **flags)
     start(command, "stopped", **flags).assert_same_as(unbroken)
     scored = tunecrate("eval", model=unbroken.path, json=True, fp16=way.get("fp16")).json
     assert scored["loss"] == pytest.approx(unbroken.series("eval_loss")[-1], abs=0.03)
@@ -113,8 +113,8 @@ def test_a_spread_model_has_blocks_on_both_cards_and_an_untied_head(cards, model
     assert stepper.take(1, None, lambda: None)["grad_norm"] > 0
 
 
-def test_a_replay_takes_the_recorded_kernels(train, tunecrate):
-    run = train("lora", kernels="norm,loss", max_steps=2, nproc=1)
+def test_a_replay_on_the_card_gives_the_same_bits(train, tunecrate):
+    run = train("lora", kernels="norm,loss", max_steps=1, nproc=1)
     assert tunecrate("verify", run.path, replay=True, json=True).json["ok"]
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import huggingface_hub
 import kernels
 import pytest
 import torch
@@ -19,13 +20,11 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def fetched(monkeypatch):
     """Every way in which the `kernels` package finds code goes through the hub's client."""
-    import huggingface_hub
-
     asked = []
 
-    def refuse(_client, repository, *_, **__):
-        asked.append(repository)
-        raise ConnectionError(repository)
+    def refuse(_client, *args, **kwargs):
+        asked.append((args, kwargs))
+        raise ConnectionError(str(asked[-1]))
 
     for name in ("list_repo_refs", "list_repo_tree", "snapshot_download", "hf_hub_download", "repo_info"):
         monkeypatch.setattr(huggingface_hub.HfApi, name, refuse)

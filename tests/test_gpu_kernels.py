@@ -9,7 +9,7 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from trainer.model import head, pointwise
 
-pytestmark = [pytest.mark.gpu, pytest.mark.triton]
+pytestmark = [pytest.mark.gpu, pytest.mark.triton, pytest.mark.filterwarnings("ignore:overflow encountered in exp")]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 

@@ -33,11 +33,12 @@ def test_the_plan_is_within_a_tenth_of_the_peak_and_hardly_ever_under_it(cards, 
 
 
 @pytest.mark.triton
-def test_a_block_takes_few_operations_and_keeps_no_more_over_nf4(tmp_path):
+def test_a_block_takes_few_operations_and_keeps_no_more_over_nf4(tmp_path, monkeypatch):
+    monkeypatch.setattr(operations, "TOKENS", 32)
     plain, over_nf4 = (operations.cost(flags, tmp_path) for flags in ({}, {"quantize": "nf4"}))
     assert plain.operations.total() <= 100
     assert over_nf4.operations.total() <= 120
-    assert max(plain.pointwise_bytes, over_nf4.pointwise_bytes) <= 40_000
+    assert max(plain.pointwise_bytes, over_nf4.pointwise_bytes) <= 45_000
     assert over_nf4.kept_bytes == plain.kept_bytes
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tests import simulated_gpu
 aten = torch.ops.aten
 waits: Counter[str] = Counter()  # The times that the host would have waited for a card, by cause.
 
+SEQUENCES = (list, tuple)
 READS_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
 TAKES_HOST_INDICES = {"index", "_index_put_impl_"}
 PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
@@ -45,22 +46,28 @@ def host(tensor: Tensor) -> Tensor:
         return torch.ops.simulated_gpu.host_view.default(tensor)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, SEQUENCES):
+            found += tensors_in(value)
+    return found
 
 
 def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(mapped(change, item) for item in value)
+    if isinstance(value, SEQUENCES):
+        items = [mapped(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return change(value) if isinstance(value, Tensor) else value
 
 
 def on_host(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run a CPU function as one kernel of the card: only its results take the card's memory."""
     cards = {tensor.device for tensor in tensors_in([args, *kwargs.values()]) if tensor.is_cuda}
-    require(len(cards) <= 1, f"Expected all tensors to be on the same device, but found {sorted(map(str, cards))}")
+    if len(cards) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {sorted(map(str, cards))}")
     device = cards.pop() if cards else kwargs["device"]
     originals: dict[int, Tensor] = {}
 
@@ -111,13 +118,17 @@ def _narrowing(operator: Any, upstream: Tensor, output: Tensor, dimension: int, 
     return operator(upstream, output, dimension, upstream.dtype).to(input_dtype)
 
 
+@functools.cache
+def _tensor_positions(operator: Any) -> list[int]:
+    return [at for at, declared in enumerate(operator._schema.arguments) if str(declared.type) == "Tensor"]
+
+
 def _dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
     name = operator.overloadpacket.__name__
     if name in TAKES_HOST_INDICES and args[0].is_cuda:
         waits.update("index" for index in tensors_in(args[1]) if not index.is_cuda or index.dtype == torch.bool)
-    else:
-        strays = [tensor for tensor in tensors_in([args, *kwargs.values()]) if tensor.ndim and not tensor.is_cuda]
-        require(not strays, f"Expected all tensors to be on the same device, but found cuda and cpu in {operator}")
+    elif any(tensor.ndim and not tensor.is_cuda for tensor in tensors_in([args, *kwargs.values()])):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda and cpu in {operator}")
     if name in READS_VALUES:
         waits[name] += 1
     if name in PRODUCTS:
@@ -129,8 +140,7 @@ def _dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if name in SOFTMAX_GRADIENTS:
         return on_host(functools.partial(_narrowing, operator), *args)
     # A number that C++ had wrapped as a tensor arrives here as a number again.
-    types = (str(declared.type) for declared in operator._schema.arguments)
-    if any(kind == "Tensor" and isinstance(value, int | float) for kind, value in zip(types, args, strict=False)):
+    if any(isinstance(args[at], int | float) for at in _tensor_positions(operator) if at < len(args)):
         return on_host(getattr(torch, name, None) or operator.overloadpacket, *args, **kwargs)
     return on_host(operator, *args, **kwargs)
 
