@@ -89,15 +89,21 @@ def compare(model: str, workload: str, options: argparse.Namespace) -> None:
     sizes = sorted({max(1, size // divisor) for size in WORKLOADS[workload][1]})
     rows = common.isolated(make_rows, options.shape, workload, examples)
     choices, our_steps = common.isolated(ours, model, rows, examples, options.quantize, tuned=True)
-    theirs = common.isolated(sft_trainer, model, rows, examples, sizes, options)
-    ways = {f"tunecrate ({choices})": our_steps} | {f"SFTTrainer ({name})": steps for name, steps in theirs.items()}
-    tokens = sum(len(row["input_ids"]) for row in rows[examples * WARM_UP_STEPS :])
+    ways = {f"tunecrate ({choices})": our_steps}
+    try:
+        theirs = common.isolated(sft_trainer, model, rows, examples, sizes, options)
+        ways |= {f"SFTTrainer ({name})": steps for name, steps in theirs.items()}
+    finally:  # A failure of theirs must not lose our figure: time on a card is paid for.
+        show(f"{options.shape}, {options.quantize or '16 bits'}, {workload}", ways, rows[examples * WARM_UP_STEPS :])
+
+
+def show(title: str, ways: dict[str, Steps], timed_rows: list[Row]) -> None:
+    """`ways` has tunecrate first."""
+    tokens = sum(len(row["input_ids"]) for row in timed_rows)
     speeds = [tokens / sum(step["seconds"] for step in steps[WARM_UP_STEPS:]) for steps in ways.values()]
-    best = max(speeds[1:], default=speeds[0])
-    title = f"{options.shape}, {options.quantize or '16 bits'}, {workload}"
     table = [(title, "Tokens/s", "Against SFTTrainer's best", "Peak memory", "Last loss")]
     for (way, steps), speed in zip(ways.items(), speeds, strict=True):
-        ratio, last = f"{speed / best:.2f}×" if theirs else "none of its settings fits", steps[-1]
+        ratio, last = f"{speed / max(speeds[1:]):.2f}×" if speeds[1:] else "it didn't run", steps[-1]
         table.append((way, f"{speed:,.0f}", ratio, f"{last['memory'] / 1e9:.1f} GB", f"{last['loss']:.3f}"))
     common.show(table)
 

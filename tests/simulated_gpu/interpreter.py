@@ -37,6 +37,8 @@ def _patch_language_once(interpreter: Any) -> None:
 
 
 def install() -> None:
+    from triton import language
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     _patch_language_once(interpreter)
@@ -44,4 +46,5 @@ def install() -> None:
     interpreter.GridExecutor._init_args_hst = _host_arguments
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     interpreter._convert_float = _convert_bfloat16
+    libdevice.expm1 = lambda x: language.exp(x) - 1  # TRL's loss needs it, and the interpreter has no libdevice.
     np.seterr(all="ignore")  # A card reports no overflow, least of all in lanes that are masked off.
