@@ -84,10 +84,10 @@ def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_me
     from trainer.methods.build import build
     from trainer.settings import request, rules
 
-    asked = request.resolve(command, {name: str(value) for name, value in flags.items()})
-    asked, machine = machines.choose(rules.check_training(asked), spread=bool(asked.settings.device_map))
-    machines.configure(machine, asked.settings)
     with quiet():
+        asked = rules.check_training(request.resolve(command, {name: str(value) for name, value in flags.items()}))
+        asked, machine = machines.choose(asked, spread=bool(asked.settings.device_map))
+        machines.configure(machine, asked.settings)
         built = build(jobs.prepare(asked, machine, 1), Ranks(), masters)
     machine.flush()
     if keep_memory:
