@@ -67,13 +67,17 @@ def text(found):
 
 @pytest.mark.parametrize(
     ("column", "good", "bad"),
-    [("label", True, False), ("Label", 1, 0), ("kto_tag", "true", "False"), ("thumbs", "up", "down")],
+    [
+        *(("label", True, False), ("Label", 1, 0), ("kto_tag", "true", "False"), ("thumbs", "up", "down")),
+        *(("userFeedback", "positive", "negative"), ("rating", "Thumbs-Up", "Thumbs-Down"), ("vote", "👍🏽", "👎🏽")),
+        *(("score", 1, 0), ("reward", 1.0, -1.0), ("rejected", False, True), ("is_bad", 0, 1)),
+    ],
 )
 def test_bad_answers_are_refused_until_they_are_dropped(prepare, column, good, bad):
     rows = [PAIR | {column: good}, chat(user("red"), assistant("wrong")) | {column: bad}]
     with pytest.raises(UsageError, match=r"line 2.*`kto`") as refusal:
         prepare(*rows, skip_bad_rows=True)
-    kept = prepare(*rows, drop_rows=(re.search(r"--drop_rows (\S+)", str(refusal.value))[1],))
+    kept = prepare(*rows, drop_rows=shlex.split(re.search(r"--drop_rows (\S+)", str(refusal.value))[1]))
     assert (answers(kept), kept.counts["train"]["excluded"]) == ([["boat"]], 1)
     assert len(prepare(*rows, ignore_columns=(column,)).train) == 2
 
@@ -81,6 +85,15 @@ def test_bad_answers_are_refused_until_they_are_dropped(prepare, column, good, b
 def test_a_class_is_no_verdict(prepare):
     assert len(prepare(*(PAIR | {"label": label} for label in range(3))).train) == 3
     assert len(prepare({"text": "red boat", "label": False}).train) == 1
+    assert len(prepare(*(PAIR | {"label": label} for label in ("positive", "negative"))).train) == 2
+    assert len(prepare(*(PAIR | {"score": score, "wrong": score} for score in (0, 1, 0.5))).train) == 3
+    pair = {"prompt": "red", "chosen": "no", "rejected": "yes"}
+    assert answers(prepare(pair, columns=("completion=chosen",))) == [["no"]]
+
+
+def test_the_worse_answer_of_a_pair_is_never_suggested(prepare):
+    with pytest.raises(UsageError, match=r"--columns completion=response_j$"):
+        prepare({"question": "red", "response_j": "boat", "response_k": "wrong"})
 
 
 EARLIER = [user("old"), assistant("maps"), user("red")]
@@ -126,12 +139,34 @@ def test_media_are_refused(prepare, row):
 
 @pytest.mark.parametrize(
     "flag",
-    [{"loss": False}, {"Train": "false"}, {"training": 0}, {"loss_weight": 0.0}, {"masked": True}, {"label": False}],
+    [
+        *({"loss": False}, {"Train": "false"}, {"training": 0}, {"loss_weight": 0.0}, {"masked": True}),
+        *({"label": False}, {"rating": "bad"}, {"userFeedback": "Thumbs down"}, {"is_rejected": True}),
+    ],
 )
 def test_other_names_for_weight_and_unread_keys(prepare, capsys, flag):
     found = prepare(chat(user("red", mood="calm"), assistant("wrong", **flag), user("red"), assistant("boat")))
     assert answers(found) == [["boat"]]
     assert capsys.readouterr().err.endswith("not used: mood (of a message)\n")
+
+
+def test_a_part_that_must_not_be_trained_is_refused(prepare):
+    parts = [{"type": "text", "text": "wrong", "train": False}, {"type": "text", "text": "boat", "train": True}]
+    with pytest.raises(UsageError, match="only whole messages can be left out"):
+        prepare(chat(user("red"), assistant(parts)))
+    assert answers(prepare(chat(user(parts), assistant(parts, weight=0), user("red"), assistant(parts[1:])))) == [
+        ["boat"]
+    ]
+
+
+def test_messages_in_a_cell_are_never_trained_as_text(prepare):
+    asked, answer = [user("red")], [{"content": "boat", "role": "assistant"}]
+    for row in ({"messages": str(asked + answer)}, PAIR | {"prompt": str(asked)}, PAIR | {"completion": str(answer)}):
+        with pytest.raises(UsageError, match="as Python prints them"):
+            prepare(row)
+    indented = prepare({"prompt": json.dumps(asked, indent=1), "completion": json.dumps(answer, indent=1)})
+    assert text(indented) == text(prepare(PAIR))
+    assert answers(prepare(PAIR | {"completion": "[{'role': 'cook'}]"})) == [["[{'role': 'cook'}]"]]
 
 
 TIDE = call("tide", port="north")
@@ -222,6 +257,19 @@ def test_interleaved_turns_make_whole_conversations(prepare, column):
     assert found.train.checksum() == expected.train.checksum()
 
 
+def test_a_turn_column_gives_the_order(prepare):
+    def numbered(rows, *numbers):
+        return [row | {"Turn": number} for row, number in zip(rows, numbers, strict=True)]
+
+    rows = turns("1 system old", "1 user red", "1 assistant boat", "2 user red", "2 assistant maps")
+    expected = prepare(*rows).train.checksum()
+    shuffled = [numbered(rows, 0, "9", "10", 1, 2)[at] for at in (2, 4, 0, 3, 1)]
+    assert prepare(*shuffled).train.checksum() == expected
+    assert prepare(*numbered(rows, 0, 1, 1, 1, 1)).train.checksum() == expected
+    with pytest.raises(UsageError, match=r"line 1.*repeat and are out of order"):
+        prepare(*numbered(turns("1 user red", "1 assistant boat") * 2, 1, 2, 1, 2))
+
+
 @pytest.mark.parametrize(
     "bad", ['{"conversation_id": "2", "role": "narrator", "content": "a"}', '{"conversation_id": ']
 )
@@ -254,6 +302,7 @@ def test_an_object_as_answer_is_its_json_text(tmp_path):
 
 def test_tokens_are_trained_as_given(prepare):
     row = {"input_ids": [5, 6, 7, 8, 0], "labels": [-100, -100, 7, 8, 0], "attention_mask": [1, 1, 1, 1, 0]}
+    row |= {"position_ids": [0, 1, 2, 3, 0], "seq_lengths": [4]}
     found = prepare(row, {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}, {"input_ids": [5, 6]}).train
     assert found[0].ids.tolist() == [5, 6, 7, 8]
     assert [found[at].labels for at in range(3)] == [[-100, -100, 7, 8], [-100, -100, 7], [-100, 6]]
@@ -262,6 +311,9 @@ def test_tokens_are_trained_as_given(prepare):
         ({"input_ids": [-1, 6, 7, 8, 0]}, "no token id"),
         ({"labels": [6, 7, 8, 0, -100]}, "not shifted"),
         ({"labels": [5]}, "has 1 entries"),
+        ({"attention_mask": [1, 1, 2, 2, 0]}, "`attention_mask` shows several packed"),
+        ({"position_ids": [0, 1, 0, 1, 0]}, "`position_ids` shows several packed"),
+        ({"seq_lengths": [2, 2]}, "`seq_lengths` shows several packed"),
     ):
         with pytest.raises(UsageError, match=message):
             prepare(row | change)

@@ -1,5 +1,6 @@
 """Make an example from a row's parts: a chat, a pair, a text, or ready-made tokens."""
 
+import re
 import string
 from array import array
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.data.messages import (
+    PRINTED_MESSAGES,
     TEXT_PARTS,
     Chat,
     Message,
@@ -24,6 +26,7 @@ from trainer.data.store import IGNORED
 LETTERS = string.ascii_uppercase
 ASKING = ("instruction", "prompt", "question")
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 @dataclass
@@ -72,7 +75,9 @@ def make(shape: str, parts: Parts, answer_format: str | None, unread: set[str]) 
     else:
         messages = read_messages(parts["messages"], "messages", unread)
         example = _chat(
-            _answered(messages, _cell(parts["output"]), unread) if "output" in parts else messages, parts, unread
+            _answered(messages, _cell(parts["output"], "completion"), unread) if "output" in parts else messages,
+            parts,
+            unread,
         )
     if kwargs := structured(parts.get("chat_template_kwargs"), "chat_template_kwargs"):
         if not isinstance(kwargs, dict):
@@ -86,11 +91,13 @@ def holds_messages(value: Any) -> bool:
     return is_message(first or value) or (isinstance(first, dict) and first.keys() >= {"role", "content"})
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, name: str) -> Any:
     """A table holds messages as JSON text, and chat APIs write a text as a list of parts."""
     if isinstance(value, str):
+        if PRINTED_MESSAGES.match(value):
+            return structured(value, name)  # Refuses it.
         with suppress(BadRowError):
-            if value.startswith("[{") and holds_messages(parsed := structured(value, "")):
+            if LIST_OF_OBJECTS.match(value) and holds_messages(parsed := structured(value, name)):
                 return parsed
     elif isinstance(value, list) and all(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in value):
         return read_message({"role": "user", "content": value})["content"] if value else value
@@ -98,8 +105,8 @@ def _cell(value: Any) -> Any:
 
 
 def _pair(parts: Parts, unread: set[str]) -> Chat | Pair:
-    asked = _cell(next((parts[name] for name in ASKING if name in parts), None))
-    given, output = parts.get("input"), _cell(parts["output"])
+    asked = _cell(next((parts[name] for name in ASKING if name in parts), None), "prompt")
+    given, output = parts.get("input"), _cell(parts["output"], "completion")
     if "question" in parts and isinstance(output, list) and not any(isinstance(item, dict) for item in output):
         raise BadRowError("`answer` holds a list, which may mean several right answers. Write one, as a string")
     if asked is None and isinstance(given, dict) and "messages" in given:  # OpenAI's layout for preference pairs.
@@ -203,7 +210,7 @@ def _position(answer: str, labels: list[str], texts: list[str], answer_format: s
 
 def _pretokenized(parts: Parts) -> Pretokenized:
     lists = {name: _integers(value, name) for name, value in parts.items() if value not in (None, "")}
-    ids = lists.get("input_ids", [])
+    ids, packed_lengths = lists.get("input_ids", []), lists.pop("seq_lengths", ())
     if uneven := next((name for name, values in lists.items() if len(values) != len(ids)), None):
         raise BadRowError(
             f"`{uneven}` has {len(lists[uneven])} entries and `input_ids` {len(ids)}. Give one for each token"
@@ -214,8 +221,14 @@ def _pretokenized(parts: Parts) -> Pretokenized:
     real = [at for at, is_real in enumerate(lists.get("attention_mask", [1] * len(ids))) if is_real]
     if any(labels[at] not in (IGNORED, ids[at]) for at in real):
         raise BadRowError("`labels` differs from `input_ids`. Each must be its token's id or -100, not shifted")
-    if max(lists.get("attention_mask", ()), default=0) > 1:
-        raise BadRowError("`attention_mask` numbers several packed examples. Give each a row, and use --packing")
+    positions = lists.get("position_ids", range(len(ids)))
+    packing = {
+        "attention_mask": max(lists.get("attention_mask", ()), default=0) > 1,
+        "position_ids": any(positions[at] == 0 for at in real[1:]),
+        "seq_lengths": len(packed_lengths) > 1,
+    }
+    if packed := next(filter(packing.get, packing), None):
+        raise BadRowError(f"`{packed}` shows several packed examples. Give each a row, and use --packing")
     masks = [lists[name] for name in MASKS if name in lists]
     trained = bytes(labels[at] != IGNORED and all(mask[at] for mask in masks) for at in real)
     return Pretokenized(array("i", [ids[at] for at in real]), trained)

@@ -2,13 +2,14 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
-from trainer.data import json_rows
-from trainer.data.rows import BadRowError, WrittenFloat, without_nulls
+from trainer.data import json_rows, verdicts
+from trainer.data.rows import BadRowError, WrittenFloat, column_key, without_nulls
 
 Message = dict[str, Any]
 
@@ -32,6 +33,10 @@ MEDIA = frozenset(
 )
 MESSAGE_KEYS = frozenset(("role", "from", "content", "value", "text", "name", "tool_call_id", *WEIGHT_KEYS, "masked"))
 ASSISTANT_KEYS = MESSAGE_KEYS | {"tool_calls", "function_call", *REASONING_KEYS}
+# What pandas and `datasets` write into a CSV cell that held messages.
+PRINTED_MESSAGES = re.compile(
+    rf"""(?s)(?=\[\{{'(?:role|from|content|value)':).*?'(?:role|from)': '(?:{"|".join(ROLES)})'"""
+)
 
 
 @dataclass
@@ -83,6 +88,11 @@ def structured(value: Any, name: str) -> Any:
     """A table's cell, and many a JSON field, holds its list or object as JSON text."""
     if not isinstance(value, str):
         return value
+    if PRINTED_MESSAGES.match(value):
+        raise BadRowError(
+            f"`{name}` holds messages as Python prints them, not as JSON. Save the table as JSON Lines or Parquet, "
+            "or pass that column through json.dumps"
+        )
     try:
         return json_rows.parse(value) if value.strip() else None
     except BadRowError as error:
@@ -156,6 +166,8 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
     known = ASSISTANT_KEYS if role == "assistant" else MESSAGE_KEYS
     others = {key for key, value in fields.items() if key not in known and value not in ("", [], {})}
     others -= {"label"} if isinstance(fields.get("label"), bool) else set()
+    against = {key for key in item if role == "assistant" and _is_bad_verdict(key, item[key])}
+    others -= {key.lower() for key in against}
     if media := others & MEDIA:
         raise BadRowError(f"a message has `{min(media)}`, and only text can be trained. Remove it")
     text, thoughts, call_parts = _content(content, role)
@@ -170,11 +182,26 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
         calls = structured(calls, "tool_calls") or []
         if calls := (calls if isinstance(calls, list) else [calls]) + call_parts:
             message["tool_calls"] = list(map(_tool_call, calls))
-        if not _is_trained(fields) or fields.get("label") is False:
+        if not _is_trained(fields) or against:
             message["weight"] = 0
+        elif not all(map(_is_trained_part, content if isinstance(content, list) else ())):
+            raise BadRowError(
+                "a part of an answer is marked not to be trained, and only whole messages can be left out. "
+                "Give that part a message of its own, with `weight` 0"
+            )
     if unread is not None and len(unread) < 1000:
         unread.update(f"{key} (of a message)" for key in others)
     return message
+
+
+def _is_bad_verdict(key: str, value: Any) -> bool:
+    if key in ASSISTANT_KEYS or not isinstance(value, str | int):
+        return False
+    return verdicts.is_bad(column_key(key), str(value).strip().lower())
+
+
+def _is_trained_part(part: Any) -> bool:
+    return not _is_part(part) or _is_trained(part)
 
 
 def _is_trained(fields: dict[str, Any]) -> bool:

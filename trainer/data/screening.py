@@ -6,29 +6,9 @@ from typing import Any
 
 from trainer.data.messages import MEDIA, as_text_or_json
 from trainer.data.rows import BadRowError, ExcludedRowError, column_key
+from trainer.data.verdicts import VERDICT_COLUMNS, is_bad, is_bad_mark, is_mark
 from trainer.errors import UsageError
 
-VERDICT_COLUMNS = frozenset(
-    (
-        *("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "feedback", "rating", "vote", "weight"),
-        *("good", "is_good", "desirable", "is_desirable", "correct", "is_correct", "liked", "accepted", "approved"),
-    )
-)
-BAD_WORDS = (
-    "false",
-    "bad",
-    "down",
-    "thumbs_down",
-    "thumbs down",
-    "thumbsdown",
-    "dislike",
-    "undesirable",
-    "rejected",
-    "👎",
-)
-# These are as often a class or a score, so they are verdicts only where the column holds nothing else.
-BAD_MARKS = ("0", "0.0", "-1", "-1.0", "no")
-GOOD_MARKS = ("1", "1.0", "+1", "yes", "true")
 PREFERENCES = {
     "rejected": "chosen",
     "rejected_response": "chosen_response",
@@ -36,6 +16,7 @@ PREFERENCES = {
     "rejected_answer": "chosen_answer",
     "rejected_completion": "chosen_completion",
     "non_preferred_output": "preferred_output",
+    "response_k": "response_j",
 }
 WATCHED = VERDICT_COLUMNS | MEDIA | PREFERENCES.keys()
 
@@ -63,8 +44,7 @@ class Screen:
     def check_preferences(self, row: dict[str, Any], watched: dict[str, str], read: Iterable[str], place: str) -> None:
         """`read` are the columns that the row would be trained from."""
         for key in watched.keys() & PREFERENCES.keys():
-            rejected = watched[key]
-            chosen = next((name for name in row if column_key(name) == PREFERENCES[key]), None)
+            rejected, chosen = watched[key], _chosen_beside(key, row)
             if chosen and row[rejected] not in (None, "") and all(row[name] != row[chosen] for name in read):
                 raise UsageError(
                     f"{place}: `{chosen}` and `{rejected}` make a preference pair. Learning from both takes `dpo`, "
@@ -79,19 +59,24 @@ class Screen:
                     f"the row has `{name}`, and only text can be trained. Remove such rows, or give "
                     f"--ignore_columns {shlex.quote(name)} if the text stands alone"
                 )
-            if key not in VERDICT_COLUMNS or not (value := _written(row[name])):
+            if key not in VERDICT_COLUMNS or _chosen_beside(key, row) or not (value := _written(row[name])):
                 continue
-            if value in BAD_WORDS:
+            if is_bad(key, value):
                 raise UsageError(_bad_answer(place, name, value))
-            if value in BAD_MARKS:
-                self._suspects.setdefault(key, _bad_answer(place, name, value))
-            elif value not in GOOD_MARKS:
+            if not is_mark(key, value):
                 self._suspects[key] = None
+            elif is_bad_mark(key, value):
+                self._suspects.setdefault(key, _bad_answer(place, name, value))
 
     def end_source(self) -> None:
         suspects, self._suspects = self._suspects, {}
         if refusal := next(filter(None, suspects.values()), None):
             raise UsageError(refusal)
+
+
+def _chosen_beside(key: str, row: dict[str, Any]) -> str | None:
+    """The column of the better answer, if `key` is that of a pair's worse one."""
+    return next((name for name in row if column_key(name) == PREFERENCES[key]), None) if key in PREFERENCES else None
 
 
 def _written(value: Any) -> str:

@@ -17,6 +17,7 @@ from trainer.errors import UsageError, nearest
 __all__ = ["ASKING", "LETTERS", "Example", "Pair", "Pretokenized", "Shaper"]
 
 TURN_KEYS = (*WEIGHT_KEYS, "tool_calls", "tool_call_id", "reasoning_content")
+TOKEN_KEYS = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
 SYNONYMS = {
     "messages": ("messages", "conversations", "conversation"),
     "instruction": ("instruction",),
@@ -29,11 +30,11 @@ SYNONYMS = {
     "role": ("role", "from"),
     "content": ("content", "value"),
     "conversation_id": ("conversation_id", "chat_id", "dialogue_id", "conv_id", "dialog_id", "session_id", "thread_id"),
+    "turn": ("turn", "turn_index", "turn_idx", "turn_number", "turn_id", "message_index", "position"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    **{name: (name,) for name in ("chat_template_kwargs", "input_ids", "labels", "attention_mask")},
-    **{name: (name,) for name in (*MASKS, *TURN_KEYS)},
+    **{name: (name,) for name in ("chat_template_kwargs", "input_ids", *TOKEN_KEYS, *TURN_KEYS)},
 }
 MEANINGS = {name: meaning for meaning, names in SYNONYMS.items() for name in names}
 ANY_CHAT = ("system", "chat_template_kwargs")
@@ -43,9 +44,9 @@ SHAPES = (
     ("choice", ("question", "options", "output"), (*ANY_CHAT, "input")),
     *(("pair", (asking, "output"), (*ANY_CHAT, "input", "history", "tools")) for asking in ASKING),
     ("pair", ("input", "output"), (*ANY_CHAT, "history", "tools")),
-    ("turn", ("role", "content"), ("conversation_id", *TURN_KEYS)),
+    ("turn", ("role", "content"), ("conversation_id", "turn", *TURN_KEYS)),
     ("text", ("text",), ()),
-    ("tokens", ("input_ids",), ("labels", "attention_mask", *MASKS)),
+    ("tokens", ("input_ids",), TOKEN_KEYS),
 )
 ALLOWED = {"text": ("text",), "hub": ("text",), "s2s": ("pair",), "chat": ("chat", "turn")}
 NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score)$|rejected")

@@ -1,5 +1,6 @@
 """Gather rows that hold one message each into conversations."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ class _Conversation:
     first: Row
     lost_rows: int  # How many of the file's rows were unreadable when its latest turn came.
     messages: list[Message] = field(default_factory=list)
+    numbers: list[int | None] = field(default_factory=list)  # Each message's place by the `turn` column.
     problem: BadRowError | None = None
 
     def spoil(self, row: Row, error: BadRowError) -> None:
@@ -26,10 +28,23 @@ class _Conversation:
         if not self.messages:
             return
         try:
-            chat = self.problem or Chat(join_turns(self.messages))
+            chat = self.problem or Chat(join_turns(self._in_order()))
         except BadRowError as error:
             chat = error
         yield self.first._replace(size=len(self.messages)), chat
+
+    def _in_order(self) -> list[Message]:
+        """A question and its answer may share a number, so only distinct numbers can put rows back in order."""
+        numbers = [number for number in self.numbers if number is not None]
+        if len(numbers) < len(self.messages) or numbers == sorted(numbers):
+            return self.messages
+        by_number = dict(zip(numbers, self.messages, strict=True))
+        if len(by_number) < len(numbers):
+            raise BadRowError(
+                "the turn numbers of this conversation repeat and are out of order. Sort its rows, and give each "
+                "conversation its own conversation_id"
+            )
+        return [by_number[number] for number in sorted(numbers)]
 
 
 class Turns:
@@ -46,7 +61,8 @@ class Turns:
     def add(self, row: Row, parts: dict[str, Any], error: BadRowError | None = None) -> Iterator[Outcome]:
         """`error` is a reason to leave the row out, which its conversation then shares."""
         role = str(parts["role"]).strip().lower()
-        conversation = self._conversation_of(row, parts.pop("conversation_id", None), role == "system")
+        identity, number = parts.pop("conversation_id", None), _whole_number(parts.pop("turn", None))
+        conversation = self._conversation_of(row, identity, role == "system", number)
         if not self._by_id and len(self._waiting) > 1:
             yield from self._waiting.pop(0).finish()
         try:
@@ -63,6 +79,7 @@ class Turns:
             ):
                 conversation.spoil(self._last_lost, BadRowError())
             conversation.messages.append(message)
+            conversation.numbers.append(number)
         conversation.lost_rows, self._latest, self._next_lacks_a_row = self._lost_rows, conversation, False
 
     def lose(self, row: Row) -> None:
@@ -87,9 +104,11 @@ class Turns:
         while waiting:
             yield from waiting.pop().finish()
 
-    def _conversation_of(self, row: Row, identity: Any, is_system: bool) -> _Conversation:
+    def _conversation_of(self, row: Row, identity: Any, is_system: bool, number: int | None) -> _Conversation:
         key = "" if identity is None else str(identity).strip()
         found = self._by_id.get(key) if key else self._latest
+        if key and found and number is not None and number not in found.numbers:
+            return found
         # Without an id a system message starts a conversation, and so it does where joined files reuse an id.
         if found is None or (is_system and (not key or found is not self._latest)):
             found = _Conversation(Row(None, row.number, row.unit), self._lost_rows)
@@ -97,3 +116,8 @@ class Turns:
             if key:
                 self._by_id[key] = found
         return found
+
+
+def _whole_number(value: Any) -> int | None:
+    digits = re.fullmatch(r"\s*(\d{1,18})(?:\.0)?\s*", str(value))
+    return int(digits[1]) if digits else None
