@@ -119,6 +119,19 @@ def test_a_result_that_arrives_in_mid_run_is_not_replaced(train, tmp_path):
     assert "didn't make" in slow.again(overwrite=None, exits=2).err
 
 
+def test_no_model_is_put_among_the_files_of_a_run(train, tunecrate, model, tmp_path):
+    first, second = train("lora"), train("lora", seed=1)
+    before = snapshot(first.path)
+    for place in (first.path, first.path / "model", first.path / "checkpoints" / "best"):
+        assert "belongs to the run" in train(model_dir=place, overwrite=True, exits=2).err
+        assert "belongs to the run" in tunecrate("merge", second.path, output_dir=place, overwrite=True, exits=2).err
+    assert snapshot(first.path) == before
+    new = tmp_path / "new"
+    assert "belongs to the run" in train(output_dir=new, model_dir=new / "checkpoints", exits=2).err
+    assert not new.exists()
+    assert "Choose another --model_dir" in train(model_dir=model, exits=2).err
+
+
 def test_overwrite_needs_a_record_of_ours(train, tmp_path):
     planted = plant(tmp_path / "project", "run.json", "model/net.py", "metrics.jsonl")
     assert "didn't write" in train(output_dir=tmp_path / "project", overwrite=True, exits=2).err

@@ -6,6 +6,7 @@ from pathlib import Path
 from trainer import console, files
 from trainer.errors import UsageError
 from trainer.model import outputs
+from trainer.run.folder import refuse_place_of_a_run
 from trainer.settings.commands import MergeSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
@@ -17,6 +18,7 @@ def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
         raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
     target = Path(settings.output_dir)
     files.require_writable(target, "--output_dir")
+    refuse_place_of_a_run(target, "--output_dir")
     folder = outputs.ModelFolder(target)
     folder.refuse_occupied()
     folder.make_way({}, settings.overwrite)

@@ -8,7 +8,7 @@ from trainer import console, files, places, processes
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
-from trainer.run.folder import Record, RunFolder
+from trainer.run.folder import Record, RunFolder, refuse_place_of_a_run
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -68,13 +68,18 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
     for flag, path in (("--model_dir", settings.model_dir), ("--logging_dir", settings.logging_dir)):
         if path:
             files.require_writable(Path(path), flag)
-    if settings.model_dir and folder.path.resolve().is_relative_to(Path(settings.model_dir).resolve()):
-        raise UsageError("--model_dir is for the result alone, so it can't hold --output_dir. Choose another.")
+    written = dict.fromkeys(folder.contents, "--output_dir")
+    if settings.model_dir:
+        model_dir = Path(settings.model_dir)
+        if folder.path.resolve().is_relative_to(model_dir.resolve()):
+            raise UsageError("--model_dir is for the result alone, so it can't hold --output_dir. Choose another.")
+        refuse_place_of_a_run(model_dir, "--model_dir", folder)
+        written.setdefault(model_dir, "--model_dir")
     for name in filter(None, (settings.model, settings.tokenizer, *settings.data, *settings.eval_data)):
         source = places.find_input(name)
-        written = [*folder.contents, *([Path(settings.model_dir)] if settings.model_dir else [])]
-        if source and any(source.resolve().is_relative_to(own.resolve()) for own in written):
-            raise UsageError(f"{name} is an input, and this run would write over it. Choose another --output_dir.")
+        for place, flag in written.items():
+            if source and source.resolve().is_relative_to(place.resolve()):
+                raise UsageError(f"{name} is an input, and this run would write over it. Choose another {flag}.")
 
 
 def _workers(request: Request[TrainSettings]) -> int:

@@ -23,6 +23,18 @@ TRACKER_FILES = r"(wandb|mlflow|tensorboard)\.(json|lock)"
 TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 
 
+def refuse_place_of_a_run(target: Path, flag: str, own: "RunFolder | None" = None) -> None:
+    """A model put there would pass for a run's result, or be in its way. `own` is the run that is about to write it."""
+    place = target.resolve()
+    for run in map(RunFolder, (place, *place.parents)):
+        is_own = own is not None and run.path == own.path.resolve()
+        if not (is_own or run.exists()):
+            continue
+        taken = [run.checkpoints, run.masters, run.trackers, *[run.model] * (not is_own)]
+        if place == run.path or any(map(place.is_relative_to, taken)):
+            raise UsageError(f"{target} belongs to the run in {run.path}. Choose another {flag}.")
+
+
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -43,6 +55,9 @@ class RunFolder:
     def contents(self) -> tuple[Path, ...]:
         """All that a run writes, in the order that is safe to remove it in."""
         return self.model, self.merged, self.checkpoints, self.masters, self.trackers, self.metrics, self.report
+
+    def exists(self) -> bool:
+        return os.access(self.record_file, os.R_OK) and self._record_is_ours()
 
     def result(self, record: Record | None) -> ModelFolder:
         return ModelFolder(self.model, recorded=record.get("result_files") if record else None)
