@@ -107,7 +107,9 @@ def _train(
         job = jobs.prepare(request, machine, ranks.size)
     base = Watch(job.source)
     base.checksum = ranks.on_leader(job.source.checksum)
-    record = _record(asked, job, earlier, base.checksum) | ({delivery.REPLACEABLE: replaceable} if replaceable else {})
+    record = _record(asked, job, earlier, base.checksum)
+    if replaceable:
+        record[delivery.REPLACEABLE] = replaceable
     console.say(_overview(job, ranks))
     stepper = build(job, ranks, folder.masters)
     record["settings"] = resume.dump(stepper.job.settings)  # With the kernels that passed their trial.
