@@ -23,7 +23,7 @@ NAMES = ("notes.txt", ".env", "net.py", "mine.safetensors", "README.md", "eval-1
 OUR_NAMES = {
     "run": ("run.json", "metrics.jsonl", "report.html"),
     "scores": ("eval.json", "predictions.jsonl"),
-    **dict.fromkeys(("run/model", "copy", "merged"), ("config.json", "model.safetensors", "tunecrate.json")),
+    **dict.fromkeys(("run/model", "copy", "merged"), ("config.json", "adapter_config.json", "model.safetensors")),
 }
 
 
@@ -40,29 +40,45 @@ def survived(planted):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_command_removes_or_changes_a_file_that_it_didnt_write(model, chats, tmp_path, capsys, seed):
-    chance, planted, done = random.Random(seed), {}, set()
+    chance, planted = random.Random(seed), {}
     training = {"model": model, "data": chats, "output_dir": tmp_path / "run", "model_dir": tmp_path / "copy"}
     training |= {"max_steps": 3, "global_batch_size": 2, "learning_rate": 1e-2, "save_steps": 1, "save_total_limit": 1}
     lora = words("lora", save_merged_model=True, **training)
     merge = words("merge", tmp_path / "run", output_dir=tmp_path / "merged", check=False)
     score = words("eval", model, data=chats, generate=True, limit=1, max_new_tokens=2, output_dir=tmp_path / "scores")
     rotate = words("dyntrain", reshuffle_steps=1, max_instant_params=0.016, **training)
-    others = [lora, [*lora, "--stop_at_step=2"], merge, score, rotate, words("sft", **training)]
-    others = [[*argv, *["--overwrite"] * (chance.random() < 0.7)] for argv in chance.sample(others, len(others))]
-    for turn, argv in enumerate([lora, merge, score, *others, lora]):
-        folders = chance.sample(FOLDERS, 4) if turn >= 2 else ["copy/.git", "merged/.git"]
-        paths = [f"{folder}/{chance.choice(NAMES)}" for folder in folders]
-        if chance.random() < 0.2 and turn >= 2:
-            folder = chance.choice(list(OUR_NAMES))
-            paths.append(f"{folder}/{chance.choice(OUR_NAMES[folder])}")
-        planted |= plant(tmp_path, *(path for path in paths if not (tmp_path / path).exists()))
-        if turn >= 2 and (card := tmp_path / chance.choice(("copy", "merged", "run/model")) / "README.md").exists():
+    replacing = [
+        [[*lora, "--overwrite", "--stop_at_step=2"], lora, [*merge, "--overwrite"]],
+        [[*score, "--system_prompt=red"], [*score, "--overwrite"]],
+        [[*rotate, "--overwrite"]],
+        [words("sft", overwrite=True, **training)],
+    ]
+    chance.shuffle(replacing)
+
+    def plant_new(*paths):
+        new = plant(tmp_path, *(path for path in paths if not (tmp_path / path).exists()))
+        planted.update(new)
+        return new
+
+    plant_new("copy/.git/HEAD", "merged/.git/HEAD", "run/notes.txt")
+    for argv in (lora, merge, score):
+        assert cli.main(argv) == 0
+    for argv in itertools.chain(*replacing):
+        plant_new(*(f"{folder}/{chance.choice(NAMES)}" for folder in FOLDERS if chance.random() < 0.6))
+        if (card := tmp_path / chance.choice(("copy", "merged", "run/model")) / "README.md").exists():
             planted |= plant(card.parent, card.name)
+        folder = chance.choice(list(OUR_NAMES))
+        clashes = plant_new(f"{folder}/{chance.choice(OUR_NAMES[folder])}")
         code = cli.main(argv)
-        assert code in (0, 2, 75), capsys.readouterr().err
         assert survived(planted), argv
-        done |= {turn} if code == 0 else set()
-    assert len(done) >= 3
+        for path in clashes:
+            path.unlink()
+            del planted[path]
+        # A refusal keeps every file, and so proves little: each command must also get its work done.
+        if code == 2 and clashes:
+            code = cli.main(argv)
+        assert code == (75 if "--stop_at_step=2" in argv else 0), capsys.readouterr().err
+        assert survived(planted), argv
 
 
 def test_a_repository_keeps_its_files_and_a_link_is_followed(train, tunecrate, tmp_path):
