@@ -139,8 +139,8 @@ def test_no_model_is_put_among_the_files_of_a_run(train, tunecrate, model, tmp_p
     first, second = train("lora"), train("lora", seed=1)
     before = snapshot(first.path)
     for place in (first.path, first.path / "model", first.path / "checkpoints" / "best"):
-        assert "belongs to the run" in train(model_dir=place, overwrite=True, exits=2).err
-        assert "belongs to the run" in tunecrate("merge", second.path, output_dir=place, overwrite=True, exits=2).err
+        assert "the run in" in train(model_dir=place, overwrite=True, exits=2).err
+        assert "the run in" in tunecrate("merge", second.path, output_dir=place, overwrite=True, exits=2).err
     assert snapshot(first.path) == before
     new = tmp_path / "new"
     assert "belongs to the run" in train(output_dir=new, model_dir=new / "checkpoints", exits=2).err

@@ -30,8 +30,9 @@ def refuse_place_of_a_run(target: Path, flag: str, own: "RunFolder | None" = Non
         is_own = own is not None and run.path == own.path.resolve()
         if not (is_own or run.exists()):
             continue
-        taken = [run.checkpoints, run.masters, run.trackers, *[run.model] * (not is_own)]
-        if place == run.path or any(map(place.is_relative_to, taken)):
+        if place == run.model and not is_own:
+            raise UsageError(f"{target} holds the adapter or model of the run in {run.path}. Choose another {flag}.")
+        if place == run.path or any(map(place.is_relative_to, (run.checkpoints, run.masters, run.trackers))):
             raise UsageError(f"{target} belongs to the run in {run.path}. Choose another {flag}.")
 
 
