@@ -186,7 +186,7 @@ def test_cached_tokens_that_are_overwritten_in_mid_run_reach_no_checkpoint(train
 
 def test_another_runs_weights_are_not_taken_for_the_result(train):
     run = train()
-    train(seed=1, model_dir=run.path / "model", overwrite=True)
+    shutil.copytree(train(seed=1).path / "model", run.path / "model", dirs_exist_ok=True)
     assert "no longer the run's result" in run.again(exits=2).err
 
 
