@@ -80,9 +80,9 @@ def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_me
     """What takes the steps of a real run, without the run's folder."""
     from trainer.engine import job as jobs
     from trainer.engine import machine as machines
-    from trainer.engine.ranks import Ranks
-    from trainer.methods.build import build
+    from trainer.ranks import Ranks
     from trainer.settings import request, rules
+    from trainer.training.build import build
 
     with quiet():
         asked = rules.check_training(request.resolve(command, {name: str(value) for name, value in flags.items()}))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 PRELOADED = [
     "benchmarks.common",
-    "trainer.run.session",
+    "trainer.training.session",
     "trainer.commands.train",
     "fire",
     "bitsandbytes",

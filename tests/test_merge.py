@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support import load
 from trainer.errors import CommandError
-from trainer.model import export, merging
+from trainer.model import export
+from trainer.run import merging
 
 IDS = torch.tensor([[0, 7, 20, 33, 9, 150, 5, 2]])
 TIED = {"tie_word_embeddings": True}

@@ -34,7 +34,13 @@ def breaks(old, new):
 def test_the_comparison_sees_each_kind_of_break():
     old = released_names.parameters(lambda a, b=1, c=2, *rest: None)
     new = released_names.parameters(lambda b, d, c=3: None)
-    assert list(breaks(old, new)) == ["a is gone", "b has moved", "c has another default", "*rest is gone", "d is required"]
+    assert list(breaks(old, new)) == [
+        "a is gone",
+        "b has moved",
+        "c has another default",
+        "*rest is gone",
+        "d is required",
+    ]
     assert not list(breaks(old, released_names.parameters(lambda a, b=1, c=2, *more, e=5: None)))
 
 

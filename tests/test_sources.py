@@ -18,7 +18,8 @@ from pyarrow import feather, parquet
 
 from benchmarks import tiny
 from benchmarks.tiny import write_rows
-from trainer.data import dataset, decoding, intake, readers
+from trainer import decoding
+from trainer.data import dataset, intake, readers
 from trainer.data.rows import ReadOptions
 from trainer.data.shapes import Shaper
 from trainer.errors import CommandError, UsageError

@@ -16,17 +16,18 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 LARGEST_KEPT = 1 << 25  # glibc's own limit for this setting.
 
 
+def environment() -> dict[str, str]:
+    """What a process should start with on this machine, if it doesn't have it."""
+    is_wanted = sys.platform == "linux" and not Path("/dev/nvidiactl").exists()
+    return {"GLIBC_TUNABLES": TUNABLES} if is_wanted and "GLIBC_TUNABLES" not in os.environ else {}
+
+
 def restart_tuned() -> None:
     """glibc reads its tunables only as a process starts. The process id stays, and a signal waits for the new start."""
     is_our_script = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("tunecrate", "entrypoint.py")
-    if (
-        is_our_script
-        and sys.platform == "linux"
-        and "GLIBC_TUNABLES" not in os.environ
-        and not Path("/dev/nvidiactl").exists()
-    ):
+    if is_our_script and environment():
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"GLIBC_TUNABLES": TUNABLES})
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | environment())
 
 
 def keep_freed_memory() -> None:

@@ -1,7 +1,6 @@
 """The command line: fire dispatches, and every way of ending becomes an exit code."""
 
 import errno
-import importlib
 import json
 import os
 import re
@@ -41,23 +40,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(list(argv), stop)
 
 
-def _run(argv: list[str], stop: StopRequest) -> int:
+def prepare_process() -> None:
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     places.make_scratch()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _run(argv: list[str], stop: StopRequest) -> int:
+    prepare_process()
     try:
         _dispatch(argv, stop)
         sys.stdout.flush()
     except Exception as error:
-        return _report(error)
+        return _report(explain(error))
     return 0
 
 
 def _dispatch(argv: list[str], stop: StopRequest) -> None:
     import fire
 
+    from trainer.commands import calling
     from trainer.settings import arguments, manual, request
     from trainer.settings.commands import COMMANDS
 
@@ -68,14 +72,13 @@ def _dispatch(argv: list[str], stop: StopRequest) -> None:
     name, words = argv[0], argv[1:]
     if name not in COMMANDS:
         raise UsageError(f"Unknown command '{name}'.{nearest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
-    if "--help" in words or "-h" in words:
-        return console.result(manual.command_help(name))
+    if {"--help", "--help=all", "-h"} & set(words):
+        return console.result(manual.command_help(name, brief="all" not in words and "--help=all" not in words))
 
     def bind(command: str) -> Callable[..., None]:
         @fire.decorators.SetParseFn(json.loads)
         def call(**flags: Any) -> None:
-            resolved = request.resolve(command, flags, argv)
-            importlib.import_module(f"trainer.commands.{COMMANDS[command].module}").run(resolved, stop)
+            calling.module_of(command).run(request.resolve(command, flags, argv), stop)
 
         return call
 
@@ -92,18 +95,23 @@ def _error_number(error: Exception) -> int:
     return (error.errno or 0) if isinstance(error, OSError) else 0
 
 
-def _report(error: Exception) -> int:
+def explain(error: Exception) -> CommandError:
+    """The error with its exit code and advice. The traceback of an unexpected one is printed."""
+    if isinstance(error, CommandError):
+        return error
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        error = TrainingError(f"Out of memory: {first_line(error)}")
-    elif not isinstance(error, CommandError) and (advice := DISK_ADVICE.get(_error_number(error))):
-        error = CommandError(f"{advice.format(first_line(error))}, then run the same command.")
-    if not isinstance(error, CommandError):
-        console.warn("".join(traceback.format_exception(error)))
-        error = CommandError(f"{type(error).__name__}: {first_line(error)}")
+        return TrainingError(f"Out of memory: {first_line(error)}")
+    if advice := DISK_ADVICE.get(_error_number(error)):
+        return CommandError(f"{advice.format(first_line(error))}, then run the same command.")
+    console.warn("".join(traceback.format_exception(error)))
+    return CommandError(f"{type(error).__name__}: {first_line(error)}")
+
+
+def _report(error: CommandError) -> int:
     message = str(error) if isinstance(error, Stopped) else f"error: {error}"
     # Every rank raises these two errors, so only local rank 0 prints them.
-    speaks = not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0"
-    if speaks and str(error):
+    prints = not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0"
+    if prints and str(error):
         console.warn(message)
         log_termination(console.redact(message))
     return error.exit_code

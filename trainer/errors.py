@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 MOST_TYPOS = 2
 
@@ -10,6 +11,7 @@ class CommandError(Exception):
     """A failure with a message for the user and no traceback. Worth a few retries."""
 
     exit_code = 1
+    result: Any = None  # What the command had found, such as the scores that missed a threshold.
 
 
 class UsageError(CommandError):

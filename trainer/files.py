@@ -1,7 +1,6 @@
 """Writes that a power cut leaves whole or absent, and checksums."""
 
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from filelock import lock_descriptor
 
 from trainer.errors import UsageError
 
@@ -124,10 +124,7 @@ def exclusive(path: Path) -> Iterator[bool]:
     try:
         free = True
         with suppress(OSError):  # A file system without locks can't protect the folder, but can still hold it.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                free = False
+            free = lock_descriptor(descriptor, blocking=False)
         yield free
     finally:
         os.close(descriptor)

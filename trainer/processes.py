@@ -1,4 +1,4 @@
-"""Starting more of ourselves: workers, trackers and replays."""
+"""Child processes (workers, trackers and replays), and the cores and memory that a process may use."""
 
 import ctypes
 import os
@@ -6,6 +6,8 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 PARENT = "TUNECRATE_PARENT"
 PR_SET_PDEATHSIG = 1
@@ -21,15 +23,15 @@ def child_environment() -> dict[str, str]:
     return {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def die_with_parent() -> None:
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
     """A worker must not outlive a launcher that was killed."""
     if parent := os.environ.pop(PARENT, None):
-        die_with(int(parent))
+        die_with(int(parent), by)
 
 
-def die_with(parent: int) -> None:
+def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, by)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -41,3 +43,11 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
     return cores
+
+
+def host_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min(limits)

@@ -14,9 +14,11 @@ from typing import Any
 
 from trainer import console
 from trainer.errors import UsageError
+from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import Role
 
 KEY = "redacted"
-MODEL_TEXT = ("system_prompt", "chat_template", "chat_template_kwargs", "prompt_template", "eval_prompt")
+MODEL_TEXT = TrainSettings.having(Role.MODEL_TEXT)
 ONLY_SHOWN = ("message", "samples")
 HASH_ROUNDS = 200_000  # Slow, so that the hash is of little use for guessing a password.
 Place = list[str | int]

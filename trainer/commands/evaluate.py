@@ -11,6 +11,7 @@ from trainer.errors import UsageError
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
 from trainer.settings.commands import EvalSettings
+from trainer.settings.fields import Role
 from trainer.settings.groups import DataSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
@@ -20,15 +21,7 @@ if TYPE_CHECKING:
     from trainer.scoring.measure import Measurement
     from trainer.scoring.subject import Subject
 
-ASKING = (
-    "chat_template",
-    "chat_template_kwargs",
-    "tokenizer_revision",
-    "prompt_template",
-    "system_prompt",
-    "template_date",
-    "noresize",
-)
+ASKING = DataSettings.having(Role.SHAPES_PROMPT)
 READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
 
 

@@ -23,7 +23,7 @@ def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
     folder.refuse_occupied()
     folder.make_way({}, settings.overwrite)
 
-    from trainer.model import merging
+    from trainer.run import merging
 
     facts = merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check, settings.overwrite)
     if settings.as_json:

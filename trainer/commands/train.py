@@ -41,7 +41,7 @@ def run(request: Request[TrainSettings], stop: StopRequest) -> None:
         return launcher.launch(request.argv, settings, workers, stop)
 
     from trainer.engine import inputs
-    from trainer.run import session
+    from trainer.training import session
 
     request = inputs.with_absolute_paths(request)
     if record and is_finished:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from trainer import console, places, redaction
 from trainer.data import sources
-from trainer.engine.ranks import Ranks
 from trainer.errors import CheckError, UsageError
 from trainer.model import export
 from trainer.model.source import ModelSource, local_folder
+from trainer.ranks import Ranks
 from trainer.run import metrics, replay, resume
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import Record, RunFolder

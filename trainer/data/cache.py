@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from trainer import console, files
+from trainer import console, decoding, files
 from trainer.data.store import FILES, Examples
 from trainer.errors import CommandError
 
@@ -22,7 +22,7 @@ Build = Callable[[Path], dict[str, Any]]
 
 def code_version() -> str:
     """Any change to how rows become tokens makes old entries unreachable."""
-    return files.checksum(*sorted(Path(__file__).parent.glob("*.py")))
+    return files.checksum(*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__))
 
 
 class Entry:

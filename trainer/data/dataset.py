@@ -12,6 +12,7 @@ import numpy as np
 from trainer import console, files, places
 from trainer.data import cache, counts, prompts, sources
 from trainer.data import tokenizer as tokenizers
+from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.data.encoder import Encoder
 from trainer.data.formatter import Formatter, NeedsChatTemplateError
 from trainer.data.intake import Intake
@@ -82,8 +83,8 @@ class Dataset:
         titles = {"train": "Data", "eval": "Evaluation data"}
         return "\n".join(counts.summary(titles[side], values) for side, values in self.counts.items())
 
-    def record(self) -> dict[str, Any]:
-        def listing(found: list[Source]) -> list[dict[str, str]]:
+    def record(self) -> DataRecord:
+        def listing(found: list[Source]) -> list[SourceRecord]:
             return [{"name": source.name, "checksum": source.checksum} for source in found]
 
         return {

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from trainer.data.decoding import encoding_problem, open_text
 from trainer.data.rows import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE, BadRowError, Row, WrittenFloat, too_deep
+from trainer.decoding import encoding_problem, open_text
 from trainer.errors import UsageError
 
 CHUNK = 1 << 20

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,9 +72,23 @@ def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
     )
 
 
+class _Span(NamedTuple):
+    """What the splitter needs to know of a unit."""
+
+    first: np.ndarray  # The inputs of its first and its last sequence, which may share with their neighbours.
+    last: np.ndarray
+    sequences: int
+    longest: int
+    tokens: int  # Computed, if it stands alone.
+    load: float  # The same, with the memory of the keys that it gathers.
+
+
 @dataclass(frozen=True)
 class Splitter:
-    """Cuts examples into micro-batches of at most `tokens` computed tokens. A longer example goes alone."""
+    """Cuts units into micro-batches of at most `tokens` computed tokens. A larger unit goes alone.
+
+    A unit is one example, or several sequences that a loss needs together.
+    """
 
     tokens: int
     most_examples: int | None = None
@@ -82,26 +97,36 @@ class Splitter:
 
     def split(self, examples: Sequence[Tokens], ranks: int = 1) -> list[list[list[int]]]:
         """For each rank, its micro-batches, as positions in `examples`."""
-        inputs = [inputs_of(example) for example in examples]
-        order = list(range(len(examples)))
+        return self.split_units([(example,) for example in examples], ranks)
+
+    def split_units(self, units: Sequence[Sequence[Tokens]], ranks: int = 1) -> list[list[list[int]]]:
+        spans, order = list(map(self._span, units)), list(range(len(units)))
         if self.padded:
-            order.sort(key=lambda index: -len(inputs[index]))
+            order.sort(key=lambda index: -spans[index].longest)
         elif self.share:
-            order.sort(key=lambda index: inputs[index].astype(">i4").tobytes())
-        return [self._cut(part, inputs) for part in self._deal(order, inputs, ranks)]
+            order.sort(key=lambda index: spans[index].first.astype(">i4").tobytes())
+        return [self._cut(part, spans) for part in self._deal(order, spans, ranks)]
 
-    def _shared(self, order: list[int], inputs: list[np.ndarray]) -> list[int]:
-        if self.padded or not self.share:
-            return [0] * len(order)
-        return [0, *(shared_length(inputs[first], inputs[second]) for first, second in pairwise(order))][: len(order)]
+    def _common(self, first: np.ndarray, second: np.ndarray) -> int:
+        return shared_length(first, second) if self.share and not self.padded else 0
 
-    def _deal(self, order: list[int], inputs: list[np.ndarray], ranks: int) -> list[list[int]]:
+    def _span(self, unit: Sequence[Tokens]) -> _Span:
+        inputs = list(map(inputs_of, unit))
+        shared = sum(self._common(*neighbours) for neighbours in pairwise(inputs))
+        tokens = sum(map(len, inputs)) - shared
+        return _Span(inputs[0], inputs[-1], len(inputs), max(map(len, inputs)), tokens, tokens + shared * KEY_COST)
+
+    def _shared(self, order: list[int], spans: list[_Span]) -> list[int]:
+        """How many tokens each unit shares with the one before it."""
+        return [0, *(self._common(spans[one].last, spans[other].first) for one, other in pairwise(order))][: len(order)]
+
+    def _deal(self, order: list[int], spans: list[_Span], ranks: int) -> list[list[int]]:
         """Runs of neighbours keep the most sharing; dealing the longest first balances better. Take the quicker."""
         if ranks == 1:
             return [order]
 
         def costs(part: list[int]) -> list[int]:
-            return [len(inputs[index]) - shared for index, shared in zip(part, self._shared(part, inputs), strict=True)]
+            return [spans[index].tokens - shared for index, shared in zip(part, self._shared(part, spans), strict=True)]
 
         own = np.array(costs(order), dtype=float)
         rank_of = np.minimum((np.cumsum(own) - own / 2) * ranks // own.sum(), ranks - 1)
@@ -109,22 +134,25 @@ class Splitter:
             [index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)
         ]
         loads, dealt_to = [0] * ranks, {}
-        for index in sorted(order, key=lambda index: -len(inputs[index])):
+        for index in sorted(order, key=lambda index: -spans[index].tokens):
             dealt_to[index] = rank = loads.index(min(loads))
-            loads[rank] += len(inputs[index])
+            loads[rank] += spans[index].tokens
         dealt = [[index for index in order if dealt_to[index] == rank] for rank in range(ranks)]
         return min(neighbours, dealt, key=lambda parts: max(sum(costs(part)) for part in parts))
 
-    def _cut(self, order: list[int], inputs: list[np.ndarray]) -> list[list[int]]:
+    def _cut(self, order: list[int], spans: list[_Span]) -> list[list[int]]:
         """The cuts that repeat the fewest shared tokens, and among those the fewest."""
-        lengths, shared = [len(inputs[index]) for index in order], self._shared(order, inputs)
+        ordered, shared = [spans[index] for index in order], self._shared(order, spans)
         best: list[tuple[int, int, float, int]] = [(0, 0, 0, 0)] * (len(order) + 1)
         for start in reversed(range(len(order))):
             options: list[tuple[int, int, float, int]] = []
             load = 0.0
             for end in range(start + 1, min(len(order), start + (self.most_examples or len(order))) + 1):
                 reused = shared[end - 1] if end > start + 1 else 0
-                load += lengths[start] if self.padded else lengths[end - 1] - reused * (1 - KEY_COST)
+                added = ordered[end - 1]
+                load += (
+                    ordered[start].longest * added.sequences if self.padded else added.load - reused * (1 - KEY_COST)
+                )
                 if options and load > self.tokens:
                     break
                 repeated, count, heaviest, _ = best[end]

@@ -4,8 +4,8 @@ import json
 import re
 
 from trainer import places
-from trainer.data.decoding import read_small_text
 from trainer.data.shapes import Pair
+from trainer.decoding import read_small_text
 from trainer.errors import UsageError
 
 HEADINGS = {"primer", "instruction", "input", "output"}

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from trainer.data.decoding import encoding_problem, find_encoding, open_bytes, open_text, refuse_foreign
 from trainer.data.json_rows import read_json
 from trainer.data.rows import Passage, ReadOptions, Row, without_nulls
 from trainer.data.table_rows import IsHeader, looks_like_table, read_table
 from trainer.data.workbook_rows import read_workbook
+from trainer.decoding import encoding_problem, find_encoding, open_bytes, open_text, refuse_foreign
 from trainer.errors import UsageError, first_line
 
 FORMATS = {

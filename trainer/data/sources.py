@@ -10,8 +10,8 @@ from typing import Any
 
 from trainer import console, files, places
 from trainer.data import folders, readers
-from trainer.data.decoding import open_bytes
 from trainer.data.rows import ReadOptions, Row
+from trainer.decoding import open_bytes
 from trainer.errors import CommandError, UsageError, first_line, nearest
 from trainer.settings.groups import DataSettings
 

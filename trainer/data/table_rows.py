@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from trainer.data.decoding import encoding_problem, open_text
 from trainer.data.rows import LARGEST_ROW, TOO_LARGE, Row
+from trainer.decoding import encoding_problem, open_text
 from trainer.errors import UsageError
 
 DELIMITERS = ",;\t|"

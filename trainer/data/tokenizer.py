@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer import places
-from trainer.data.decoding import read_small_text
 from trainer.data.template import ChatTemplate
+from trainer.decoding import read_small_text
 from trainer.errors import UsageError, nearest
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")

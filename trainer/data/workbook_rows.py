@@ -10,9 +10,9 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any
 
-from trainer.data.decoding import open_bytes, refuse_foreign
 from trainer.data.rows import ReadOptions, Row
 from trainer.data.table_rows import HEADER_WITHIN, IsHeader, check_header, locate_header, table_row
+from trainer.decoding import open_bytes, refuse_foreign
 from trainer.errors import UsageError, first_line, nearest
 
 DIGITS_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # 00000, 0.00 or 0%.

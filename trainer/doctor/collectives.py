@@ -9,11 +9,11 @@ import torch
 from torch import distributed
 
 from trainer import console, processes
+from trainer import ranks as rank_groups
 from trainer.doctor import children
 from trainer.doctor.check import Check, FailedError, attempt
 from trainer.engine import launcher
 from trainer.engine import machine as machines
-from trainer.engine import ranks as rank_groups
 from trainer.settings.groups import ComputeSettings, MachineSettings
 from trainer.signals import StopRequest
 

@@ -8,16 +8,19 @@ import torch
 from trainer.data.prefix_tree import Splitter
 from trainer.data.store import Examples, Tokens
 from trainer.engine import sharding
-from trainer.engine.ranks import Ranks
 from trainer.model.scorer import Scorer
+from trainer.ranks import Ranks
 
 EXAMPLES_AT_ONCE = 256
 FILLER = [Tokens(np.zeros(2, dtype=np.int32), np.array([False, True]))]
 
 
 def rounds(splitter: Splitter, examples: list[Tokens], ranks: Ranks) -> list[list[int]]:
+    return own_batches(splitter.split(examples, ranks.size), ranks)
+
+
+def own_batches(split: list[list[list[int]]], ranks: Ranks) -> list[list[int]]:
     """This rank's micro-batches, with empty ones added so that all ranks have equally many."""
-    split = splitter.split(examples, ranks.size)
     return split[ranks.rank] + [[]] * (max(map(len, split)) - len(split[ranks.rank]))
 
 

@@ -1,4 +1,4 @@
-"""What weights and activations take, counted from a model's shapes alone."""
+"""What a block's activations take, counted from a model's shapes alone."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,102 +6,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.methods import frozen, groups
-from trainer.methods.schedule import Rotations
-from trainer.model import adapters, lean, structure
-from trainer.model.lean_lora import LeanLora
+from trainer.methods.adapter import QUANTIZED_BYTES as QUANTIZED_BYTES
+from trainer.methods.base import Setup, Weights
+from trainer.methods.choice import method_for
+from trainer.model import lean, structure
 from trainer.settings.commands import TrainSettings
 
-QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.516}
-FOLLOWED_ROTATIONS = 50  # A longer run is taken to fill its budget, with the lowest layer.
 LARGEST_FLASH_HEAD = 256
 
 
-@dataclass(frozen=True)
-class Weights:
-    trainable: int  # Parameters that train at some time.
-    active: int  # The most that train at once.
-    frozen_bytes: float
-    head_trains: bool
-    head_is_narrow: bool = False
-    embeddings_train: bool = False
-    buffered: int = 0  # Adapter parameters whose casts and gradients have buffers for the whole run.
-
-
-@dataclass(frozen=True)
-class Turn:
-    """What trains in one interval of a rotating run."""
-
-    active: int
-    fresh: int = 0  # Active for a single step, and so without optimizer state until its update.
-    depth: float = 1.0  # The share of the blocks that the backward pass crosses.
-
-
-def turns(model: Any, settings: TrainSettings, steps: int) -> set[Turn]:
-    sizes, budget = [group.size for group in groups.find(model)], groups.budget_of(settings)
-    length = settings.reshuffle_steps or 1
-    if steps > FOLLOWED_ROTATIONS * length:
-        return {Turn(min(budget, sum(sizes)))}
-    rotations, found = Rotations(sizes, budget, settings.churn_percent, settings.seed), set()
-    for interval, start in enumerate(range(0, steps, length)):
-        since = rotations.active(interval)
-        fresh = [group for group in since if since[group] == interval and min(length, steps - start) == 1]
-        depth = 1.0 if settings.train_non_linear_layers else sum(sizes[min(since) :]) / sum(sizes)
-        found.add(Turn(sum(sizes[group] for group in since), sum(sizes[group] for group in fresh), depth))
-    return found
-
-
 def weights(
-    model: Any,
-    settings: TrainSettings,
-    rotates: bool,
-    token_rows: list[int],
-    dtype: torch.dtype,
-    stored: torch.dtype,
-    turn: Turn | None = None,
+    model: Any, settings: TrainSettings, rotates: bool, token_rows: list[int], dtype: torch.dtype, stored: torch.dtype
 ) -> Weights:
-    """Attaches the adapter, if there is one, to the skeleton `model`."""
-    total = structure.count(model)
-    if rotates:
-        return _rotating(model, settings, dtype, stored, turn)
-    if not settings.use_lora:
-        return Weights(total, total, 0, head_trains=True, embeddings_train=True)
-    linear = sum(
-        layer.weight.numel() for block in structure.blocks(model).values() for layer in _linears(block).values()
-    )
-    base = (total - linear) * dtype.itemsize + linear * QUANTIZED_BYTES.get(settings.quantize or "", dtype.itemsize)
-    tied = structure.is_tied(model)
-    plain = settings.model_copy(update={"use_dora": False})  # DoRA measures the weights, and a skeleton has none.
-    adapters.attach(model, plain, token_rows, use_lean=_has_lean_adapters(settings))
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    head, embeddings = _trains_whole(model.get_output_embeddings()), _trains_whole(model.get_input_embeddings())
-    if tied and head and embeddings:  # On a skeleton, peft's two copies don't stay tied.
-        trainable -= model.get_output_embeddings().weight.numel()
-    if settings.use_dora:
-        trainable += sum(module.out_features for module in model.modules() if hasattr(module, "lora_A"))
-    lean_layers = [layer for layer in model.modules() if isinstance(layer, LeanLora) and not settings.fsdp]
-    buffered = sum(matrix.numel() for layer in lean_layers for matrix in layer.matrices)
-    return Weights(trainable, trainable, base, head, embeddings_train=embeddings, buffered=buffered)
-
-
-def _trains_whole(layer: nn.Module) -> bool:
-    return any(value.requires_grad and "modules_to_save" in name for name, value in layer.named_parameters())
-
-
-def _rotating(
-    model: Any, settings: TrainSettings, dtype: torch.dtype, stored: torch.dtype, turn: Turn | None
-) -> Weights:
-    rotating, total = sum(group.size for group in groups.find(model)), structure.count(model)
-    active, rest = turn.active if turn else min(groups.budget_of(settings), rotating), total - rotating
-    packed = (rotating - active) * frozen.BYTES[settings.quantize]
-    if settings.train_non_linear_layers:
-        return Weights(total, active + rest, packed, head_trains=True, embeddings_train=True)
-    narrow = frozen.ends_can_stay_narrow(model, stored, dtype)
-    return Weights(rotating, active, packed + rest * (stored if narrow else dtype).itemsize, False, narrow)
-
-
-def _linears(block: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in block.named_modules() if isinstance(module, structure.LINEAR)}
+    """`Method.weights`, for a run of any length."""
+    return method_for("dyntrain" if rotates else "sft", settings).weights(
+        model, Setup(settings, dtype, token_rows), stored
+    )[0]
 
 
 def _has_lean_adapters(settings: TrainSettings) -> bool:
@@ -131,7 +51,7 @@ class Block:
     def of(cls, model: Any, settings: TrainSettings) -> "Block":
         text, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
         block = max(structure.blocks(model).values(), key=structure.count, default=nn.Identity())
-        linears = {name: structure.features(layer) for name, layer in _linears(block).items()}
+        linears = {name: structure.features(layer) for name, layer in structure.linears(block).items()}
         heads = getattr(text, "num_attention_heads", None) or 1
         size = getattr(text, "head_dim", None) or hidden // heads
         ends = tuple(f".{end}" for end in settings.lora_target_modules if settings.use_lora)
@@ -162,7 +82,7 @@ class Block:
 def stream_width(settings: TrainSettings, trained_share: float, dtype: torch.dtype) -> int:
     """Bytes per element of the residual stream. fp32 embeddings make it fp32, unless FSDP casts them."""
     saved = any("embed" in name or "wte" in name for name in settings.lora_modules_to_save)
-    embeddings_train = saved if settings.use_lora else trained_share == 1 or settings.train_non_linear_layers
+    embeddings_train = saved or trained_share == 1 or settings.train_non_linear_layers or bool(settings.method)
     return 4 if embeddings_train and not settings.fsdp else dtype.itemsize
 
 
@@ -183,7 +103,7 @@ def block_activations(
 
     # A projection's input is kept only if something there trains.
     shared_inputs = 2 * hidden + inner + block.queries * (not on_gpu)
-    if not settings.use_lora:
+    if not block.adapted:
         if lean.LeanMLP not in block.lean_layers and stream_width(settings, trained_share, dtype) != width:
             shared_inputs += 3 * hidden  # Autocast narrows the input once for each layer that reads it.
         return kept + width * (elements + trained_share * shared_inputs)
@@ -208,5 +128,5 @@ def _norm_inputs(block: Block, settings: TrainSettings, trained_share: float, dt
     others = max(0, block.norms - 2) * block.hidden + block.normalizes_heads * (block.queries + block.keys)
     if lean.LeanNorm in block.lean_layers:
         return on_stream * stream_width(settings, trained_share, dtype) + others * dtype.itemsize
-    trains = not settings.use_lora and (trained_share == 1 or settings.train_non_linear_layers)
+    trains = trained_share == 1 or settings.train_non_linear_layers
     return (on_stream + others) * (4 + 4 * trains)

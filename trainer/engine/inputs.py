@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import date
 from typing import Any, TypeVar
 
-from trainer import console, places
+from trainer import console, extensions, places
 from trainer.data import dataset as datasets
 from trainer.data import readers, sources
 from trainer.data import tokenizer as tokenizers
@@ -16,6 +16,7 @@ from trainer.errors import UsageError, nearest
 from trainer.model import source as model_sources
 from trainer.model import structure
 from trainer.model.source import ModelSource
+from trainer.run.record import Record
 from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import DataSettings, ModelSettings
 from trainer.settings.request import Request
@@ -38,7 +39,7 @@ def with_absolute_paths(request: Request[T]) -> Request[T]:
     for name in ("chat_template", "prompt_template"):
         if (given := getattr(settings, name)) and given != "chatml" and (path := places.find_input(given)):
             changes[name] = str(path.absolute())
-    return request.changed(**changes)
+    return request.changed(**changes | extensions.absolute(settings))
 
 
 def locate_model(request: Request[T]) -> tuple[Request[T], ModelSource, Any]:
@@ -111,7 +112,7 @@ def _commits(dataset: Dataset) -> tuple[str, ...]:
 
 
 @contextmanager
-def explaining_older_reader(record: dict[str, Any] | None) -> Iterator[None]:
+def explaining_older_reader(record: Record | None) -> Iterator[None]:
     """Data that an earlier release trained on may be refused by this one."""
     try:
         yield

@@ -13,10 +13,14 @@ from trainer.data.sampler import Sampler
 from trainer.engine import inputs, plan
 from trainer.engine.machine import Machine, no_gpu
 from trainer.errors import UsageError
-from trainer.methods import groups
+from trainer.methods.base import Method, Setup
+from trainer.methods.choice import method_for
+from trainer.methods.rotation import Rotation
 from trainer.model import load, structure
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
+from trainer.objectives.base import Objective
+from trainer.objectives.choice import objective_for
 from trainer.settings import remarks
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -50,8 +54,19 @@ class Job:
         return tokenizers.stop_ids(self.tokenizer, self.dataset.formatter.template)
 
     @property
+    def method(self) -> type[Method]:
+        return method_for(self.request.command, self.settings)
+
+    @property
     def rotates(self) -> bool:
-        return self.request.command == "dyntrain"
+        return self.method is Rotation
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.settings, self.machine.dtype, self.token_rows, self.sampler.steps)
+
+    def objective(self) -> Objective:
+        return objective_for(self.settings)(self.dataset.train, self.sampler, self.settings)
 
     @property
     def evaluates(self) -> bool:
@@ -81,7 +96,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     request = _batch(request, ranks)
     request, source, config = inputs.locate_model(request)
     skeleton = load.skeleton(source)
-    _refuse_hopeless(request, machine, skeleton)
+    _refuse_impossible(request, machine, skeleton)
     request, dataset, token_rows = inputs.prepare_data(request, source, config)
     console.say(dataset.summary())
     settings = request.settings
@@ -89,8 +104,8 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     sampler = Sampler(dataset.train.lengths, settings, settings.max_length)
     remarks.on_length(request, sampler.steps)
     load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
-    if request.command == "dyntrain":
-        request = request.changed(**groups.choose(groups.find(skeleton), settings, settings.seed, sampler.steps))
+    setup = Setup(settings, machine.dtype, token_rows, sampler.steps)
+    request = request.changed(**method_for(request.command, settings).choices(skeleton, setup))
     layers = len(structure.blocks(skeleton))
     if (settings.recompute_layers or 0) > layers:
         raise UsageError(f"--recompute_layers {settings.recompute_layers} is more than the model's {layers} layers.")
@@ -117,7 +132,7 @@ def _batch(request: Request[TrainSettings], ranks: int) -> Request[TrainSettings
     return request
 
 
-def _refuse_hopeless(request: Request[TrainSettings], machine: Machine, skeleton: Any) -> None:
+def _refuse_impossible(request: Request[TrainSettings], machine: Machine, skeleton: Any) -> None:
     settings, parameters = request.settings, structure.count(skeleton)
     if settings.fp16 and skeleton.config.model_type in OVERFLOW_IN_FP16:
         raise UsageError("Gemma 3's activations overflow in fp16. Use --bf16, or --fp16 false for fp32.")

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from trainer import console
+from trainer import console, shards
 from trainer.data.store import Examples
-from trainer.engine import evaluation, sharding
+from trainer.engine import evaluation
 from trainer.engine.optimizer import LossScale
 from trainer.engine.step import Stepper
 from trainer.errors import CommandError, Stopped, TrainingError
 from trainer.model.generate import Generator
 from trainer.model.watch import Watch
-from trainer.run import outcome
 from trainer.run.checkpoints import Checkpoints, Part
 from trainer.run.journal import Journal
 from trainer.signals import StopRequest
@@ -67,7 +66,6 @@ class Loop:
     def _take_steps(self) -> None:
         progress, steps = self.progress, self.job.sampler.steps
         self._evaluate_if_due()  # A stop may have cut this one short.
-        self._measure_base()
         while progress.step < steps:
             line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
             progress.step += 1
@@ -91,27 +89,8 @@ class Loop:
         if error := next(filter(None, self.ranks.gather(self.changed_input())), None):
             raise error
 
-    def _measure_base(self) -> None:
-        """Before the first step: the losses that the result is compared with."""
-        if self.progress.step or "base_losses" in self.journal.record:
-            return
-        losses = {"trained": self._sample_loss()}
-        if self.job.evaluates and not self.settings.eval_on_start:  # With it, the metrics have this one.
-            losses["held_out"] = self._score(self.job.dataset.held_out)[0]
-        self.check_inputs()
-        self.journal.note(base_losses=losses)
-
-    def judge(self) -> None:
-        """After the last step, with the weights that are to be delivered."""
-        loss = self._sample_loss()
-        self.check_inputs()
-        outcome.judge_loss(self.job, self.journal.record.get("base_losses", {}).get("trained"), loss)
-
-    def _sample_loss(self) -> float:
-        return self._score(self.job.dataset.train.select(outcome.sample(self.job)))[0]
-
-    def _score(self, examples: Examples) -> tuple[float, float]:
-        """The mean loss and the accuracy."""
+    def score(self, examples: Examples) -> tuple[float, float]:
+        """The mean cross-entropy and the accuracy."""
         scorer = self.stepper.scorer
         splitter = self.job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
         loss, right, tokens = evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop).sum(0)
@@ -139,7 +118,7 @@ class Loop:
         due = settings.eval_on_start if step == 0 else step == self.job.sampler.steps or (every and step % every == 0)
         if not due or progress.evaluated_step == step or not (self.job.evaluates or settings.eval_prompt):
             return
-        offloads = self.job.rotates and self.job.machine.has_gpu
+        offloads = self.stepper.method.offloads_optimizer and self.job.machine.has_gpu
         if offloads:
             self.stepper.optimizer.offload(to_host=True)
         line = {"step": step, **self._evaluate()}
@@ -155,7 +134,7 @@ class Loop:
         job = self.job
         found: dict[str, Any] = {}
         if job.evaluates:
-            loss, accuracy = self._score(job.dataset.held_out)
+            loss, accuracy = self.score(job.dataset.held_out)
             if not math.isfinite(loss):
                 raise TrainingError(
                     f"Diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
@@ -195,8 +174,8 @@ class Loop:
         if progress.step == self._saved_step:
             return
         weights = method.state_dict()
-        shards = [shard for shard in map(sharding.local, weights.values()) if shard.numel()]
-        if self.ranks.any(not all(torch.stack(shard.aminmax()).isfinite().all() for shard in shards)):
+        own = [shard for shard in map(shards.local, weights.values()) if shard.numel()]
+        if self.ranks.any(not all(torch.stack(shard.aminmax()).isfinite().all() for shard in own)):
             raise TrainingError(
                 f"Diverged: step {progress.step} left weights that are not finite. Lower --learning_rate."
             )
@@ -235,6 +214,6 @@ class Loop:
 
 def _part(tensors: dict[str, torch.Tensor]) -> Part:
     return Part(
-        {name: sharding.local(value) for name, value in tensors.items()},
-        any(map(sharding.is_sharded, tensors.values())),
+        {name: shards.local(value) for name, value in tensors.items()},
+        any(map(shards.is_sharded, tensors.values())),
     )

@@ -10,11 +10,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from trainer import __version__, allocator, console, processes
 from trainer.errors import UsageError, first_line
+from trainer.processes import host_memory as host_memory
+from trainer.run.record import Environment
 from trainer.settings.groups import ComputeSettings
 from trainer.settings.request import Request
 
@@ -136,22 +137,13 @@ def no_gpu(need: str) -> UsageError:
     )
 
 
-def host_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(name).read_text()))
-    return min(limits)
-
-
 def peak_host_memory() -> int:
     with suppress(OSError, IndexError):  # getrusage would count the parent's memory at the time of the fork.
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def environment(machine: Machine, ranks: int) -> dict[str, Any]:
-    """Everything outside the settings on which a run's bits depend."""
+def environment(machine: Machine, ranks: int) -> Environment:
     packages = {"tunecrate": __version__, "python": platform.python_version()}
     for name in (*PACKAGES, "triton") if machine.has_gpu else PACKAGES:
         with suppress(metadata.PackageNotFoundError):

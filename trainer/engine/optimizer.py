@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from trainer.engine import sharding
-from trainer.engine.ranks import Ranks
+from trainer import shards
 from trainer.methods.base import Method
+from trainer.ranks import Ranks
 from trainer.run.checkpoints import Saved
 from trainer.settings.groups import OptimizerSettings
 
@@ -55,11 +55,11 @@ class Optimizer:
         return {name: parameter for name, parameter in self.method.parameters.items() if parameter.requires_grad}
 
     def _gradients(self) -> list[Tensor]:
-        return [sharding.local(value.grad) for value in self.active.values() if value.grad is not None]
+        return [shards.local(value.grad) for value in self.active.values() if value.grad is not None]
 
     def gradient_norm(self, scale: float) -> float:
         norm = float(torch.nn.utils.get_total_norm([part for part in self._gradients() if part.numel()]))
-        if any(map(sharding.is_sharded, self.active.values())):
+        if any(map(shards.is_sharded, self.active.values())):
             norm = math.sqrt(self.ranks.sum_numbers(norm * norm)[0])
         return norm / scale
 
@@ -106,9 +106,9 @@ class Optimizer:
                 value = (
                     int(count) if not count.is_floating_point() else count.to(parameter.device if on_device else "cpu")
                 )
-            elif sharding.is_sharded(parameter):
+            elif shards.is_sharded(parameter):
                 value = torch.zeros_like(parameter)
-                sharding.local(value).copy_(saved.read(entry, sharding.local_rows(parameter)))
+                shards.local(value).copy_(saved.read(entry, shards.local_rows(parameter)))
             else:
                 value = saved.read(entry).to(parameter.device, copy=True)
             self.inner.state[parameter][key] = value

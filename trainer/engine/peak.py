@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from trainer.engine.footprint import Block, Weights
+from trainer.engine.footprint import Block
 from trainer.engine.workload import Load
+from trainer.methods.base import Weights
 from trainer.model import attention, head
 from trainer.settings.commands import TrainSettings
 
@@ -25,9 +26,7 @@ class Peak:
     width: int  # Bytes per element in products, and in the residual stream.
     stream: int
     shards: int
-    rotates: bool
-    depth: float  # The share of the blocks that the backward pass crosses.
-    fresh: int  # Parameters that have no optimizer state until the update.
+    offloads_optimizer: bool
 
     @property
     def moment_bytes(self) -> float:
@@ -77,11 +76,15 @@ class Peak:
         weights, block, lasting = self.weights, self.block, self._lasting()
         per_segment = block.attends_per_segment(backend)
         # Autocast's copies of the trained matrices last as long as their block's activations.
-        casts = 2 * (self._trained_in_blocks - weights.buffered) * (self.width == 2 and self.shards == 1)
+        casts = (
+            2
+            * (self._trained_in_blocks + weights.frozen_in_fp32 - weights.buffered)
+            * (self.width == 2 and self.shards == 1)
+        )
         one_block = load.tokens * self.kept_per_token + casts / self.layers + self._attention_kept(load, per_segment)
         if self.settings.use_dora and self.settings.lora_dropout:  # peft then keeps its own copy of each weight.
             one_block += self.width * sum(inputs * outputs for inputs, outputs in block.adapted)
-        crossed = self.layers * self.depth
+        crossed = self.layers * weights.depth
         whole = min(crossed, self.layers - recomputed)
         kept = whole * one_block + (crossed - whole) * load.tokens * block.hidden * self.stream
         kept += (self.layers - crossed) / self.layers * casts + self._masks(load, per_segment)
@@ -102,10 +105,12 @@ class Peak:
             ),
             (load.tokens * block.hidden * self.stream, embedding_gradients),
         ]
-        moments = [(first - self.moment_bytes * self.fresh / self.shards, second) for first, second in passes]
+        moments = [
+            (first - self.moment_bytes * weights.without_state / self.shards, second) for first, second in passes
+        ]
         moments.append((4 * weights.active / self.shards * (self.settings.optim == "adamw_torch"), 0))
-        # Scoring has no gradients beside it, and `dyntrain` moves the optimizer's state to the host for it.
-        absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.rotates
+        # Scoring has no gradients beside it, and some methods move the optimizer's state to the host for it.
+        absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.offloads_optimizer
         moments.append((load.tokens * block.hidden * self.width - absent / self.shards, self._scoring(load)))
         activations, loss = max(moments, key=sum)
         return lasting | {"activations": max(0, activations), "loss": loss + min(0, activations)}
@@ -130,7 +135,7 @@ class Peak:
         block, settings = self.block, self.settings
         stream, inner = 2 * load.tokens * block.hidden * self.stream, load.tokens * block.inner * self.width
         needs = [stream + 3 * inner + block.largest_matrix * self.width * bool(settings.quantize)]
-        if not settings.use_lora:  # A matrix's gradient comes in the compute type, and then in fp32.
+        if self.weights.trained_share:  # A matrix's gradient comes in the compute type, and then in fp32.
             needs.append(stream + inner + block.largest_matrix * (self.width + 4))
         for inputs, outputs in block.adapted if settings.use_dora else ():
             # peft multiplies the adapter by an identity matrix, and measures the sum with the weight in fp32.
@@ -138,12 +143,14 @@ class Peak:
         if block.soft_capped and per_segment:
             scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
             needs.append(stream + scores * (3 * self.width + 12))
-        gathered = block.parameters * (2 * self.width + 4 * (not settings.use_lora)) * (self.shards > 1)
+        gathered = block.parameters * (2 * self.width + 4 * self.weights.trained_share) * (self.shards > 1)
         return gathered + max(needs)
 
     def _head_copy(self) -> int:
         weights = self.weights
-        is_cast = weights.head_is_narrow or (weights.head_trains and self.width == 2 and self.shards == 1)
+        is_cast = weights.head_is_narrow or (
+            (weights.head_trains or weights.frozen_in_fp32 > 0) and self.width == 2 and self.shards == 1
+        )
         return self._matrix * self.width * is_cast
 
     def _loss(self, load: Load) -> float:

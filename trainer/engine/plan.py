@@ -1,8 +1,9 @@
 """The plan of a run's memory and disk. It picks the micro-batch and the layers to recompute."""
 
+import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,14 @@ from trainer.engine.peak import Peak
 from trainer.engine.workload import SAMPLED_EXAMPLES as SAMPLED_EXAMPLES
 from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
+from trainer.methods.base import Method, Setup
+from trainer.methods.choice import method_for
 from trainer.model import attention, head, structure
+from trainer.objectives.choice import objective_for
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 
-# At the first size matrix products run at full speed. Below the second, recomputing is the lesser loss.
+# At the first size matrix products run at full speed. Below the second, recomputing layers costs less time.
 MICRO_BATCH_TOKENS = {"cpu": (1024, 256), "cuda": (16384, 2048)}
 DOUBLINGS_FOR_SHARING = 2
 WORTH_DOUBLING = 0.9  # If it leaves at most this share of the tokens to compute.
@@ -61,41 +65,39 @@ def make(
     sampler: Sampler,
     token_rows: list[int],
 ) -> Plan:
-    settings, rotates, width = request.settings, request.command == "dyntrain", machine.dtype.itemsize
+    settings, method = request.settings, method_for(request.command, request.settings)
     on_gpu = bool(settings.device_memory) or machine.has_gpu
     kind = "cuda" if on_gpu else "cpu"
     capacity = int(settings.device_memory * 2**30) if settings.device_memory else machine.memory()
     parameters, (vocabulary, hidden) = structure.count(skeleton), skeleton.get_input_embeddings().weight.shape
-    peaks = _peaks(request, machine.dtype, on_gpu, ranks, skeleton, stored, sampler.steps, token_rows)
-    peak = max(peaks, key=lambda peak: peak.weights.active)
-    weights, workload, backend = peak.weights, Workload(settings, dataset, sampler, ranks), _backend(settings, machine)
+    peaks = _peaks(method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps), stored, on_gpu, ranks)
+    peak, backend = max(peaks, key=lambda peak: peak.weights.active), _backend(settings, machine)
+    weights, workload = peak.weights, Workload(objective_for(settings)(dataset.train, sampler, settings), ranks)
 
     def memory(tokens: int, recomputed: int) -> dict[str, int]:
         estimate = partial(Peak.on_gpu, backend=backend) if on_gpu else Peak.on_cpu
         accumulates = workload.may_accumulate(tokens)
         each = (estimate(peak, load, recomputed, accumulates) for peak in peaks for load in workload.largest(tokens))
-        uses = {"libraries": CUDA_CONTEXT if on_gpu else LIBRARIES["cpu"]} | max(
-            each, key=lambda use: sum(use.values())
-        )
-        return {name: int(size) for name, size in uses.items()}
+        uses = max(each, key=lambda found: sum(found.values()))
+        libraries = CUDA_CONTEXT if on_gpu else LIBRARIES["cpu"]
+        return {name: int(size) for name, size in {"libraries": libraries, **uses}.items()}
 
     def fits(tokens: int, recomputed: int) -> bool:
         return sum(memory(tokens, recomputed).values()) <= USABLE_SHARE * capacity
 
     tokens, recomputed = _choose(settings, kind, peak.layers, workload, fits)
     usage = memory(tokens, recomputed)
-    if not on_gpu and not rotates and peak.shards == 1 and (stored.itemsize != width or settings.quantize):
-        while_loading = (
-            usage["libraries"] + usage["weights"] + parameters * stored.itemsize
-        )  # The files are mapped too.
-        usage["loading"] = max(0, while_loading - sum(usage.values()))
-    host = (
-        LIBRARIES["cuda"] + 4 * vocabulary * hidden + peak.moment_bytes * weights.active * rotates
-        if on_gpu
-        else sum(usage.values())
-    )
+    is_converted = stored.itemsize != machine.dtype.itemsize or settings.quantize
+    if is_converted and not (on_gpu or method.maps_weights or peak.shards > 1):  # The files are mapped beside the copy.
+        usage["loading"] = max(
+            0, usage["libraries"] + usage["weights"] + parameters * stored.itemsize - sum(usage.values())
+        )
+    offloaded = peak.moment_bytes * weights.active * method.offloads_optimizer
+    host = LIBRARIES["cuda"] + 4 * vocabulary * hidden + offloaded if on_gpu else sum(usage.values())
     checkpoint = int((4 + peak.moment_bytes) * weights.active)
-    disk = _disk(settings, sampler, checkpoint + 4 * weights.trainable * rotates, parameters, weights.trainable, stored)
+    whole = parameters * (getattr(torch, settings.save_dtype) if settings.save_dtype else stored).itemsize
+    result = 4 * weights.trainable + whole * settings.save_merged_model if method.is_adapter else whole
+    disk = _most_checkpoints(settings, sampler) * (checkpoint + weights.bytes_on_disk) + result
     saved = 1 - workload.computed_tokens(tokens) / workload.real_tokens
     return Plan(
         parameters,
@@ -114,43 +116,27 @@ def make(
 
 
 def _peaks(
-    request: Request[TrainSettings],
-    dtype: torch.dtype,
-    on_gpu: bool,
-    ranks: int,
-    skeleton: Any,
-    stored: torch.dtype,
-    steps: int,
-    token_rows: list[int],
+    method: type[Method], skeleton: Any, setup: Setup, stored: torch.dtype, on_gpu: bool, ranks: int
 ) -> list[Peak]:
-    """One for each different turn of a rotating run, and otherwise one."""
-    settings, rotates, blocks = request.settings, request.command == "dyntrain", structure.blocks(skeleton).values()
-    block, in_blocks = footprint.Block.of(skeleton, settings), sum(map(structure.count, blocks))
-
-    def during(turn: footprint.Turn | None) -> Peak:
-        depth = turn.depth if turn and on_gpu else 1.0  # A CPU's heap keeps the size of its deepest pass.
-        trained_share = min(0.999, turn.active / in_blocks / depth) if turn else float(not settings.use_lora)
-        kept_per_token = footprint.block_activations(skeleton, settings, trained_share, dtype, on_gpu)
-        tied, vocabulary = structure.is_tied(skeleton), len(skeleton.get_input_embeddings().weight)
-        weights = footprint.weights(skeleton, settings, rotates, token_rows, dtype, stored, turn)
-        return Peak(
+    """One for each kind of step that the method takes."""
+    settings, dtype, bare = setup.settings, setup.dtype, copy.deepcopy(skeleton)  # The method may change its own.
+    return [
+        Peak(
             settings,
-            weights,
-            block,
-            kept_per_token,
-            layers=len(blocks),
-            vocabulary=vocabulary,
-            tied=tied,
-            caps_logits=bool(head.LogitRule.candidates(skeleton.config)[0].softcap),
+            replace(weights, without_state=weights.active) if setup.steps == 1 else weights,
+            footprint.Block.of(bare, settings),
+            kept_per_token=footprint.block_activations(bare, settings, weights.trained_share, dtype, on_gpu),
+            layers=len(structure.blocks(bare)),
+            vocabulary=len(bare.get_input_embeddings().weight),
+            tied=structure.is_tied(bare),
+            caps_logits=bool(head.LogitRule.candidates(bare.config)[0].softcap),
             width=dtype.itemsize,
-            stream=footprint.stream_width(settings, trained_share, dtype),
+            stream=footprint.stream_width(settings, weights.trained_share, dtype),
             shards=ranks if settings.fsdp else 1,
-            rotates=rotates,
-            depth=depth,
-            fresh=weights.active if steps == 1 else turn.fresh if turn else 0,
+            offloads_optimizer=method.offloads_optimizer,
         )
-
-    return list(map(during, footprint.turns(skeleton, settings, steps))) if rotates else [during(None)]
+        for weights in method.weights(skeleton, setup, stored)
+    ]
 
 
 def _backend(settings: TrainSettings, machine: Machine) -> str:
@@ -163,7 +149,7 @@ def _backend(settings: TrainSettings, machine: Machine) -> str:
 def _choose(
     settings: TrainSettings, kind: str, layers: int, workload: Workload, fits: Callable[[int, int], bool]
 ) -> tuple[int, int]:
-    """The fewest recomputed layers that fit, and with those the largest micro-batch that pays."""
+    """The fewest recomputed layers that fit, and with those the largest micro-batch that still saves work."""
     if settings.recompute_layers is not None:
         counts = [settings.recompute_layers]
     elif settings.gradient_checkpointing is not None:
@@ -184,11 +170,7 @@ def _choose(
     return next((choice for choice in choices if fits(*choice)), choices[-1])
 
 
-def _disk(
-    settings: TrainSettings, sampler: Sampler, checkpoint: int, parameters: int, trainable: int, stored: torch.dtype
-) -> int:
+def _most_checkpoints(settings: TrainSettings, sampler: Sampler) -> int:
     every = settings.steps_between_saves(sampler.steps_per_epoch)
     kept = settings.save_total_limit or (sampler.steps // every if every else 1)
-    whole = parameters * (getattr(torch, settings.save_dtype) if settings.save_dtype else stored).itemsize
-    result = 4 * trainable + whole * settings.save_merged_model if settings.use_lora else whole
-    return (kept + 1 + settings.load_best_model_at_end) * checkpoint + result  # One more while the next is written.
+    return kept + 1 + settings.load_best_model_at_end  # One more while the next is written.

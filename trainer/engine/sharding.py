@@ -1,37 +1,19 @@
-"""FSDP2, and reading a tensor the same way whether it is sharded or not."""
+"""Shard a model over the workers, with FSDP2."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trainer.engine.machine import Machine
-from trainer.engine.ranks import Ranks
 from trainer.errors import UsageError
 from trainer.model import probe, structure
 from trainer.model.scorer import Route, Scorer
+from trainer.ranks import Ranks
 from trainer.settings.commands import TrainSettings
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-
-
-def whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
-def local_rows(tensor: Any) -> slice | None:
-    """The rows of the whole that this rank holds. FSDP cuts as `torch.chunk` does."""
-    if not is_sharded(tensor):
-        return None
-    rows = -(-len(tensor) // tensor.device_mesh.size())
-    start = min(len(tensor), rows * tensor.device_mesh.get_local_rank())
-    return slice(start, min(len(tensor), start + rows))
+from trainer.shards import is_sharded as is_sharded
+from trainer.shards import local as local
+from trainer.shards import local_rows as local_rows
+from trainer.shards import whole as whole
 
 
 def route_before_sharding(model: Any, settings: TrainSettings, machine: Machine, insist: bool) -> Route:
@@ -47,7 +29,7 @@ def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ra
 
     units = list(structure.blocks(scorer.model).values())
     if wanted := settings.fsdp_transformer_layer_cls_to_wrap:
-        found = [module for module in scorer.model.modules() if type(module).__name__ in wanted.split(",")]
+        found = [module for module in scorer.model.modules() if type(module).__name__ in settings.sharded_classes]
         if not found:
             raise UsageError(f"The model has no {wanted} to shard by. Its layers are {type(units[0]).__name__}.")
         units = found[::-1]

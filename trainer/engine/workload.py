@@ -7,10 +7,8 @@ from operator import attrgetter
 import numpy as np
 
 from trainer.data import prefix_tree
-from trainer.data.dataset import Dataset
-from trainer.data.sampler import Sampler
 from trainer.data.store import Tokens
-from trainer.settings.commands import TrainSettings
+from trainer.objectives.base import Objective, Unit
 
 SAMPLED_STEPS, SAMPLED_EXAMPLES = 20, 2000
 WEIGHED_EXAMPLES, HEAVIEST_STEPS = 500_000, 3
@@ -38,19 +36,19 @@ class Load:
 class Workload:
     """The run's first steps and its heaviest ones, cut into micro-batches of any size."""
 
-    def __init__(self, settings: TrainSettings, dataset: Dataset, sampler: Sampler, ranks: int) -> None:
-        self._settings, self._ranks = settings, ranks
-        examples, per_step = dataset.train, len(sampler.examples(1))
+    def __init__(self, objective: Objective, ranks: int) -> None:
+        self._settings, self._ranks = objective.settings, ranks
+        examples, sampler = objective.examples, objective.sampler
+        per_step = len(sampler.examples(1))
         count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // per_step))
-        self._first = [[examples[index] for index in sampler.examples(step + 1)] for step in range(count)]
-        self._is_whole_run = count == sampler.steps
-        self.real_tokens = sum(len(example.ids) for step in self._first for example in step)
+        self._first = [objective.units(step + 1) for step in range(count)]
+        self.real_tokens = sum(len(one.ids) for step in self._first for unit in step for one in unit.sequences)
         # Rows vary in length, so one step in thousands can be twice the size of any early one.
         lengths, later = examples.lengths, range(count + 1, min(sampler.steps, WEIGHED_EXAMPLES // per_step) + 1)
-        heaviest = heapq.nlargest(HEAVIEST_STEPS, map(sampler.examples, later), lambda step: lengths[step].sum())
-        if not self._is_whole_run:
-            heaviest.append([int(lengths.argmax())])
-        self._heaviest = [[examples[index] for index in step] for step in heaviest]
+        heaviest = heapq.nlargest(HEAVIEST_STEPS, later, lambda step: lengths[sampler.examples(step)].sum())
+        self._heaviest = [objective.units(step) for step in heaviest]
+        if count < sampler.steps:
+            self._heaviest.append([Unit((examples[int(lengths.argmax())],))])
         self._loads: dict[int, tuple[list[Load], list[Load]]] = {}
 
     def _cut(self, tokens: int) -> tuple[list[Load], list[Load]]:
@@ -59,11 +57,11 @@ class Workload:
             tokens, None if settings.packing else settings.per_device_train_batch_size, share
         )
 
-        def loads(steps: list[list[Tokens]]) -> list[Load]:
+        def loads(steps: list[list[Unit]]) -> list[Load]:
             return [
-                Load.of([step[index] for index in batch], share)
+                Load.of([sequence for index in batch for sequence in step[index].sequences], share)
                 for step in steps
-                for rank in splitter.split(step, self._ranks)
+                for rank in splitter.split_units([unit.sequences for unit in step], self._ranks)
                 for batch in rank
             ]
 

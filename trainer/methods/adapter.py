@@ -9,29 +9,70 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 
-from trainer import files
-from trainer.engine import sharding
+from trainer import files, shards
 from trainer.errors import CommandError, TrainingError
-from trainer.methods.base import Method
-from trainer.model import adapters, tensor_files
-from trainer.model.lean_lora import StepBuffers
+from trainer.methods.base import Method, Setup, Weights
+from trainer.model import adapters, structure, tensor_files
+from trainer.model.lean_lora import LeanLora, StepBuffers
 from trainer.model.source import ModelSource
+from trainer.ranks import Ranks
+
+QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.516}
 
 
 class Adapter(Method):
     is_adapter = True
+    ways_to_save_memory = "--quantize nf4"
+
+    @classmethod
+    def base_dtype(cls, compute: torch.dtype) -> torch.dtype:
+        return compute
+
+    @classmethod
+    def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
+        settings, width, tied = setup.settings, setup.dtype.itemsize, structure.is_tied(skeleton)
+        blocks = structure.blocks(skeleton).values()
+        linear = sum(layer.weight.numel() for block in blocks for layer in structure.linears(block).values())
+        base = (structure.count(skeleton) - linear) * width + linear * QUANTIZED_BYTES.get(
+            settings.quantize or "", width
+        )
+        plain = settings.model_copy(update={"use_dora": False})  # DoRA measures the weights, and a skeleton has none.
+        adapters.attach(skeleton, plain, setup.token_rows, use_lean=settings.fused_layers and not settings.use_dora)
+        trainable = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
+        head, embeddings = map(_is_saved_whole, (skeleton.get_output_embeddings(), skeleton.get_input_embeddings()))
+        if tied and head and embeddings:  # On a skeleton, peft's two copies don't stay tied.
+            trainable -= skeleton.get_output_embeddings().weight.numel()
+        if settings.use_dora:
+            trainable += sum(module.out_features for module in skeleton.modules() if hasattr(module, "lora_A"))
+        lean_layers = [layer for layer in skeleton.modules() if isinstance(layer, LeanLora) and not settings.fsdp]
+        buffered = sum(matrix.numel() for layer in lean_layers for matrix in layer.matrices)
+        return [Weights(trainable, trainable, base, head, embeddings_train=embeddings, buffered=buffered)]
+
+    @classmethod
+    def prepare(
+        cls, model: Any, setup: Setup, source: ModelSource, devices: list[torch.device], folder: Path, ranks: Ranks
+    ) -> "Adapter":
+        settings = setup.settings
+        is_lean = settings.fused_layers and "Linear" not in settings.sharded_classes
+        return cls(adapters.attach(model, settings, setup.token_rows, is_lean), source)
 
     def __init__(self, wrapped: Any, source: ModelSource) -> None:
         super().__init__(wrapped.get_base_model())
         self.wrapped, self.source = wrapped, source
         self.buffers: StepBuffers | None = None
 
+    def finish_setup(self, dtype: torch.dtype, is_sharded: bool) -> None:
+        if is_sharded:
+            self.collect()
+        else:
+            self.buffers = StepBuffers(self.model, dtype)
+
     def accumulating(self) -> AbstractContextManager[None]:
         return self.buffers.in_use() if self.buffers else super().accumulating()
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
         named = self.wrapped.named_parameters(remove_duplicate=False)
-        trained = {name: sharding.whole(value).detach().cpu() for name, value in named if value.requires_grad}
+        trained = {name: shards.whole(value).detach().cpu() for name, value in named if value.requires_grad}
         if not folder:
             return
         tensors = get_peft_model_state_dict(self.wrapped, state_dict=trained, save_embedding_layers=False)
@@ -60,3 +101,7 @@ class Adapter(Method):
                 "The adapter is still all zero, so it would change nothing and is not delivered. The learning rate "
                 "was zero at every step, or fp16 skipped them all: train for longer, with --overwrite."
             )
+
+
+def _is_saved_whole(layer: Any) -> bool:
+    return any(value.requires_grad and "modules_to_save" in name for name, value in layer.named_parameters())

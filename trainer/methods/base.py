@@ -1,25 +1,119 @@
 """What the loop needs from a training method, and full fine-tuning, which the others build on."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.engine import sharding
-from trainer.model import export
+from trainer import shards
+from trainer.errors import UsageError
+from trainer.model import export, structure
+from trainer.model.source import ModelSource
+from trainer.ranks import Ranks
 from trainer.run.checkpoints import Saved, StoredFile
+from trainer.settings.commands import TrainSettings
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method is told about its run."""
+
+    settings: TrainSettings
+    dtype: torch.dtype  # Of the computation.
+    token_rows: list[int]  # Embedding rows that the base has never learned.
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a method holds during a step, for the memory plan."""
+
+    trainable: int  # Parameters that train at some time.
+    active: int  # Those that train in this step.
+    frozen_bytes: float
+    head_trains: bool
+    head_is_narrow: bool = False
+    embeddings_train: bool = False
+    trained_share: float = 0.0  # Of the own weights of the blocks that the backward pass crosses.
+    depth: float = 1.0  # The share of the blocks that it crosses.
+    frozen_in_fp32: int = 0  # In the blocks. Autocast copies them as it does the trained ones.
+    buffered: int = 0  # Parameters whose casts and gradients have buffers for the whole run.
+    without_state: int = 0  # Parameters that get their optimizer state only in this step's update.
+    bytes_on_disk: int = 0  # What a checkpoint holds besides the active weights and their state.
 
 
 class Method:
-    """Trains every weight, in fp32."""
+    """Trains every weight that `trains` accepts, in fp32."""
 
     is_adapter = False
+    maps_weights = False  # Whether `prepare` takes a model on the CPU whose weights are views of their files.
+    offloads_optimizer = False  # Whether the optimizer's state waits on the host while a GPU evaluates.
+    ways_to_save_memory = "--optim adamw_8bit, --fsdp, or `lora` or `dyntrain`"
+
+    @classmethod
+    def trains(cls, name: str) -> bool:
+        """`name` is a parameter's, such as model.layers.0.mlp.up_proj.weight."""
+        return True
+
+    @classmethod
+    def base_dtype(cls, compute: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    @classmethod
+    def choices(cls, skeleton: Any, setup: Setup) -> dict[str, Any]:
+        """Values for the method's own settings, where the user left them unset."""
+        return {}
+
+    @classmethod
+    def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
+        """One for each kind of step. `skeleton` has shapes and no values, and may be changed."""
+        cls._freeze_the_rest(skeleton)
+        blocks = structure.blocks(skeleton).values()
+        trained, trained_in_blocks = _count_trained(skeleton), sum(map(_count_trained, blocks))
+        if not trained:
+            raise UsageError(
+                f"{cls.__name__}.trains accepts no parameter, such as {next(skeleton.named_parameters())[0]}."
+            )
+        in_blocks = sum(map(structure.count, blocks))
+        lowest = next((number for number, block in enumerate(blocks) if _count_trained(block)), len(blocks))
+        embeddings_train = skeleton.get_input_embeddings().weight.requires_grad
+        depth = 1.0 if embeddings_train else max(1, len(blocks) - lowest) / max(1, len(blocks))
+        return [
+            Weights(
+                trained,
+                trained,
+                frozen_bytes=4 * (structure.count(skeleton) - trained),
+                head_trains=bool(_count_trained(skeleton.get_output_embeddings() or skeleton)),
+                embeddings_train=embeddings_train,
+                trained_share=min(1.0, trained_in_blocks / max(1, in_blocks) / depth),
+                depth=depth,
+                frozen_in_fp32=round(in_blocks * depth) - trained_in_blocks,
+            )
+        ]
+
+    @classmethod
+    def prepare(
+        cls, model: Any, setup: Setup, source: ModelSource, devices: list[torch.device], folder: Path, ranks: Ranks
+    ) -> "Method":
+        """Make a loaded model ready to train. `folder` is for any weights that the method keeps on disk."""
+        cls._freeze_the_rest(model)
+        return cls(model)
+
+    @classmethod
+    def _freeze_the_rest(cls, model: Any) -> None:
+        for name, value in model.named_parameters():
+            value.requires_grad_(value.requires_grad and cls.trains(name))
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.parameters: dict[str, nn.Parameter] = {}  # All that ever train.
+        self.collect()
+
+    def finish_setup(self, dtype: torch.dtype, is_sharded: bool) -> None:
+        """Called once the model's layers and parameters are final."""
         self.collect()
 
     def collect(self) -> None:
@@ -54,9 +148,13 @@ class Method:
     @torch.no_grad()
     def load_state_dict(self, saved: Saved) -> None:
         for name, value in self.state_dict().items():
-            sharding.local(value).copy_(saved.read(name, sharding.local_rows(value)))
+            shards.local(value).copy_(saved.read(name, shards.local_rows(value)))
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
         """Every rank calls this, and the one with a folder writes."""
         tensors = export.stored_tensors(self.model)
-        export.write_weights(folder, self.model, tensors, lambda name: sharding.whole(tensors[name]), dtype)
+        export.write_weights(folder, self.model, tensors, lambda name: shards.whole(tensors[name]), dtype)
+
+
+def _count_trained(module: nn.Module) -> int:
+    return sum(value.numel() for value in module.parameters() if value.requires_grad)

@@ -14,6 +14,7 @@ from trainer.settings.groups import RotationSettings
 
 DEFAULT_SHARE = 0.1
 DEFAULT_INTERVAL = 50
+FOLLOWED_ROTATIONS = 50  # The plan takes a longer run to fill its budget, and to reach the lowest layer.
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,25 @@ def choose(groups: list[Group], settings: RotationSettings, seed: int, steps: in
         )
     warmup = max(1, interval // 10) if settings.rotation_warmup_steps is None else settings.rotation_warmup_steps
     return {"max_instant_params": budget / 1e6, "reshuffle_steps": interval, "rotation_warmup_steps": warmup}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What trains in one interval."""
+
+    active: int
+    without_state: int = 0  # Active for a single step, so without optimizer state until its update.
+    depth: float = 1.0  # The share of the blocks that the backward pass crosses.
+
+
+def turns(sizes: list[int], settings: RotationSettings, seed: int, steps: int | None) -> set[Turn]:
+    budget, length = budget_of(settings), settings.reshuffle_steps or 1
+    if not steps or steps > FOLLOWED_ROTATIONS * length:
+        return {Turn(min(budget, sum(sizes)))}
+    rotations, found = Rotations(sizes, budget, settings.churn_percent, seed), set()
+    for interval, start in enumerate(range(0, steps, length)):
+        since = rotations.active(interval)
+        new = [group for group in since if since[group] == interval and min(length, steps - start) == 1]
+        depth = 1.0 if settings.train_non_linear_layers else sum(sizes[min(since) :]) / sum(sizes)
+        found.add(Turn(sum(sizes[group] for group in since), sum(sizes[group] for group in new), depth))
+    return found

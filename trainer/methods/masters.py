@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import Tensor
 
 from trainer import files, ownership
-from trainer.engine.ranks import Ranks
 from trainer.model import tensor_files
+from trainer.ranks import Ranks
 from trainer.run.checkpoints import StoredFile
 from trainer.run.folder import MASTER_FILES
 

@@ -7,12 +7,13 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from trainer.engine.ranks import Ranks
 from trainer.methods import groups, schedule
-from trainer.methods.base import Method
-from trainer.methods.frozen import NarrowHead, Packed, RotatingLinear, ends_can_stay_narrow
+from trainer.methods.base import Method, Setup, Weights
+from trainer.methods.frozen import BYTES, NarrowHead, Packed, RotatingLinear, ends_can_stay_narrow
 from trainer.methods.masters import Masters
 from trainer.model import export, structure
+from trainer.model.source import ModelSource
+from trainer.ranks import Ranks
 from trainer.run.checkpoints import Saved, StoredFile
 from trainer.settings.commands import TrainSettings
 
@@ -21,6 +22,43 @@ ALWAYS = "always"
 
 class Rotation(Method):
     """Takes a model whose weights are views of their files, and moves it to its devices tensor by tensor."""
+
+    maps_weights = offloads_optimizer = True
+    ways_to_save_memory = "--quantize, a lower --max_instant_params or --optim adamw_8bit"
+
+    @classmethod
+    def choices(cls, skeleton: Any, setup: Setup) -> dict[str, Any]:
+        assert setup.steps
+        return groups.choose(groups.find(skeleton), setup.settings, setup.settings.seed, setup.steps)
+
+    @classmethod
+    def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
+        settings, sizes = setup.settings, [group.size for group in groups.find(skeleton)]
+        rotating, rest = sum(sizes), structure.count(skeleton) - sum(sizes)
+        rest_trains = settings.train_non_linear_layers
+        is_narrow = not rest_trains and ends_can_stay_narrow(skeleton, stored, setup.dtype)
+        rest_bytes = 0 if rest_trains else rest * (stored if is_narrow else setup.dtype).itemsize
+        return [
+            Weights(
+                rotating + rest * rest_trains,
+                turn.active + rest * rest_trains,
+                frozen_bytes=(rotating - turn.active) * BYTES[settings.quantize] + rest_bytes,
+                head_trains=rest_trains,
+                head_is_narrow=is_narrow,
+                embeddings_train=rest_trains,
+                trained_share=min(0.999, turn.active / rotating / turn.depth),
+                depth=turn.depth,
+                without_state=turn.without_state,
+                bytes_on_disk=4 * (rotating + rest * rest_trains),
+            )
+            for turn in groups.turns(sizes, settings, settings.seed, setup.steps)
+        ]
+
+    @classmethod
+    def prepare(
+        cls, model: Any, setup: Setup, source: ModelSource, devices: list[torch.device], folder: Path, ranks: Ranks
+    ) -> "Rotation":
+        return cls(model, setup.settings, setup.dtype, devices, folder, ranks)
 
     def __init__(
         self,
@@ -59,6 +97,9 @@ class Rotation(Method):
                 model.set_submodule(name, layer)
                 self.parameters[f"{name}.weight"] = layer.live
             self._freeze(number)
+
+    def finish_setup(self, dtype: torch.dtype, is_sharded: bool) -> None:
+        """`parameters` also has the groups that are frozen for now, so it is not collected again."""
 
     def _spread(self, devices: list[torch.device]) -> list[int]:
         blocks = list(structure.blocks(self.model).values())

@@ -8,10 +8,11 @@ import yaml
 from trainer import __version__, files, redaction
 from trainer.errors import UsageError
 from trainer.model.source import ModelSource
+from trainer.settings.data import DataSettings
+from trainer.settings.fields import Role
 
 PROVENANCE, README = "tunecrate.json", "README.md"
-# How the training data was put to the model, which is how it should be asked later.
-FORMAT_SETTINGS = ("prompt_template", "system_prompt", "chat_template_kwargs", "template_date", "max_length")
+FORMAT_SETTINGS = DataSettings.having(Role.PROMPT_FORMAT)
 
 
 def write(folder: Path, provenance: dict[str, Any], is_adapter: bool) -> None:

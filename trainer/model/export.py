@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
@@ -14,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from trainer import files
 from trainer.errors import TrainingError
 from trainer.model import tensor_files
-from trainer.model.source import WEIGHTS, WEIGHTS_INDEX
+from trainer.model.source import WEIGHTS_INDEX
 
 SHARD_BYTES = 5 * 10**9
 
@@ -78,17 +79,13 @@ def write_weights(
 
 
 def _shards(layout: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    shards: list[dict[str, Tensor]] = [{}]
-    used = 0
-    for name in sorted(layout):
-        if used and used + layout[name].nbytes > SHARD_BYTES:
-            shards.append({})
-            used = 0
-        shards[-1][name] = layout[name]
-        used += layout[name].nbytes
-    if len(shards) == 1:
-        return {WEIGHTS: shards[0]}
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    split = split_state_dict_into_shards_factory(
+        dict(sorted(layout.items())),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    return {file: {name: layout[name] for name in names} for file, names in split.filename_to_tensors.items()}
 
 
 def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[int]) -> None:

@@ -99,19 +99,33 @@ def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fus
         _, ids, rows = token_rows.of(head)
         if hidden.is_cuda or ids or any(parameter.requires_grad for parameter in layer.parameters()):
             fused = fused and hidden.is_cuda
-            return _LossByRows.apply(hidden, layer.weight, layer.bias, rows, ids, targets, rule, fused)
+            return _LossByRows.apply(hidden, layer.weight, layer.bias, rows, ids, targets, rule, fused, True)
         return _LossByVocabulary.apply(hidden, layer.weight, layer.bias, targets, rule)
+    return torch.stack(_recomputed_losses(head, rule, _chunks(hidden, targets, vocabulary), "sum")).sum()
 
+
+def token_losses(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
+    """A trained head's gradient depends on each token's weight in the loss, so its logits are computed twice."""
+    hidden, targets, vocabulary = _beside(head, hidden, targets)
+    if (layer := plain_layer(head)) and not (
+        token_rows.of(head)[1] or any(part.requires_grad for part in layer.parameters())
+    ):
+        return _LossByRows.apply(
+            hidden, layer.weight, layer.bias, None, [], targets, rule, fused and hidden.is_cuda, False
+        )
+    return torch.cat(_recomputed_losses(head, rule, _chunks(hidden, targets, vocabulary), "none"))
+
+
+def _recomputed_losses(head: Any, rule: LogitRule, pieces: list[tuple[Tensor, Tensor]], reduction: str) -> list[Tensor]:
     def piece_loss(piece: Tensor, wanted: Tensor) -> Tensor:
-        return functional.cross_entropy(rule(_project(head, piece)), wanted, reduction="sum")
+        return functional.cross_entropy(rule(_project(head, piece)), wanted, reduction=reduction)
 
-    pieces = _chunks(hidden, targets, vocabulary)
-    return torch.stack([checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces]).sum()
+    return [checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces]
 
 
 def fused_loss(weight: Tensor, bias: Tensor | None, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
     """`summed_loss` for a bare matrix, through the fused kernel on a GPU."""
-    return _LossByRows.apply(hidden, weight, bias, None, [], targets, rule, hidden.is_cuda)
+    return _LossByRows.apply(hidden, weight, bias, None, [], targets, rule, hidden.is_cuda, True)
 
 
 @torch.no_grad()
@@ -131,6 +145,7 @@ class _LossWithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
+        upstream = upstream[:, None] if upstream.ndim else upstream
         scaled = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
         return *scaled, *[None] * (len(ctx.needs_input_grad) - len(scaled))
 
@@ -157,8 +172,8 @@ class _LossByRows(_LossWithGradient):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        """`rows` are trained in place of the rows `ids` of `weight`."""
-        hidden, weight, bias, rows, ids, targets, rule, fused = inputs
+        """`rows` are trained in place of the rows `ids` of `weight`. Unless `summed`, only `hidden` may train."""
+        hidden, weight, bias, rows, ids, targets, rule, fused, summed = inputs
         dtype = compute_dtype(hidden)
         gradient_scale = FP16_GRADIENT_SCALE if dtype == torch.float16 and hidden.is_cuda else 1.0
         factor = rule.scale / gradient_scale
@@ -186,7 +201,7 @@ class _LossByRows(_LossWithGradient):
             if grad_weight is not None:
                 add_product(grad_weight, scores.T, states, factor)
             del scores  # Or two chunks' logits would be alive at once.
-        return torch.cat(losses).sum()
+        return torch.cat(losses).sum() if summed else torch.cat(losses)
 
 
 class _LossByVocabulary(_LossWithGradient):

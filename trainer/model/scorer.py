@@ -50,8 +50,13 @@ class Scorer(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
-    def forward(self, examples: Sequence[Tokens], per_example: bool = False) -> Tensor:
-        """The summed loss; or, with `per_example`, each example's summed loss and count of right guesses."""
+    def log_probs(self, sequences: Sequence[Tokens]) -> Sequence[Tensor]:
+        """For each sequence, the log-probability of each of its trained tokens, with a gradient."""
+        losses = self(sequences, per_token=True)  # FSDP gathers the weights only for a call of the module itself.
+        return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
+
+    def forward(self, examples: Sequence[Tokens], per_example: bool = False, per_token: bool = False) -> Tensor:
+        """The summed loss; or each token's loss; or each example's summed loss and count of right guesses."""
         batch = self.batch(examples)
         self.computed_tokens += batch.inputs["input_ids"].numel()
         rule = self.route.rule
@@ -59,12 +64,13 @@ class Scorer(nn.Module):
             if rule is None:
                 logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float()
                 if not per_example:
-                    return functional.cross_entropy(logits, batch.targets, reduction="sum")
+                    return functional.cross_entropy(logits, batch.targets, reduction="none" if per_token else "sum")
                 scores = head.scores_of(logits, batch.targets)
             else:
                 arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
                 if not per_example:
-                    return head.summed_loss(*arguments, self.route.fused_loss).to(self.device)
+                    loss = head.token_losses if per_token else head.summed_loss
+                    return loss(*arguments, self.route.fused_loss).to(self.device)
                 scores = head.token_scores(*arguments)
         totals = torch.zeros(len(examples), 2, dtype=torch.float64)
         return totals.index_add_(0, torch.from_numpy(batch.owners), scores.to("cpu", torch.float64))

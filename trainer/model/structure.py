@@ -21,6 +21,10 @@ def blocks(model: Any) -> dict[str, nn.Module]:
     return {f"{prefix}.{index}": block for index, block in enumerate(stack or ())}
 
 
+def linears(module: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, LINEAR)}
+
+
 def features(linear: Any) -> tuple[int, int]:
     """Inputs and outputs. GPT-2's Conv1D stores its weight transposed."""
     return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from trainer import console, files, ownership
-from trainer.engine.ranks import Ranks
 from trainer.errors import CommandError
 from trainer.model import tensor_files
+from trainer.ranks import Ranks
 from trainer.run.folder import CHECKPOINT_FILES
 
 MANIFEST, STATE = "manifest.json", "state.json"

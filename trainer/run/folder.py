@@ -1,21 +1,24 @@
 """The run folder: its layout, its lock, and its record."""
 
+import errno
 import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from trainer import files, ownership, redaction
 from trainer.errors import CommandError, UsageError
 from trainer.model.outputs import ModelFolder
+from trainer.run.record import Record as Record
 
 FORMAT_VERSION = 1
-Record = dict[str, Any]
 REQUIRED = {"format_version", "status", "step", "command", "settings", "requested", "data", "model", "starts"}
 # A killed holder's lock goes with its process, which may take a moment more than its launcher did.
 LOCK_WAIT_SECONDS = 2
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Such a file system can't protect the folder, but can hold it.
 # The names that a run gives to the files in its subfolders. Any other file there is the user's.
 MASTER_FILES = r"group-\d+\.safetensors"
 CHECKPOINT_FILES = rf"(manifest|state)\.json|(weights|optimizer)(\.\d+)?\.safetensors|{MASTER_FILES}"
@@ -168,21 +171,25 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         is_new, had_lock = not self.path.exists(), self._lock.exists()
         self.path.resolve().mkdir(parents=True, exist_ok=True)
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while time.monotonic() < deadline:
-            with files.exclusive(self._lock) as free:
-                if free:
-                    self._held_lock = self._lock.stat()  # The file stays open, so no other can get its inode.
-                    try:
-                        yield
-                    finally:
-                        # A run that never began leaves nothing behind.
-                        if not (had_lock or self.is_lost() or self.record_file.exists()):
-                            self._lock.unlink()
-                            with suppress(OSError):
-                                if is_new:
-                                    self.path.rmdir()
-                        self._held_lock = None
-                    return
-            time.sleep(0.1)
-        raise UsageError(f"Another process is training in {self.path}. Stop it, or choose another --output_dir.")
+        with ExitStack() as held:
+            try:
+                # A soft lock would outlive a killed holder, and block the resume.
+                held.enter_context(FileLock(self._lock, LOCK_WAIT_SECONDS, mode=0o666, fallback_to_soft=False))
+            except Timeout:
+                raise UsageError(
+                    f"Another process is training in {self.path}. Stop it, or choose another --output_dir."
+                ) from None
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                held.enter_context(self._lock.open("a"))
+            self._held_lock = self._lock.stat()  # The file stays open, so no other can get its inode.
+            try:
+                yield
+            finally:
+                if not (had_lock or self.is_lost() or self.record_file.exists()):  # The run never began.
+                    self._lock.unlink()
+                    with suppress(OSError):
+                        if is_new:
+                            self.path.rmdir()
+                self._held_lock = None

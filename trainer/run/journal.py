@@ -4,13 +4,14 @@ import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Unpack
 
 from trainer import console, files, redaction
 from trainer.run import metrics, report
 from trainer.run.display import Display
 from trainer.run.folder import Record, RunFolder
 from trainer.run.metrics import Line
+from trainer.run.record import Ending, Environment, Notes, Status
 from trainer.run.trackers import Trackers
 
 
@@ -45,7 +46,7 @@ class Journal:
     def runtime(self) -> float:
         return time.monotonic() - self._started
 
-    def open(self, step: int, evaluated_step: int, environment: dict[str, Any]) -> None:
+    def open(self, step: int, evaluated_step: int, environment: Environment) -> None:
         starts = self.record["starts"]
         if starts and "outcome" not in starts[-1]:
             reached = max((line["step"] for line in metrics.read(self.folder.metrics)), default=step)
@@ -85,9 +86,10 @@ class Journal:
 
     def saved(self, step: int) -> None:
         self.record["starts"][-1]["seconds"] = round(self.runtime(), 1)  # Stands if this start is killed.
-        self.note(step=step)
+        self.record["step"] = step
+        self.note()
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **facts: Unpack[Notes]) -> None:
         self.record |= facts
         if self.writes:
             self.folder.write(self.record)
@@ -96,7 +98,7 @@ class Journal:
         if self._display:
             self._display.close()
 
-    def close(self, status: str, step: int, **facts: Any) -> None:
+    def close(self, status: Status, step: int, **facts: Unpack[Ending]) -> None:
         self.end_display()
         self.record["starts"][-1] |= {
             "ended": now(),

@@ -13,13 +13,11 @@ from trainer.run import metrics, report, resume
 from trainer.run.checkpoints import MANIFEST
 from trainer.run.folder import Record, RunFolder
 from trainer.settings import arguments
+from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import Role
 from trainer.signals import StopRequest
 
-# These have no part in the weights, and a replay must not write to anything of the run's.
-LEFT_OUT = (
-    *("report_to", "run_name", "wandb_project", "wandb_watch", "wandb_log_model", "logging_dir", "logging_steps"),
-    *("eval_samples", "save_merged_model", "save_steps", "nnodes", "master_addr", "master_port"),
-)
+LEFT_OUT = TrainSettings.having(Role.NOT_REPLAYED)
 COMPARED = ("loss", "grad_norm", "eval_loss")
 
 
@@ -56,7 +54,7 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
         "stop_at_step": last,
         "save_total_limit": 1,
     }
-    if settings["use_lora"]:
+    if record["settings"]["save_merged_model"]:  # The type was that of the merged model, which a replay doesn't write.
         del settings["save_dtype"]
     environment = os.environ | processes.child_environment() | {"TUNECRATE_TERMINATION_LOG": os.devnull}
     environment[console.ALREADY_NOTED] = "1"  # The run has had its notes on these settings.

@@ -11,27 +11,17 @@ import numpy as np
 
 from trainer import console
 from trainer.data import counts
+from trainer.run import resume
 from trainer.run.folder import Record
 from trainer.run.metrics import Line
 from trainer.settings import arguments
 from trainer.settings.commands import TrainSettings
-from trainer.settings.fields import extra_of
-from trainer.settings.groups import AdapterSettings, RotationSettings
+from trainer.settings.fields import Role, extra_of
 
 WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 400, 190, 54, 10, 14, 24
 MOST_POINTS = 500
 FINEST_SPAN = 1e-300  # Any less, and the gap between ticks could round to zero.
-# These say how one start was run, not what was trained.
-NOT_REPRODUCED = (
-    "output_dir",
-    "model_dir",
-    "logging_dir",
-    "max_runtime",
-    "stop_at_step",
-    "node_rank",
-    "gradient_checkpointing",
-    "gradient_accumulation_steps",
-)
+NOT_REPRODUCED = TrainSettings.having(Role.PER_START)
 
 
 @dataclass
@@ -56,19 +46,15 @@ def reproducing_command(record: Record) -> list[str]:
     """It names the rate, the rank and the other numbers that shaped the weights even where they were the defaults."""
     settings = reproducing_settings(record)
     settings["nproc"] = max(1, record["starts"][0]["hardware"]["ranks"] // settings["nnodes"])
-    unused = {
-        *(() if settings["use_lora"] else AdapterSettings.model_fields),
-        *(() if record["command"] == "dyntrain" else RotationSettings.model_fields),
-        *(() if settings["train_non_linear_layers"] else ("non_linear_lr_scale",)),
-        *(("adam_beta1", "adam_beta2", "adam_epsilon") if settings["optim"] == "sgd" else ()),
-    }
+    recorded = resume.settings_of(record)
     always = [
         name
         for name, field in TrainSettings.model_fields.items()
-        if name in settings.keys() - unused
+        if name in settings
         and field.default
         and field.default is not True
         and not extra_of(field, "free")
+        and ((needed := extra_of(field, "needs")) is None or getattr(recorded, needed))
     ]
     return arguments.join(record["command"], settings, always)
 
@@ -80,6 +66,7 @@ def _requirements(record: Record) -> dict[str, str]:
     rows["Image"] = first["image"]
     rows["Threads"] = (threads := first["hardware"].get("threads")) and f"OMP_NUM_THREADS={threads}"
     rows["Model checksum"] = record["model"]["checksum"]
+    rows["Code checksums"] = "\n".join(f"{checksum}  --{name}" for name, checksum in record.get("code", {}).items())
     rows["Data checksums"] = "\n".join(
         f"{source['checksum']}  {source['name']}" for source in data["sources"] + data["eval_sources"]
     )

@@ -1,38 +1,28 @@
-"""May this command continue that run? And with which of the run's earlier choices?"""
+"""Decide whether a command may continue a run, and which of the run's earlier choices it repeats."""
 
-from typing import Any
+from typing import Any, Literal
 
-from trainer import console
+from trainer import console, extensions
+from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.errors import UsageError
 from trainer.run.folder import Record
-from trainer.settings.commands import TrainSettings
-from trainer.settings.fields import extra_of
+from trainer.run.record import Environment
+from trainer.settings.commands import COMMANDS, TrainSettings
+from trainer.settings.fields import Role, extra_of
 from trainer.settings.request import Request
 
-PINS = ("revision", "tokenizer_revision", "dataset_commits")  # The recorded commit also replaces a typed branch.
-# Filled in by the first start where the user left them unset, and repeated by every later one.
-CHOICES = (
-    *PINS,
-    "max_length",
-    "template_date",
-    "global_batch_size",
-    "micro_batch_tokens",
-    "max_instant_params",
-    "reshuffle_steps",
-    "rotation_warmup_steps",
-    "bf16",
-    "kernels",
-)
-BY_CONTENT = ("data", "chat_template", "prompt_template", "tokenizer")
-BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
-EVALUATION = ("eval_steps", "do_eval")  # They affect the weights only by picking the best.
+PINS = TrainSettings.having(Role.PINNED)
+CHOICES = TrainSettings.having(Role.PINNED | Role.CHOSEN)
+BY_CONTENT = TrainSettings.having(Role.BY_CONTENT)
+BATCH = TrainSettings.having(Role.BATCH)
+EVALUATION = TrainSettings.having(Role.PICKS_BEST)
 
 
 def dump(settings: TrainSettings) -> dict[str, Any]:
     return settings.model_dump(mode="json", exclude={"overwrite", "dry_run", "as_json"})
 
 
-def settings_of(record: Record, key: str = "settings") -> TrainSettings:
+def settings_of(record: Record, key: Literal["settings", "requested"] = "settings") -> TrainSettings:
     """A setting that is newer than the record takes its default, which is the behaviour from before it existed."""
     return TrainSettings(**{name: value for name, value in record[key].items() if name in TrainSettings.model_fields})
 
@@ -60,13 +50,21 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     excused = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
     regrouped = ranks != record["starts"][0]["hardware"]["ranks"]
     if batch == resolved["global_batch_size"]:
-        excused |= {*BATCH} if regrouped else {*BATCH[1:]}
+        excused |= {*BATCH} if regrouped else {*BATCH} - {"per_device_train_batch_size"}
     if any(start.get("out_of_memory") for start in record["starts"]):
         excused.add("micro_batch_tokens")
     differences = [
         f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in excused
     ]
-    if (request.command == "dyntrain") != (record["command"] == "dyntrain"):
+    code, recorded = extensions.checksums(request.settings), record.get("code", {})
+    differences += [
+        f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}"
+        if resolved[name] != now[name]
+        else f"the code in {now[name]} has changed"
+        for name in code | recorded
+        if code.get(name) != recorded.get(name)
+    ]
+    if COMMANDS[request.command].method != COMMANDS[record["command"]].method:
         differences.insert(0, f"the command was {record['command']}")
     return differences
 
@@ -91,7 +89,7 @@ def with_choices(request: Request[TrainSettings], record: Record, ranks: int) ->
     return request.changed(**choices)
 
 
-def compare_inputs(record: Record, data: dict[str, Any], model_checksum: str | None) -> list[str]:
+def compare_inputs(record: Record, data: DataRecord, model_checksum: str | None) -> list[str]:
     before, differences = record["data"], compare_sources(record["data"]["sources"], data["sources"])
     same_tokens = before["tokens_checksum"] == data["tokens_checksum"]
     old, new = ({source["checksum"] for source in side["sources"]} for side in (before, data))
@@ -113,15 +111,15 @@ def compare_inputs(record: Record, data: dict[str, Any], model_checksum: str | N
     return differences
 
 
-def compare_sources(before: list[dict[str, str]], now: list[dict[str, str]]) -> list[str]:
+def compare_sources(before: list[SourceRecord], now: list[SourceRecord]) -> list[str]:
     if len(before) != len(now):
         return [f"the data had {len(before)} source(s) and has {len(now)}"]
     pairs = zip(before, now, strict=True)
     return [f"the data in {new['name']} has changed" for old, new in pairs if old["checksum"] != new["checksum"]]
 
 
-def compare_environment(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def flat(environment: dict[str, Any]) -> dict[str, Any]:
+def compare_environment(before: Environment, now: Environment) -> list[str]:
+    def flat(environment: Environment) -> dict[str, Any]:
         return {
             **environment["packages"],
             **environment["hardware"],

@@ -9,9 +9,9 @@ from trainer.data import tokenizer as tokenizers
 from trainer.data.formatter import Formatter
 from trainer.data.store import Examples
 from trainer.engine import evaluation, job, plan
-from trainer.engine.ranks import Ranks
 from trainer.model.generate import Answer, Generator
 from trainer.model.scorer import Scorer
+from trainer.ranks import Ranks
 from trainer.scoring import answers, statistics
 from trainer.scoring.statistics import Ratio
 from trainer.settings.commands import EvalSettings

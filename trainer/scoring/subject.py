@@ -13,10 +13,10 @@ from trainer.data.store import Examples
 from trainer.engine import inputs
 from trainer.engine.machine import Machine
 from trainer.errors import UsageError
-from trainer.model import adapters, card, load, probe, results
+from trainer.model import adapters, card, load, probe
 from trainer.model.scorer import Scorer
 from trainer.model.source import ModelSource
-from trainer.run import resume
+from trainer.run import results, resume
 from trainer.settings import rules
 from trainer.settings.commands import EvalSettings
 from trainer.settings.groups import DataSettings

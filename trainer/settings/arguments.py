@@ -11,11 +11,11 @@ from trainer import console
 from trainer.errors import UsageError
 from trainer.settings import unknown
 from trainer.settings.commands import COMMANDS
-from trainer.settings.fields import FALSE, TRUE, extra_of, flag, has_kind, spellings
+from trainer.settings.fields import FALSE, TRUE, Role, extra_of, flag, has_kind, spellings
 from trainer.settings.shorthands import REFUSED, Shorthands
 
 FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
-RECIPE: FieldInfo = flag(None, "A bundled recipe's name, or a YAML file whose keys are these flags.")
+RECIPE: FieldInfo = flag(None, "A bundled recipe's name, or a YAML file whose keys are these flags.", roles=Role.COMMON)
 
 
 def known_flags(command: str) -> tuple[dict[str, FieldInfo], dict[str, str]]:
@@ -38,7 +38,7 @@ def _unknown_flags(given: list[str], names: dict[str, str], command: str) -> str
         else f"Unknown flag --{name}.{unknown.explain(name, names, '--')}"
         for name in dict.fromkeys(given)
     ]
-    return ("\n" if len(lines) > 1 else " ").join([*lines, f"`tunecrate {command} --help` lists the flags."])
+    return ("\n" if len(lines) > 1 else " ").join([*lines, f"`tunecrate {command} --help all` lists the flags."])
 
 
 def note_batch_size(dashes: str) -> None:

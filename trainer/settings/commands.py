@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from trainer.settings import groups
-from trainer.settings.fields import Group, flag
+from trainer.settings.fields import Group, Role, flag
 
 
 class TrainSettings(
@@ -20,6 +20,7 @@ class TrainSettings(
     groups.SaveSettings,
     groups.RunSettings,
     groups.TrackerSettings,
+    groups.ExtensionSettings,
     groups.OutputSettings,
 ):
     """Training"""
@@ -28,51 +29,60 @@ class TrainSettings(
 class PreviewSettings(TrainSettings):
     """Preview"""
 
-    limit: int = flag(3, "Examples to show; 0 shows all.", ge=0)
+    limit: int = flag(3, "Examples to show; 0 shows all.", ge=0, roles=Role.COMMON)
 
 
 class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSettings, groups.OutputSettings):
     """Evaluation"""
 
-    limit: int = flag(0, "Score only the first N examples (of each task, with tasks); 0 scores all.", ge=0)
-    generate: bool = flag(False, "Also generate answers and score them against the references.")
-    compare: bool = flag(False, "Score the base model too, side by side.")
-    base_model: str | None = flag(None, "The base of an adapter or a comparison, if not the recorded one.", "base")
-    prompt: str | None = flag(None, "Answer this text and do nothing else.")
-    max_new_tokens: int = flag(256, "Most tokens in a generated answer.", ge=1)
+    limit: int = flag(
+        0, "Score only the first N examples (of each task, with tasks); 0 scores all.", ge=0, roles=Role.COMMON
+    )
+    generate: bool = flag(False, "Also generate answers and score them against the references.", roles=Role.COMMON)
+    compare: bool = flag(False, "Score the base model too, side by side.", roles=Role.COMMON)
+    base_model: str | None = flag(
+        None, "The base of an adapter or a comparison, if not the recorded one.", "base", roles=Role.PATH
+    )
+    prompt: str | None = flag(None, "Answer this text and do nothing else.", roles=Role.COMMON)
+    max_new_tokens: int = flag(256, "Most tokens in a generated answer.", ge=1, roles=Role.COMMON)
     temperature: float = flag(0, "Sampling temperature; 0 takes the likeliest token.", ge=0)
     top_p: float = flag(1, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
     seed: int = flag(42, "Seed of sampling and of the confidence intervals.", ge=0, lt=2**32)
     output_dir: str | None = flag(
-        None, "Folder for eval.json and predictions.jsonl (unset, with generate: outputs/eval)."
+        None,
+        "Folder for eval.json and predictions.jsonl (unset, with generate: outputs/eval).",
+        roles=Role.PATH | Role.COMMON,
     )
     overwrite: bool = flag(
         False,
         "Replace an earlier eval's files (unset: they are kept, as eval-1.json and predictions-1.jsonl).",
         "overwrite_output_dir",
+        roles=Role.COMMON,
     )
-    tasks: tuple[str, ...] = flag((), "lm-evaluation-harness tasks to run.")
-    include_path: str | None = flag(None, "Folder with your own harness tasks.")
+    tasks: tuple[str, ...] = flag((), "lm-evaluation-harness tasks to run.", roles=Role.COMMON)
+    include_path: str | None = flag(None, "Folder with your own harness tasks.", roles=Role.PATH)
     num_fewshot: int | None = flag(None, "Worked examples before each harness question.", ge=0)
-    fail_under: tuple[str, ...] = flag((), "Exit 4 if a score is below its bound: exact_match=0.8.")
-    fail_over: tuple[str, ...] = flag((), "Exit 4 if a score is above its bound: loss=1.5.")
+    fail_under: tuple[str, ...] = flag((), "Exit 4 if a score is below its bound: exact_match=0.8.", roles=Role.COMMON)
+    fail_over: tuple[str, ...] = flag((), "Exit 4 if a score is above its bound: loss=1.5.", roles=Role.COMMON)
 
 
 class MergeSettings(groups.ModelSettings, groups.SaveSettings, groups.OutputSettings):
     """Merging"""
 
-    model: str | None = flag(None, "The base, if not the one that the adapter names.", "base_model", "base")
-    adapter: str | None = flag(None, "Adapter folder, run folder or hub id.")
+    model: str | None = flag(
+        None, "The base, if not the one that the adapter names.", "base_model", "base", roles=Role.PATH | Role.COMMON
+    )
+    adapter: str | None = flag(None, "Adapter folder, run folder or hub id.", roles=Role.PATH | Role.COMMON)
     check: bool | None = flag(None, "Compare merged and adapter logits (unset: if the model fits in memory).")
 
 
 class VerifySettings(groups.OutputSettings):
     """Verification"""
 
-    run: str | None = flag(None, "The run folder.", "output_dir")
+    run: str | None = flag(None, "The run folder.", "output_dir", roles=Role.PATH)
     replay: bool = flag(False, "Train again from the record and compare.")
     steps: int | None = flag(None, "Replay only the first N steps.", "replay_steps", "max_steps", ge=1)
-    data: tuple[str, ...] = flag((), "Where the training data is now, if it has moved.")
+    data: tuple[str, ...] = flag((), "Where the training data is now, if it has moved.", roles=Role.PATH | Role.COMMON)
 
 
 DoctorPart = Literal["attention", "kernels", "quantization", "collectives", "training"]
@@ -82,8 +92,10 @@ class DoctorSettings(groups.OutputSettings):
     """Checking the machine"""
 
     checks: tuple[DoctorPart, ...] = flag(get_args(DoctorPart), "What to try after the cards and the volumes, or none.")
-    output_dir: str | None = flag(None, "Where your runs will go (unset: outputs). Nothing is left there.")
-    cache_dir: str | None = flag(None, "The cache that your runs will use. Nothing is left there.")
+    output_dir: str | None = flag(
+        None, "Where your runs will go (unset: outputs). Nothing is left there.", roles=Role.PATH | Role.COMMON
+    )
+    cache_dir: str | None = flag(None, "The cache that your runs will use. Nothing is left there.", roles=Role.PATH)
     use_cpu: bool = flag(False, "Check the CPU, even if there is a GPU or should be one.")
 
 
@@ -99,21 +111,63 @@ class Command:
     settings: type[Group]
     module: str
     positional: str | None = None
+    example: str = ""
+    method: str | None = None  # Unset: the settings choose it.
+    hidden: tuple[type[Group], ...] = ()  # Groups that it refuses, and that its `--help` leaves out.
 
     @property
     def takes_recipe(self) -> bool:
         return issubclass(self.settings, TrainSettings)
 
 
+_INPUTS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl"
+_TRAINING = f"{_INPUTS} --val_set_size 0.1 --learning_rate"
 COMMANDS = {
-    "sft": Command("Fine-tune all weights, or an adapter with --use_lora.", TrainSettings, "train"),
-    "lora": Command("Train an adapter: LoRA, DoRA, rsLoRA, or QLoRA with --quantize nf4.", TrainSettings, "train"),
-    "int8": Command("Train an adapter over a base loaded with LLM.int8.", TrainSettings, "train"),
-    "dyntrain": Command("Train all weights, a rotating subset at a time.", TrainSettings, "train"),
-    "merge": Command("Fold an adapter into its base.", MergeSettings, "merge", "adapter"),
-    "eval": Command("Score a hub id, a model folder, an adapter or a run folder.", EvalSettings, "evaluate", "model"),
-    "preview": Command("Show the tokens that a run would train on.", PreviewSettings, "preview"),
-    "verify": Command("Check a run's files against its record.", VerifySettings, "verify", "run"),
-    "doctor": Command("Try this machine, on random weights and without a network.", DoctorSettings, "doctor"),
-    "recipes": Command("List the recipes, or print one.", RecipesSettings, "recipes", "name"),
+    "sft": Command(
+        "Fine-tune all weights, or an adapter with --use_lora.",
+        TrainSettings,
+        "train",
+        example=f"{_TRAINING} 1e-4",
+        hidden=(groups.RotationSettings,),
+    ),
+    "lora": Command(
+        "Train an adapter: LoRA, DoRA, rsLoRA, or QLoRA with --quantize nf4.",
+        TrainSettings,
+        "train",
+        example=f"{_TRAINING} 5e-4",
+        hidden=(groups.RotationSettings,),
+    ),
+    "int8": Command(
+        "Train an adapter over a base loaded with LLM.int8.",
+        TrainSettings,
+        "train",
+        example=f"{_TRAINING} 5e-4",
+        hidden=(groups.RotationSettings,),
+    ),
+    "dyntrain": Command(
+        "Train all weights, a rotating subset at a time.",
+        TrainSettings,
+        "train",
+        example=f"{_TRAINING} 1e-3 --quantize",
+        method="rotation",
+        hidden=(groups.AdapterSettings,),
+    ),
+    "merge": Command(
+        "Fold an adapter into its base.", MergeSettings, "merge", "adapter", "outputs/lora --output_dir outputs/merged"
+    ),
+    "eval": Command(
+        "Score a hub id, a model folder, an adapter or a run folder.",
+        EvalSettings,
+        "evaluate",
+        "model",
+        "outputs/lora --data test.jsonl --generate --compare",
+    ),
+    "preview": Command("Show the tokens that a run would train on.", PreviewSettings, "preview", example=_INPUTS),
+    "verify": Command(
+        "Check a run's files against its record.", VerifySettings, "verify", "run", "outputs/lora --replay"
+    ),
+    "doctor": Command(
+        "Try this machine, on random weights and without a network.", DoctorSettings, "doctor", example="--json"
+    ),
+    "recipes": Command("List the recipes, or print one.", RecipesSettings, "recipes", "name", "qlora"),
 }

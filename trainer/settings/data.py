@@ -9,50 +9,101 @@ import yaml
 from pydantic import field_validator
 from pydantic_core import PydanticCustomError
 
-from trainer.settings.fields import Group, flag
+from trainer.settings.fields import Group, Role, flag
 
 
 class DataSettings(Group):
     """Data"""
 
-    data: tuple[str, ...] = flag((), "Files, folders, globs or hub data sets.", "data_path", "dataset")
+    data: tuple[str, ...] = flag(
+        (),
+        "Files, folders, globs or hub data sets.",
+        "data_path",
+        "dataset",
+        roles=Role.BY_CONTENT | Role.PATH | Role.BESIDE_RECIPE | Role.COMMON,
+        replaces=(
+            "eval_data",
+            "eval_split",
+            "encoding",
+            "sheet",
+            "dataset_config",
+            "dataset_split",
+            "dataset_revision",
+            "dataset_commits",
+            "dataset_type",
+        ),
+    )
     dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
     dataset_split: str | None = flag(None, "Split of a hub or saved data set (unset: train).", "split")
-    dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.")
-    dataset_commits: tuple[str, ...] = flag((), "Commits of hub data sets, as NAME=COMMIT (unset: a run pins today's).")
-    tokenizer_revision: str | None = flag(None, "Branch, tag or commit of a hub tokenizer that isn't the model's.")
+    dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.", replaces=("dataset_commits",))
+    dataset_commits: tuple[str, ...] = flag(
+        (), "Commits of hub data sets, as NAME=COMMIT (unset: a run pins today's).", roles=Role.PINNED
+    )
+    tokenizer_revision: str | None = flag(
+        None, "Branch, tag or commit of a hub tokenizer that isn't the model's.", roles=Role.PINNED | Role.SHAPES_PROMPT
+    )
     encoding: str | None = flag(None, "Encoding of text files, such as cp1251 or gbk (unset: Unicode or Windows-1252).")
     sheet: str | None = flag(None, "Sheet of an Excel workbook (unset: the only one with rows).", "sheet_name")
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None = flag(
         None, "Insist on one shape: text or hub (plain text), s2s (pairs), chat (conversations)."
     )
-    columns: tuple[str, ...] = flag((), "Other column names, as OURS=YOURS: prompt=query,completion=reply.")
+    columns: tuple[str, ...] = flag(
+        (), "Other column names, as OURS=YOURS: prompt=query,completion=reply.", roles=Role.COMMON
+    )
     ignore_columns: tuple[str, ...] = flag((), "Columns to leave unread, whatever their names suggest.")
     drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")
     answer_format: Literal["letter", "text", "index", "number"] | None = flag(
         None, "How multiple-choice answers name their option; index counts from 0, number from 1."
     )
     chat_template: str | None = flag(
-        None, "chatml, the name of one of TRL's templates, a .jinja file, or template text.", "dataset_chat_template"
+        None,
+        "chatml, the name of one of TRL's templates, a .jinja file, or template text.",
+        "dataset_chat_template",
+        roles=Role.BY_CONTENT | Role.PATH | Role.BESIDE_RECIPE | Role.TEMPLATE | Role.SHAPES_PROMPT | Role.MODEL_TEXT,
+        replaces=("prompt_template",),
     )
     chat_template_kwargs: str | None = flag(
-        None, 'Variables for the chat template, as JSON: {"enable_thinking": false}.'
+        None,
+        'Variables for the chat template, as JSON: {"enable_thinking": false}.',
+        roles=Role.PROMPT_FORMAT | Role.SHAPES_PROMPT | Role.MODEL_TEXT,
     )
-    prompt_template: str | None = flag(None, "JSON file that turns pairs into plain prompts, in place of a chat.")
-    system_prompt: str | None = flag(None, "System message for the rows that have none.")
-    template_date: date | None = flag(None, "The date that templates see as today (unset: the run's first day).")
+    prompt_template: str | None = flag(
+        None,
+        "JSON file that turns pairs into plain prompts, in place of a chat.",
+        roles=Role.BY_CONTENT
+        | Role.PATH
+        | Role.BESIDE_RECIPE
+        | Role.TEMPLATE
+        | Role.PROMPT_FORMAT
+        | Role.SHAPES_PROMPT
+        | Role.MODEL_TEXT,
+        replaces=("chat_template",),
+    )
+    system_prompt: str | None = flag(
+        None,
+        "System message for the rows that have none.",
+        roles=Role.PROMPT_FORMAT | Role.SHAPES_PROMPT | Role.MODEL_TEXT | Role.COMMON,
+    )
+    template_date: date | None = flag(
+        None,
+        "The date that templates see as today (unset: the run's first day).",
+        roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.SHAPES_PROMPT,
+    )
     max_length: int | None = flag(
         None,
         "Most tokens in an example (unset: 2048, or the model's limit).",
         "model_max_length",
         "max_seq_length",
         ge=2,
+        roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.COMMON,
     )
-    source_max_len: int | None = flag(None, "Most prompt tokens with dataset_type s2s; otherwise max_length.", ge=1)
+    source_max_len: int | None = flag(
+        None, "Most prompt tokens with dataset_type s2s; otherwise max_length.", ge=1, replaces=("max_length",)
+    )
     target_max_len: int | None = flag(None, "Most answer tokens with dataset_type s2s.", ge=1)
     train_on_inputs: bool = flag(False, "Take the loss on prompts as well as answers.", "train_on_source")
     skip_bad_rows: bool = flag(False, "Count unreadable rows and go on.")
-    noresize: bool = flag(False, "Refuse to grow the embeddings for added tokens.", free=True)
+    noresize: bool = flag(False, "Refuse to grow the embeddings for added tokens.", free=True, roles=Role.SHAPES_PROMPT)
 
     @field_validator("encoding")
     @classmethod

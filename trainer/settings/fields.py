@@ -1,5 +1,6 @@
 """How a setting is declared, and how text becomes its value."""
 
+import enum
 import re
 import types
 from collections.abc import Iterator
@@ -18,19 +19,63 @@ DURATION_PART = r"(\d+(?:\.\d+)?) ?(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|sec
 CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
 
+class Role(enum.Flag):
+    """What a setting does on resume, in a recipe, in the report and in `--help`."""
+
+    NONE = 0
+    # On resume. By default, a change to a setting that isn't `free` is refused.
+    CHOSEN = enum.auto()  # If it is unset, the first start fills it in, and every later start repeats that.
+    PINNED = enum.auto()  # Resolved to a commit, which later starts use even in place of a typed branch.
+    BY_CONTENT = enum.auto()  # What it names is compared, and not the name.
+    BATCH = enum.auto()  # May change with the number of workers, if the global batch stays the same.
+    PICKS_BEST = enum.auto()  # Free, unless load_best_model_at_end lets it decide the result.
+    # In the report and in `verify --replay`.
+    PER_START = enum.auto()  # Says how one start was run, and not what was trained.
+    NOT_REPLAYED = enum.auto()  # Has no part in the weights, or would make a replay write to the run's places.
+    # On the command line and in recipes.
+    PATH = enum.auto()  # May name a file or a folder, so `~` is expanded and a URL is refused.
+    BESIDE_RECIPE = enum.auto()  # A recipe may give that path relative to itself.
+    TEMPLATE = enum.auto()  # May also be a template's own text.
+    CODE = enum.auto()  # Has the form FILE.py:NAME, and the file's checksum is part of the run.
+    NEEDS_HELD_OUT = enum.auto()
+    COMMON = enum.auto()  # Listed by the short `--help`.
+    # In a result.
+    PROMPT_FORMAT = enum.auto()  # Stored with the model, so that `eval` prompts it as training did.
+    SHAPES_PROMPT = enum.auto()  # A data setting that also applies to `eval --prompt`.
+    MODEL_TEXT = enum.auto()  # The model is given this text, so a secret in it must be restored exactly.
+
+
 class Group(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
     )
 
+    @classmethod
+    def having(cls, roles: Role) -> tuple[str, ...]:
+        """The settings that have any of these roles."""
+        return tuple(name for name, field in cls.model_fields.items() if extra_of(field, "roles") & roles)
 
-def flag(default: Any, meaning: str, *aliases: str, free: bool = False, switch: Any = None, **limits: Any) -> Any:
+
+def flag(
+    default: Any,
+    meaning: str,
+    *aliases: str,
+    free: bool = False,
+    switch: Any = None,
+    roles: Role = Role.NONE,
+    replaces: tuple[str, ...] = (),
+    needs: str | None = None,
+    **limits: Any,
+) -> Any:
     """Declare a setting.
 
     `free`: it can't change the weights, so it may differ between the starts of a run.
     `switch`: the value that a bare `--name` or `--name true` stands for, in a setting that isn't a bool.
+    `replaces`: settings that are dropped from a recipe when this one is set over it.
+    `needs`: it has an effect only while that attribute of the settings is true.
     """
     extra: dict[str, Any] = {"aliases": list(aliases), "free": free, "switch": switch}
+    extra |= {"roles": roles, "replaces": replaces, "needs": needs}
     return Field(default, description=meaning, json_schema_extra=extra, **limits)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from trainer.settings.data import DataSettings as DataSettings
-from trainer.settings.fields import Group, flag, read_seconds
+from trainer.settings.fields import Group, Role, flag, read_seconds
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -19,43 +19,102 @@ SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class ModelSettings(Group):
     """Model"""
 
-    model: str | None = flag(None, "Hub id or folder of the model.", "model_name_or_path", "model_id")
-    revision: str | None = flag(None, "Branch, tag or commit of a hub model.", "model_revision")
-    tokenizer: str | None = flag(None, "Hub id or folder of the tokenizer, if not the model's.")
+    model: str | None = flag(
+        None,
+        "Hub id or folder of the model.",
+        "model_name_or_path",
+        "model_id",
+        roles=Role.PATH | Role.COMMON,
+        replaces=("tokenizer", "tokenizer_revision", "revision", "needs_gpu"),
+    )
+    revision: str | None = flag(None, "Branch, tag or commit of a hub model.", "model_revision", roles=Role.PINNED)
+    tokenizer: str | None = flag(
+        None,
+        "Hub id or folder of the tokenizer, if not the model's.",
+        roles=Role.BY_CONTENT | Role.PATH,
+        replaces=("tokenizer_revision",),
+    )
     trust_remote_code: bool = flag(False, "Run Python code that comes with the model.", free=True)
-    cache_dir: str | None = flag(None, "Folder for downloads and tokenized data.", free=True)
+    cache_dir: str | None = flag(None, "Folder for downloads and tokenized data.", free=True, roles=Role.PATH)
 
 
 class ValidationSettings(Group):
     """Validation"""
 
-    eval_data: tuple[str, ...] = flag((), "Held-out data, in any form that data takes.", free=True)
+    eval_data: tuple[str, ...] = flag(
+        (),
+        "Held-out data, in any form that data takes.",
+        free=True,
+        roles=Role.PATH | Role.BESIDE_RECIPE,
+        replaces=("val_set_size",),
+    )
     eval_split: str | None = flag(None, "Split of a hub or saved eval_data (unset: validation or test).", free=True)
     val_set_size: float = flag(
-        0, "Examples to hold out of data: a count, or a share below 1.", "eval_dataset_size", ge=0
+        0,
+        "Examples to hold out of data: a count, or a share below 1.",
+        "eval_dataset_size",
+        ge=0,
+        roles=Role.COMMON,
+        replaces=("eval_data",),
     )
-    do_eval: bool | None = flag(None, "Evaluate during the run (unset: if there is held-out data).", free=True)
+    do_eval: bool | None = flag(
+        None, "Evaluate during the run (unset: if there is held-out data).", free=True, roles=Role.PICKS_BEST
+    )
     eval_steps: int | None = flag(
-        None, "Evaluate every N steps (unset or -1: each epoch; 0: at the end).", free=True, ge=-1
+        None,
+        "Evaluate every N steps (unset or -1: each epoch; 0: at the end).",
+        free=True,
+        ge=-1,
+        roles=Role.PICKS_BEST | Role.NEEDS_HELD_OUT,
     )
-    eval_on_start: bool = flag(False, "Evaluate before the first step too.", free=True)
-    eval_samples: int = flag(0, "Held-out prompts to answer before and after training.", free=True, ge=0)
-    eval_prompt: str | None = flag(None, "Text to answer with 100 tokens at each evaluation.", free=True)
-    load_best_model_at_end: bool = flag(False, "Deliver the weights with the lowest held-out loss.")
+    eval_on_start: bool = flag(False, "Evaluate before the first step too.", free=True, roles=Role.NEEDS_HELD_OUT)
+    eval_samples: int = flag(
+        0,
+        "Held-out prompts to answer before and after training.",
+        free=True,
+        ge=0,
+        roles=Role.NOT_REPLAYED | Role.NEEDS_HELD_OUT,
+    )
+    eval_prompt: str | None = flag(
+        None, "Text to answer with 100 tokens at each evaluation.", free=True, roles=Role.MODEL_TEXT
+    )
+    load_best_model_at_end: bool = flag(
+        False, "Deliver the weights with the lowest held-out loss.", roles=Role.NEEDS_HELD_OUT
+    )
 
 
 class BatchSettings(Group):
     """Length and batch"""
 
-    num_train_epochs: float = flag(3, "Passes over the data.", "num_epochs", "epochs", gt=0)
-    max_steps: int | None = flag(None, "Steps to train, in place of num_train_epochs.", ge=1)
+    num_train_epochs: float = flag(
+        3, "Passes over the data.", "num_epochs", "epochs", gt=0, roles=Role.COMMON, replaces=("max_steps",)
+    )
+    max_steps: int | None = flag(
+        None, "Steps to train, in place of num_train_epochs.", ge=1, roles=Role.COMMON, replaces=("num_train_epochs",)
+    )
     per_device_train_batch_size: int | None = flag(
-        None, "Most examples in a micro-batch (unset: counts as 8).", "per_device_batch_size", "train_batch_size", ge=1
+        None,
+        "Most examples in a micro-batch (unset: counts as 8).",
+        "per_device_batch_size",
+        "train_batch_size",
+        ge=1,
+        roles=Role.BATCH,
     )
     gradient_accumulation_steps: int | None = flag(
-        None, "Batches per step and device (unset: 1).", "grad_accum_steps", ge=1
+        None,
+        "Batches per step and device (unset: 1).",
+        "grad_accum_steps",
+        ge=1,
+        roles=Role.BATCH | Role.PER_START,
+        replaces=("global_batch_size",),
     )
-    global_batch_size: int | None = flag(None, "Examples per step (unset: batch x accumulation x devices).", ge=1)
+    global_batch_size: int | None = flag(
+        None,
+        "Examples per step (unset: batch x accumulation x devices).",
+        ge=1,
+        roles=Role.CHOSEN | Role.BATCH | Role.COMMON,
+        replaces=("gradient_accumulation_steps",),
+    )
     packing: bool = flag(False, "Count the batch in rows of max_length tokens; examples stay isolated.")
     shuffle: bool = flag(True, "Take the examples in a new seeded order each epoch.")
     seed: int = flag(42, "Seed of the order, the held-out split, adapters and dropout.", ge=0, lt=2**32)
@@ -70,62 +129,104 @@ class OptimizerSettings(Group):
     """Optimizer"""
 
     optim: OptimizerName = flag("adamw_torch_fused", "The optimizer.")
-    learning_rate: float = flag(5e-5, "Peak learning rate.", "lr", ge=0)
+    learning_rate: float = flag(5e-5, "Peak learning rate.", "lr", ge=0, roles=Role.COMMON)
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
-    warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0)
-    warmup_ratio: float = flag(0, "The same, as a share of the run.", ge=0, le=1)
+    warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))
+    warmup_ratio: float = flag(
+        0, "The same, as a share of the run.", ge=0, le=1, roles=Role.COMMON, replaces=("warmup_steps",)
+    )
     weight_decay: float = flag(0, "Decay of matrices; biases and norms have none.", ge=0)
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", ge=0)
-    adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", ge=0, lt=1)
-    adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", ge=0, lt=1)
-    adam_epsilon: float = flag(1e-8, "Added to Adam's denominator.", gt=0)
+    adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", ge=0, lt=1, needs="uses_adam")
+    adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", ge=0, lt=1, needs="uses_adam")
+    adam_epsilon: float = flag(1e-8, "Added to Adam's denominator.", gt=0, needs="uses_adam")
+
+    @property
+    def uses_adam(self) -> bool:
+        return self.optim != "sgd"
+
+
+class ExtensionSettings(Group):
+    """Your own code"""
+
+    objective: str | None = flag(
+        None,
+        "The loss, as FILE.py:CLASS (unset: cross-entropy on the trained tokens).",
+        roles=Role.CODE | Role.BY_CONTENT | Role.PATH,
+    )
+    method: str | None = flag(
+        None,
+        "Which weights `sft` trains, as FILE.py:CLASS (unset: all).",
+        roles=Role.CODE | Role.BY_CONTENT | Role.PATH,
+    )
 
 
 class AdapterSettings(Group):
     """Adapter"""
 
-    use_lora: bool = flag(False, "Train an adapter and freeze the model; always so in lora and int8.")
-    lora_r: int = flag(16, "Rank of the adapter.", ge=1)
-    lora_alpha: float = flag(32, "The adapter's output is scaled by alpha / r.", gt=0)
+    use_lora: bool = flag(
+        False, "Train an adapter and freeze the model; always so in lora and int8.", roles=Role.COMMON
+    )
+    lora_r: int = flag(16, "Rank of the adapter.", ge=1, roles=Role.COMMON, needs="use_lora")
+    lora_alpha: float = flag(
+        32, "The adapter's output is scaled by alpha / r.", gt=0, roles=Role.COMMON, needs="use_lora"
+    )
     lora_dropout: float = flag(0, "Dropout on the adapter's input.", ge=0, lt=1)
-    lora_target_modules: tuple[str, ...] = flag(("all-linear",), "Modules to adapt.", min_length=1)
+    lora_target_modules: tuple[str, ...] = flag(("all-linear",), "Modules to adapt.", min_length=1, needs="use_lora")
     lora_modules_to_save: tuple[str, ...] = flag((), "Modules to train whole beside the adapter.", "modules_to_save")
     use_dora: bool = flag(False, "Learn each row's magnitude apart from its direction (DoRA).")
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(r) (rsLoRA).")
-    save_merged_model: bool = flag(False, "Also write the merged model, to OUTPUT_DIR/merged.", free=True)
+    save_merged_model: bool = flag(
+        False, "Also write the merged model, to OUTPUT_DIR/merged.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
+    )
 
 
 class RotationSettings(Group):
     """Rotation"""
 
     max_instant_params: float | None = flag(
-        None, "Millions of rotating parameters active at once (unset: a tenth).", gt=0
+        None, "Millions of rotating parameters active at once (unset: a tenth).", gt=0, roles=Role.CHOSEN | Role.COMMON
     )
     reshuffle_steps: int | None = flag(
-        None, "Steps between rotations (unset: 50, or fewer to fit a cycle).", "reshufle_steps", ge=1
+        None,
+        "Steps between rotations (unset: 50, or fewer to fit a cycle).",
+        "reshufle_steps",
+        ge=1,
+        roles=Role.CHOSEN | Role.COMMON,
     )
-    churn_percent: float = flag(100, "Share of the active groups that retire at a rotation.", ge=10, le=100)
+    churn_percent: float = flag(
+        100, "Share of the active groups that retire at a rotation.", ge=10, le=100, needs="max_instant_params"
+    )
     rotation_warmup_steps: int | None = flag(
-        None, "Warm-up of a newly active group (unset: a tenth of reshuffle_steps, at least 1).", ge=0
+        None,
+        "Warm-up of a newly active group (unset: a tenth of reshuffle_steps, at least 1).",
+        ge=0,
+        roles=Role.CHOSEN,
     )
     train_non_linear_layers: bool = flag(False, "Also train embeddings, head and norms, on top of the budget.")
-    non_linear_lr_scale: float = flag(0.1, "Their learning rate, as a share of the others'.", gt=0)
+    non_linear_lr_scale: float = flag(
+        0.1, "Their learning rate, as a share of the others'.", gt=0, needs="train_non_linear_layers"
+    )
 
 
 class ComputeSettings(Group):
     """Computation"""
 
-    bf16: bool | None = flag(None, "Compute in bfloat16 (unset: on a GPU that has it).")
-    fp16: bool = flag(False, "Compute in float16, with loss scaling.")
+    bf16: bool | None = flag(
+        None, "Compute in bfloat16 (unset: on a GPU that has it).", roles=Role.CHOSEN, replaces=("fp16",)
+    )
+    fp16: bool = flag(False, "Compute in float16, with loss scaling.", replaces=("bf16",))
     tf32: bool = flag(False, "Let a GPU round fp32 matrix products to TensorFloat-32.")
     quantize: Literal["int8", "nf4"] | None = flag(
-        None, "Storage of frozen weights; bare, it means int8.", switch="int8"
+        None, "Storage of frozen weights; bare, it means int8.", switch="int8", roles=Role.COMMON
     )
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None = flag(
         None, "Attention back end (unset: the fastest that fits the model)."
     )
     share_prefixes: bool = flag(True, "Compute a prefix that examples have in common once.", "prefix_sharing")
-    micro_batch_tokens: int | None = flag(None, "Tokens computed at once (unset: from the memory plan).", ge=1)
+    micro_batch_tokens: int | None = flag(
+        None, "Tokens computed at once (unset: from the memory plan).", ge=1, roles=Role.CHOSEN
+    )
     per_device_eval_batch_size: int | None = flag(
         None,
         "Most examples evaluated at once; not the training batch.",
@@ -133,6 +234,7 @@ class ComputeSettings(Group):
         "batch_size",
         free=True,
         ge=1,
+        roles=Role.NEEDS_HELD_OUT,
     )
     deterministic: bool = flag(True, "Use only kernels that repeat bit for bit.")
     use_cpu: bool = flag(False, "Run on the CPU even if the model calls for a GPU.", free=True)
@@ -142,20 +244,30 @@ class MachineSettings(Group):
     """Machine"""
 
     gradient_checkpointing: bool | None = flag(
-        None, "Recompute every layer, or none (unset: as few as fit).", free=True
+        None,
+        "Recompute every layer, or none (unset: as few as fit).",
+        free=True,
+        roles=Role.PER_START,
+        replaces=("recompute_layers",),
     )
-    recompute_layers: int | None = flag(None, "Recompute exactly this many layers.", free=True, ge=0)
+    recompute_layers: int | None = flag(
+        None, "Recompute exactly this many layers.", free=True, ge=0, replaces=("gradient_checkpointing",)
+    )
     fused_layers: bool = flag(True, "Use the leaner adapter, attention, norm and MLP layers where they fit.")
     kernels: tuple[Kernel, ...] | None = flag(
-        None, "Fused GPU kernels to use, or none (unset: all that pass their trial on this card)."
+        None, "Fused GPU kernels to use, or none (unset: all that pass their trial on this card).", roles=Role.CHOSEN
     )
     nproc: int | None = flag(
         None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1
     )
-    nnodes: int = flag(1, "Nodes in the run.", free=True, ge=1)
-    node_rank: int | None = flag(None, "This node's number (unset: JOB_COMPLETION_INDEX).", free=True, ge=0)
-    master_addr: str | None = flag(None, "Address of node 0 (unset: MASTER_ADDR).", free=True)
-    master_port: int | None = flag(None, "Its port (unset: MASTER_PORT, else 29500).", free=True, ge=1, le=65535)
+    nnodes: int = flag(1, "Nodes in the run.", free=True, ge=1, roles=Role.NOT_REPLAYED)
+    node_rank: int | None = flag(
+        None, "This node's number (unset: JOB_COMPLETION_INDEX).", free=True, ge=0, roles=Role.PER_START
+    )
+    master_addr: str | None = flag(None, "Address of node 0 (unset: MASTER_ADDR).", free=True, roles=Role.NOT_REPLAYED)
+    master_port: int | None = flag(
+        None, "Its port (unset: MASTER_PORT, else 29500).", free=True, ge=1, le=65535, roles=Role.NOT_REPLAYED
+    )
     needs_gpu: bool = flag(False, "Refuse to start without a GPU, unless --model replaces the recipe's.", free=True)
     fsdp: Literal["full_shard", "shard_grad_op"] | None = flag(
         None, "Shard weights, gradients and optimizer state over the workers.", free=True, switch="full_shard"
@@ -175,14 +287,23 @@ class MachineSettings(Group):
             return value
         return " ".join(word for word in value.split() if word != "auto_wrap") or "full_shard"
 
+    @property
+    def sharded_classes(self) -> list[str]:
+        return [name for name in (self.fsdp_transformer_layer_cls_to_wrap or "").split(",") if name]
+
 
 class SaveSettings(Group):
     """Result"""
 
     output_dir: str | None = flag(
-        None, "Where to write (unset, for a run: outputs/RECIPE or outputs/COMMAND).", free=True
+        None,
+        "Where to write (unset, for a run: outputs/RECIPE or outputs/COMMAND).",
+        free=True,
+        roles=Role.PER_START | Role.PATH | Role.COMMON,
     )
-    overwrite: bool = flag(False, "Replace what this command wrote there before.", "overwrite_output_dir", free=True)
+    overwrite: bool = flag(
+        False, "Replace what this command wrote there before.", "overwrite_output_dir", free=True, roles=Role.COMMON
+    )
     save_dtype: Dtype | None = flag(None, "Type of the saved weights (unset: as the base is stored).")
 
     @field_validator("save_dtype", mode="before")
@@ -194,16 +315,30 @@ class SaveSettings(Group):
 class RunSettings(Group):
     """Run"""
 
-    model_dir: str | None = flag(None, "A further folder to put the result in.", free=True)
-    max_runtime: float | None = flag(None, "Stop as on a signal after this long: seconds, 90m, 4h.", free=True, gt=0)
-    stop_at_step: int | None = flag(None, "Stop as on a signal on reaching this step.", free=True, ge=1)
-    save_steps: int = flag(0, "Checkpoint every N steps; 0 is off, -1 is each epoch.", free=True, ge=-1)
+    model_dir: str | None = flag(
+        None, "A further folder to put the result in.", free=True, roles=Role.PER_START | Role.PATH
+    )
+    max_runtime: float | None = flag(
+        None,
+        "Stop as on a signal after this long: seconds, 90m, 4h.",
+        free=True,
+        gt=0,
+        roles=Role.PER_START | Role.COMMON,
+    )
+    stop_at_step: int | None = flag(
+        None, "Stop as on a signal on reaching this step.", free=True, ge=1, roles=Role.PER_START
+    )
+    save_steps: int = flag(
+        0, "Checkpoint every N steps; 0 is off, -1 is each epoch.", free=True, ge=-1, roles=Role.NOT_REPLAYED
+    )
     save_minutes: float = flag(10, "Checkpoint every N minutes; 0 is off.", free=True, ge=0)
     save_total_limit: int = flag(
         2, "Checkpoints to keep, beside the best; 0 keeps all.", "max_checkpoints", free=True, ge=0
     )
-    logging_steps: int = flag(1, "Log every Nth step.", free=True, ge=1)
-    dry_run: bool = flag(False, "Print steps, parameters, memory and disk; load no weights.", free=True)
+    logging_steps: int = flag(1, "Log every Nth step.", free=True, ge=1, roles=Role.NOT_REPLAYED)
+    dry_run: bool = flag(
+        False, "Print steps, parameters, memory and disk; load no weights.", free=True, roles=Role.COMMON
+    )
     device_memory: float | None = flag(None, "Plan for a GPU with this many GB.", free=True, gt=0)
 
     @field_validator("max_runtime", mode="before")
@@ -219,17 +354,34 @@ class RunSettings(Group):
 class TrackerSettings(Group):
     """Trackers"""
 
-    report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = flag((), "Trackers to write to.", free=True)
-    run_name: str | None = flag(None, "The run's name there (unset: its folder's).", "wandb_run_name", free=True)
-    wandb_project: str | None = flag(None, "W&B project (unset: WANDB_PROJECT, else tunecrate).", free=True)
-    wandb_watch: Literal["gradients", "parameters", "all"] | None = flag(
-        None, "Also log the norm of each trained tensor or its gradient.", free=True, switch="gradients"
+    report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = flag(
+        (), "Trackers to write to.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
     )
-    wandb_log_model: Literal["end"] | None = flag(None, "Upload the result to W&B.", free=True, switch="end")
-    logging_dir: str | None = flag(None, "Turn TensorBoard on, with this folder (unset: in the run folder).", free=True)
+    run_name: str | None = flag(
+        None, "The run's name there (unset: its folder's).", "wandb_run_name", free=True, roles=Role.NOT_REPLAYED
+    )
+    wandb_project: str | None = flag(
+        None, "W&B project (unset: WANDB_PROJECT, else tunecrate).", free=True, roles=Role.NOT_REPLAYED
+    )
+    wandb_watch: Literal["gradients", "parameters", "all"] | None = flag(
+        None,
+        "Also log the norm of each trained tensor or its gradient.",
+        free=True,
+        switch="gradients",
+        roles=Role.NOT_REPLAYED,
+    )
+    wandb_log_model: Literal["end"] | None = flag(
+        None, "Upload the result to W&B.", free=True, switch="end", roles=Role.NOT_REPLAYED
+    )
+    logging_dir: str | None = flag(
+        None,
+        "Turn TensorBoard on, with this folder (unset: in the run folder).",
+        free=True,
+        roles=Role.PER_START | Role.PATH,
+    )
 
 
 class OutputSettings(Group):
     """Output"""
 
-    as_json: bool = flag(False, "Print JSON, and nothing else, on stdout.", "json", free=True)
+    as_json: bool = flag(False, "Print JSON, and nothing else, on stdout.", "json", free=True, roles=Role.COMMON)

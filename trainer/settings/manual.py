@@ -7,13 +7,13 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from trainer import console
-from trainer.settings import groups
 from trainer.settings.arguments import RECIPE
-from trainer.settings.commands import COMMANDS
-from trainer.settings.fields import Group, choices, extra_of
+from trainer.settings.commands import COMMANDS, Command
+from trainer.settings.fields import Group, Role, choices, extra_of
 from trainer.settings.shorthands import Shorthands
 
 INDENT = " " * 6
+MOST_BRIEF_FLAGS = 20
 
 
 def overview() -> str:
@@ -21,37 +21,58 @@ def overview() -> str:
     return (
         "tunecrate fine-tunes language models. Stop it any time: the same command resumes.\n\n"
         f"Usage: tunecrate COMMAND [--flag VALUE ...]\n\n{commands}\n\n"
-        "Try `tunecrate sft --recipe demo`. `tunecrate COMMAND --help` lists a command's flags."
+        "Try `tunecrate sft --recipe demo`. `tunecrate COMMAND --help` shows an example and the flags."
     )
 
 
-def command_help(name: str) -> str:
+def command_help(name: str, brief: bool = False) -> str:
+    """With `brief`, a command that has many flags lists only those that most people need."""
     command = COMMANDS[name]
     positional = f" [{command.positional.upper()}]" if command.positional else ""
     lines = [f"Usage: tunecrate {name}{positional} [--flag VALUE ...]", "", command.job]
-    sections: list[type[Group]] = [base for base in command.settings.__mro__ if issubclass(base, Group)]
-    if command.takes_recipe:
-        lines += ["", *_describe("recipe", RECIPE)]
-        unused = {"dyntrain": groups.AdapterSettings, "preview": None}.get(name, groups.RotationSettings)
-        sections = [section for section in sections if section is not unused] + [Shorthands]
-    for section in sections:
-        if own := [key for key in inspect.get_annotations(section) if key in section.model_fields]:
-            lines += ["", f"{section.__doc__}:"]
-            lines += [line for key in own for line in _describe(key, section.model_fields[key])]
-    return "\n".join(lines)
+    lines += ["", "Example:", f"  tunecrate {name} {command.example}"]
+    sections = _sections(command)
+    fields = {key: field for own in sections.values() for key, field in own.items()}
+    if not brief or len(fields) <= MOST_BRIEF_FLAGS:
+        for title, own in sections.items():
+            lines += ["", f"{title}:", *(line for key, field in own.items() for line in _describe(key, field))]
+        return "\n".join(lines)
+    common = {key: field for key, field in fields.items() if extra_of(field, "roles") & Role.COMMON}
+    rows = [(f"  --{_spelled(key)}", _with_default(field)) for key, field in common.items()]
+    lines += ["", "Common flags:", console.table(rows)]
+    return "\n".join([*lines, "", f"`tunecrate {name} --help all` lists all {len(fields)} flags."])
+
+
+def _sections(command: Command) -> dict[str, dict[str, FieldInfo]]:
+    """Each group's flags. A flag that the command declares again is listed only there."""
+    groups = [base for base in command.settings.__mro__ if issubclass(base, Group) and base not in command.hidden]
+    sections, seen = {"Recipe": {"recipe": RECIPE}} if command.takes_recipe else {}, set[str]()
+    for group in groups + [Shorthands] * command.takes_recipe:
+        if own := [key for key in inspect.get_annotations(group) if key in group.model_fields and key not in seen]:
+            sections[str(group.__doc__)] = {key: group.model_fields[key] for key in own}
+            seen.update(own)
+    return sections
+
+
+def _spelled(name: str) -> str:
+    return "json" if name == "as_json" else name
+
+
+def _with_default(field: FieldInfo) -> str:
+    return _meaning(field) + (f" Default: {_shown(field.default)}." if field.default else "")
+
+
+def _meaning(field: FieldInfo) -> str:
+    options = choices(field.annotation)
+    return f"{field.description} One of: {', '.join(options)}." if options else str(field.description)
 
 
 def _describe(name: str, field: FieldInfo) -> list[str]:
-    aliases = extra_of(field, "aliases")
-    if name == "as_json":
-        name, aliases = "json", []
-    text = str(field.description)
-    if options := choices(field.annotation):
-        text += f" One of: {', '.join(options)}."
+    text, aliases = _meaning(field), [alias for alias in extra_of(field, "aliases") if alias != _spelled(name)]
     if aliases:
         text += f" Also --{', --'.join(aliases)}."
     wrapped = textwrap.wrap(text, 100, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False)
-    return [f"  --{name}  (default: {_shown(field.default)})", *wrapped]
+    return [f"  --{_spelled(name)}  (default: {_shown(field.default)})", *wrapped]
 
 
 def _shown(value: Any) -> str:

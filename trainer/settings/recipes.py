@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from trainer import places
-from trainer.data.decoding import read_small_text
+from trainer.decoding import read_small_text
 from trainer.errors import UsageError, nearest
 
 PACKAGE = Path(__file__).resolve().parent.parent

@@ -9,44 +9,13 @@ from pydantic import ValidationError
 from trainer import console, places
 from trainer.errors import UsageError
 from trainer.settings import arguments, recipes, remarks, shorthands, unknown
-from trainer.settings.commands import COMMANDS
-from trainer.settings.fields import Group, read_value
+from trainer.settings.commands import COMMANDS, TrainSettings
+from trainer.settings.fields import Group, Role, extra_of, read_value
 
 S = TypeVar("S", bound=Group)
 
-TEMPLATES = ("chat_template", "prompt_template")  # A file, or the template's own text.
-PATH_SETTINGS = ("data", "eval_data", *TEMPLATES)  # A recipe may name these relative to itself.
-# Every setting, of any command, that can name a file or a folder.
-LOCAL_PATHS = (
-    *PATH_SETTINGS,
-    *("model", "base_model", "tokenizer", "adapter", "run", "train_dir", "include_path"),
-    *("output_dir", "model_dir", "logging_dir", "cache_dir"),
-)
-# Setting the key makes these pointless or wrong where a lower layer set them.
-DISPLACES = {
-    "model": ("tokenizer", "tokenizer_revision", "revision", "needs_gpu"),
-    "tokenizer": ("tokenizer_revision",),
-    "data": (
-        *("eval_data", "eval_split", "encoding", "sheet"),
-        *("dataset_config", "dataset_split", "dataset_revision", "dataset_commits", "dataset_type"),
-    ),
-    "dataset_revision": ("dataset_commits",),
-    "eval_data": ("val_set_size",),
-    "val_set_size": ("eval_data",),
-    "warmup_steps": ("warmup_ratio",),
-    "warmup_ratio": ("warmup_steps",),
-    "bf16": ("fp16",),
-    "fp16": ("bf16",),
-    "max_steps": ("num_train_epochs",),
-    "num_train_epochs": ("max_steps",),
-    "gradient_accumulation_steps": ("global_batch_size",),
-    "global_batch_size": ("gradient_accumulation_steps",),
-    "source_max_len": ("max_length",),
-    "recompute_layers": ("gradient_checkpointing",),
-    "gradient_checkpointing": ("recompute_layers",),
-    "chat_template": ("prompt_template",),
-    "prompt_template": ("chat_template",),
-}
+PATH_SETTINGS = TrainSettings.having(Role.BESIDE_RECIPE)
+DISPLACES = {name: extra_of(field, "replaces") for name, field in TrainSettings.model_fields.items()}
 
 
 @dataclass(frozen=True)
@@ -106,6 +75,7 @@ def recipe_values(name: str) -> dict[str, Any]:
         if key not in names
     ]
     if problems:
+        problems += unknown.foreign_config([key for _, written in chain for key in written])
         raise UsageError("\n".join(problems))
     for path, written in chain:
         if "batch_size" in written:
@@ -115,7 +85,11 @@ def recipe_values(name: str) -> dict[str, Any]:
             if values.setdefault(names[key], value) != value:
                 raise UsageError(f"{path}: `{names[key]}` is set twice, once as `{key}`. Keep one.")
         layer = _typed_layer("sft", values, merged, path)
-        merged = _lay_over(merged, layer | {key: _beside(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)})
+        layer |= {key: _beside(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)}
+        for key in filter(layer.get, TrainSettings.having(Role.CODE)):
+            file, colon, member = layer[key].rpartition(":")
+            layer[key] = _beside(path, file) + colon + member if file else member
+        merged = _lay_over(merged, layer)
     return merged
 
 
@@ -149,7 +123,7 @@ def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:
         return f"{path}: `{name}`" if path else f"--{name}"
 
     values = {name: read_value(model.model_fields[name], value) for name, value in raw.items()}
-    values |= {name: _local(name, values[name], place(name)) for name in LOCAL_PATHS if name in values}
+    values |= {name: _local(name, values[name], place(name)) for name in model.having(Role.PATH) if name in values}
     try:
         return model(**values)
     except ValidationError as error:
@@ -164,6 +138,6 @@ def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:
 def _local(name: str, value: Any, origin: str) -> Any:
     if isinstance(value, tuple):
         return tuple(_local(name, item, origin) for item in value)
-    if not isinstance(value, str) or (name in TEMPLATES and "{" in value):
+    if not isinstance(value, str) or (name in TrainSettings.having(Role.TEMPLATE) and "{" in value):
         return value
     return places.local_path(value, origin)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from trainer import console, places
 from trainer.errors import UsageError
 from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import Role
 from trainer.settings.groups import AdapterSettings, DataSettings, RotationSettings
 from trainer.settings.request import Request
 
@@ -14,7 +15,7 @@ D = TypeVar("D", bound=DataSettings)
 T = TypeVar("T", bound=TrainSettings)
 
 ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name != "use_lora")
-NEEDS_HELD_OUT = ("eval_steps", "eval_on_start", "eval_samples", "load_best_model_at_end", "per_device_eval_batch_size")
+NEEDS_HELD_OUT = TrainSettings.having(Role.NEEDS_HELD_OUT)
 EXCLUSIVE = (
     ("bf16", "fp16"),
     ("warmup_steps", "warmup_ratio"),
@@ -93,6 +94,8 @@ def _method(request: Request[TrainSettings]) -> Request[TrainSettings]:
             request = _inapplicable(request, ("non_linear_lr_scale",), "it needs --train_non_linear_layers")
     else:
         request = _inapplicable(request, tuple(RotationSettings.model_fields), "only `dyntrain` rotates weights")
+    if command != "sft" or settings.use_lora:
+        request = _inapplicable(request, ("method",), "it chooses the weights that `sft` trains without an adapter")
     if request.settings.use_lora:
         if not settings.save_merged_model:
             request = request.without(("save_dtype",), "an adapter is saved in float32 (add --save_merged_model)")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from trainer import console
 from trainer.errors import UsageError
-from trainer.settings.fields import Group, flag
+from trainer.settings.fields import Group, Role, flag
 
 Strategy = Literal["no", "steps", "epoch"]
 
@@ -14,7 +14,9 @@ Strategy = Literal["no", "steps", "epoch"]
 class Shorthands(Group):
     """Shorthands"""
 
-    train_dir: str | None = flag(None, "Folder with train.jsonl and eval.jsonl: sets data and eval_data.")
+    train_dir: str | None = flag(
+        None, "Folder with train.jsonl and eval.jsonl: sets data and eval_data.", roles=Role.PATH
+    )
     train_in_8bit: bool | None = flag(None, "quantize int8.", "load_in_8bit")
     load_in_4bit: bool | None = flag(None, "quantize nf4.")
     adam8bit: bool | None = flag(None, "optim adamw_8bit.")

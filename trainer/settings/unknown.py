@@ -14,7 +14,7 @@ OTHER_NAMES = {
     "data": "datasets dataset_path data_dir data_file data_files train_file train_data train_dataset",
     "dataset_config": "dataset_config_name subset",
     "dataset_split": "dataset_train_split train_split",
-    "eval_data": "validation_file validation_data val_data eval_file eval_dataset test_file test_data",
+    "eval_data": "validation_file validation_data val_data eval_file eval_dataset test_file test_data test_datasets",
     "eval_split": "dataset_test_split test_split validation_split",
     "val_set_size": "test_size val_size eval_size validation_split_percentage max_eval_samples",
     "columns text=COLUMN": "dataset_text_field text_column text_field",
@@ -34,11 +34,15 @@ OTHER_NAMES = {
     "lr_scheduler_type": "lr_scheduler lr_schedule scheduler",
     "warmup_steps": "warmup num_warmup_steps",
     "max_grad_norm": "grad_clip gradient_clipping clip_grad_norm",
-    "use_lora": "use_peft peft lora",
+    "use_lora": "use_peft peft lora finetuning_type",
     "lora_r": "r rank lora_rank",
+    "use_dora": "peft_use_dora",
+    "use_rslora": "peft_use_rslora",
+    "lora_modules_to_save": "additional_target",
+    "system_prompt": "default_system",
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
-    "lora_target_modules": "target_modules lora_target lora_targets lora_modules",
+    "lora_target_modules": "target_modules lora_target lora_targets lora_modules lora_target_linear",
     "quantize nf4": "load_in_4bit use_4bit use_qlora qlora quantization_bit bits",
     "quantize int8": "load_in_8bit train_in_8bit use_8bit",
     "attn_implementation": "flash_attention flash_attn use_flash_attn use_flash_attention_2",
@@ -64,6 +68,22 @@ ADVICE = {
     ("mixed_precision", "bf16"): "Use {0}bf16 or {0}fp16.",
     ("config", "use_lora"): "Give a file of settings as --recipe.",
 }
+
+
+# Keys that only the configs of these tools have.
+TYPICAL_KEYS = {
+    "an Axolotl": {"sequence_len", "micro_batch_size", "sample_packing", "datasets", "lora_target_linear"},
+    "a LLaMA-Factory": {"stage", "finetuning_type", "cutoff_len", "lora_target", "dataset_dir"},
+}
+
+
+def foreign_config(keys: Collection[str]) -> list[str]:
+    """A line that points to the table of keys, if these come from another tool's config."""
+    return [
+        f"This looks like {tool} config. The table in docs/migrating.md maps its keys to tunecrate's."
+        for tool, typical in TYPICAL_KEYS.items()
+        if typical & set(keys)
+    ][:1]
 
 
 def explain(name: str, known: Collection[str], dashes: str = "") -> str:

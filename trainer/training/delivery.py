@@ -11,17 +11,16 @@ import torch
 from trainer import console
 from trainer.data import prompts
 from trainer.engine.job import Job
-from trainer.engine.ranks import Ranks
 from trainer.errors import UsageError
 from trainer.methods.base import Method
-from trainer.model import card, export, load, merging
+from trainer.model import card, export, load
 from trainer.model.outputs import ModelFolder
-from trainer.run import outcome
+from trainer.ranks import Ranks
+from trainer.run import merging
 from trainer.run.folder import Record, RunFolder
 from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import ModelSettings
-
-REPLACEABLE = "model_dir_results"  # In the record: the results in `model_dir` that this run may replace.
+from trainer.training import outcome
 
 
 def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
         "base_revision": job.source.commit,
         "base_checksum": base_checksum,
         "command": job.request.command,
-        "quantize": settings["quantize"] if job.settings.use_lora else None,
+        "quantize": settings["quantize"] if job.method.is_adapter else None,
         "steps": job.sampler.steps,
         "data": [Path(source.name).name for source in job.dataset.train_sources],
         "plain_text": job.dataset.is_plain_text,
@@ -60,7 +59,7 @@ def write_model(
         export.write_text_files(staging, method.model, job.tokenizer, job.stop_ids)
         card.write(staging, provenance(job, base_checksum), method.is_adapter)
         if not method.is_adapter:
-            outcome.judge_weights(job, staging, method.model.base_model_prefix)
+            outcome.check_weights(staging, job.source, method.model.base_model_prefix, job.settings.learning_rate)
 
     with ExitStack() as publishing:
         if ranks.is_leader:
@@ -95,7 +94,7 @@ def _final(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
 
 def claim_model_dir(settings: TrainSettings, folder: RunFolder, record: Record | None) -> list[str]:
     """Refuse a `model_dir` that this run may not write to. Returns the results there that it may replace."""
-    replaceable = list(record.get(REPLACEABLE, ())) if record else []
+    replaceable = list(record.get("model_dir_results", ())) if record else []
     if not (target := _model_dir(settings, folder)):
         return replaceable
     target.refuse_occupied()
@@ -136,7 +135,7 @@ def write_copies(
     # Another run may have delivered there since this one started. That is not what --overwrite was given for.
     replaceable = claim_model_dir(settings.model_copy(update={"overwrite": False}), folder, folder.read())
     if (target.holds_result() and target.identity() != source.identity()) or is_due(target):
-        note(**{REPLACEABLE: list(dict.fromkeys([*replaceable, source.identity()]))})
+        note(model_dir_results=list(dict.fromkeys([*replaceable, source.identity()])))
         with target.replacing(overwrite=target.holds_result()) as staging:
             for name in source.listing().files:
                 if name not in source.optional or (source.path / name).exists():

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from trainer import console, files
 from trainer.data import tokenizer as tokenizers
-from trainer.engine.machine import host_memory
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, export, load, outputs, results, streamed, structure, tensor_files
+from trainer.model import adapters, card, export, load, outputs, streamed, structure, tensor_files
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
 from trainer.model.watch import Watch
+from trainer.processes import host_memory
+from trainer.run import results
 from trainer.settings.groups import ModelSettings
 
 PROBE_TEXT = "The harbour was quiet that morning, and only 3 of the 12 boats had gone out. Why?"

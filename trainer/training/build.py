@@ -12,48 +12,34 @@ from trainer import console
 from trainer.engine import sharding
 from trainer.engine.job import Job
 from trainer.engine.optimizer import Optimizer
-from trainer.engine.ranks import Ranks
 from trainer.engine.step import Stepper
 from trainer.errors import UsageError
-from trainer.methods.adapter import Adapter
-from trainer.methods.base import Method
-from trainer.methods.rotation import Rotation
-from trainer.model import adapters, fusion, lean, load, probe, structure
-from trainer.model.lean_lora import StepBuffers
+from trainer.model import fusion, lean, load, probe, structure
 from trainer.model.scorer import PADDED, Route, Scorer
+from trainer.ranks import Ranks
 
 
 def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     settings, machine = job.settings, job.machine
-    held_as = machine.dtype if settings.use_lora else torch.float32
-    if job.rotates or settings.fsdp:
+    held_as = job.method.base_dtype(machine.dtype)
+    if job.method.maps_weights or settings.fsdp:
         model = load.mapped(job.source, machine.dtype)
     else:
-        model = load.load(
-            job.source, held_as, "auto" if len(machine.devices) > 1 else machine.device, settings.quantize
-        )
+        place = "auto" if len(machine.devices) > 1 else machine.device
+        model = load.load(job.source, held_as, place, settings.quantize)
     load.grow_vocabulary(model, len(job.tokenizer))
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         console.notice("The loss is the labels' alone: the router's load-balancing term is not added.")
-    method: Method | None = None
-    if job.rotates:
-        method = Rotation(model, settings, machine.dtype, machine.devices, masters_folder, ranks)
     torch.manual_seed(settings.seed)
-    sharded_by = (settings.fsdp_transformer_layer_cls_to_wrap or "").split(",")  # These must stay, and be called.
-    if settings.use_lora:
-        is_lean = settings.fused_layers and "Linear" not in sharded_by
-        method = Adapter(adapters.attach(model, settings, job.token_rows, is_lean), job.source)
+    method = job.method.prepare(model, job.setup, job.source, machine.devices, masters_folder, ranks)
     if settings.fused_layers:
-        lean.slim(model, sharded_by)
+        lean.slim(model, spared_classes=settings.sharded_classes)  # FSDP must find those, and see them called.
     job, route = _try_out(model, job, ranks)
     _recompute(model, settings.recompute_layers or 0)
-    method = method or Method(model)
     scorer = Scorer(model, route, machine.device, machine.dtype)
     if settings.fsdp:
         sharding.shard(scorer, settings, held_as, ranks)
-        method.collect()
-    elif isinstance(method, Adapter):
-        method.buffers = StepBuffers(model, machine.dtype)
+    method.finish_setup(machine.dtype, bool(settings.fsdp))
     optimizer = Optimizer(method, settings, job.sampler.steps, ranks)
     return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
 

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from trainer import console
-from trainer.engine.job import Job
+from trainer.data.dataset import Dataset
 
 Generate = Callable[[list[list[int]], int], list[str]]
 MOST_TOKENS = 256
 
 
-def answer(job: Job, known: list[dict[str, Any]], moment: str, generate: Generate) -> list[dict[str, Any]]:
-    """`known`, with the model's present answers under the key `moment`."""
-    held_out, tokenizer = job.dataset.held_out, job.tokenizer
-    chosen = np.flatnonzero(held_out.index["answer_start"])[: job.settings.eval_samples]
+def add_answers(
+    known: list[dict[str, Any]], moment: str, dataset: Dataset, count: int, generate: Generate
+) -> list[dict[str, Any]]:
+    """`known`, with the model's present answers to `count` prompts under the key `moment`."""
+    held_out, tokenizer = dataset.held_out, dataset.formatter.tokenizer
+    chosen = np.flatnonzero(held_out.index["answer_start"])[:count]
     if not len(chosen):
         return known
     spans = [(held_out[index].ids.tolist(), *held_out.index[index][["answer_start", "answer_end"]]) for index in chosen]

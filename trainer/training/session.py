@@ -1,33 +1,35 @@
 """One start of a run: check it against the folder, load, train, deliver, and say how it ended."""
 
 import os
-import shlex
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any
 
 import torch
 
-from trainer import allocator, console, ownership
+from trainer import allocator, console, extensions, ownership
+from trainer import ranks as rank_groups
 from trainer.engine import inputs
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
-from trainer.engine import ranks as rank_groups
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
-from trainer.engine.ranks import Ranks
 from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
-from trainer.methods.build import build
+from trainer.methods.base import Method
+from trainer.methods.choice import method_for
 from trainer.model.watch import Watch
-from trainer.run import delivery, follower, metrics, report, resume, samples
+from trainer.ranks import Ranks
+from trainer.run import follower, metrics, resume
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import FORMAT_VERSION, MASTER_FILES, Record, RunFolder
 from trainer.run.journal import Journal, report_is_lost, write_report
+from trainer.run.record import Ending, Status
 from trainer.run.trackers import Trackers
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
+from trainer.training import delivery, outcome, samples, summary
+from trainer.training.build import build
 
 
 def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest, started: float) -> None:
@@ -52,7 +54,7 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
         raise
     except (RuntimeError, MemoryError) as error:
         if _is_out_of_memory(error):
-            raise _out_of_memory(request.settings, error) from None
+            raise _out_of_memory(method_for(request.command, request.settings), error) from None
         if "does not have a deterministic implementation" in str(error):
             kernel = str(error).split()[0]
             raise UsageError(
@@ -109,8 +111,8 @@ def _train(
     base.checksum = ranks.on_leader(job.source.checksum)
     record = _record(asked, job, earlier, base.checksum)
     if replaceable:
-        record[delivery.REPLACEABLE] = replaceable
-    console.say(_overview(job, ranks))
+        record["model_dir_results"] = replaceable
+    console.say(summary.overview(job.plan, job.sampler, job.machine, ranks.size, job.settings.packing))
     stepper = build(job, ranks, folder.masters)
     record["settings"] = resume.dump(stepper.job.settings)  # With the kernels that passed their trial.
     checkpoints = Checkpoints(folder.checkpoints, ranks, folder.require_held)
@@ -118,8 +120,8 @@ def _train(
     loop = Loop(stepper, checkpoints, journal, stop, base)
     loop.check_inputs()
     step = ranks.on_leader(lambda: checkpoints.newest_sound() if earlier else folder.clear())
-    environment = machines.environment(machine, ranks.size) | {"attention": stepper.scorer.route.backend}
-    environment["kernels"] = record["settings"]["kernels"]
+    environment = machines.environment(machine, ranks.size)
+    environment |= {"attention": stepper.scorer.route.backend, "kernels": record["settings"]["kernels"]}
     ranks.on_leader(folder.require_held)
     if step:
         loop.resume(step)
@@ -136,13 +138,13 @@ def _train(
     except BaseException as raised:
         # Weights or tokens that were overwritten in mid-step can show as divergence, or as almost any other error.
         error = raised if isinstance(raised, Stopped) else loop.changed_input() or raised
-        status = "stopped" if isinstance(error, Stopped) else "failed"
-        facts = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
-        journal.close(status, loop.progress.step, peak_memory=machine.peak_memory(), **facts)
+        status: Status = "stopped" if isinstance(error, Stopped) else "failed"
+        facts: Ending = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
+        journal.close(status, loop.progress.step, **facts | {"peak_memory": machine.peak_memory()})
         raise error from error.__cause__
     journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
     ranks.barrier()
-    _summarise(job, journal, folder)
+    summary.show(journal, job.machine)
 
 
 def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
@@ -153,21 +155,48 @@ def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
 def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     job, journal, ranks = loop.job, loop.journal, loop.ranks
     loop.prune()
-    if job.settings.eval_samples and loop.progress.step == 0:
-        journal.note(samples=samples.answer(job, [], "before", loop.generate))
+    if loop.progress.step == 0:
+        _answer_samples(loop, "before")
+        _measure_base(loop)
     loop.train()
     journal.end_display()
     loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
     loop.load_best()
-    loop.judge()
-    if job.settings.eval_samples:
-        journal.note(samples=samples.answer(job, journal.record.get("samples", []), "after", loop.generate))
+    if loop.stepper.objective.lowers_cross_entropy:
+        before, after = journal.record.get("base_losses", {}).get("trained"), _loss_on_sample(loop)
+        loop.check_inputs()
+        outcome.check_loss(before, after, len(job.tokenizer), job.settings.learning_rate)
+    _answer_samples(loop, "after")
     checksums = delivery.write_model(job, loop.stepper.method, folder, ranks, loop.base.checksum, loop.check_inputs)
     ranks.on_leader(lambda: delivery.write_copies(job.settings, folder, note=journal.note))
     if ranks.is_leader:
         folder.require_held()
         ownership.remove_named(folder.masters, MASTER_FILES)
-    journal.record |= checksums | {"best_step": loop.progress.best_step}
+    journal.record["weights_sha256"], journal.record["result_files"] = (
+        checksums["weights_sha256"],
+        checksums["result_files"],
+    )
+    journal.record["best_step"] = loop.progress.best_step
+
+
+def _answer_samples(loop: Loop, moment: str) -> None:
+    if count := loop.settings.eval_samples:
+        known = loop.journal.record.get("samples", []) if moment == "after" else []
+        loop.journal.note(samples=samples.add_answers(known, moment, loop.job.dataset, count, loop.generate))
+
+
+def _measure_base(loop: Loop) -> None:
+    """The losses that the result is compared with."""
+    if "base_losses" not in loop.journal.record:
+        losses = {"trained": _loss_on_sample(loop)}
+        if loop.job.evaluates and not loop.settings.eval_on_start:  # With it, the metrics have this one.
+            losses["held_out"] = loop.score(loop.job.dataset.held_out)[0]
+        loop.check_inputs()
+        loop.journal.note(base_losses=losses)
+
+
+def _loss_on_sample(loop: Loop) -> float:
+    return loop.score(loop.job.dataset.train.select(outcome.sample(loop.job.sampler)))[0]
 
 
 def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, model_checksum: str | None) -> Record:
@@ -176,88 +205,43 @@ def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, mod
         raise resume.refusal(job.settings.output_dir, differences)
     if earlier and earlier["data"]["held_out_checksum"] != data["held_out_checksum"]:
         earlier.get("base_losses", {}).pop("held_out", None)  # It was measured on other rows.
-    first: Record = {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "starts": []}
-    record = earlier or first | {
+    record: Record = {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "step": 0,
+        "starts": [],
         "command": asked.command,
         "recipe": asked.recipe,
         "requested": resume.dump(asked.settings),
-    }
-    return record | {
         "steps": job.sampler.steps,
         "settings": resume.dump(job.settings),
         "model": {"name": job.source.name, "revision": job.source.commit, "checksum": model_checksum},
         "data": data,
         "plan": asdict(job.plan),
     }
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _overview(job: Job, ranks: Ranks) -> str:
-    plan, unit = job.plan, "packed row" if job.settings.packing else "example"
-    text = (
-        f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
-        f"{_counted(job.sampler.steps, 'step')} of {_counted(job.sampler.batch, unit)}, "
-        f"on {ranks.size} x {job.machine.device.type} in {str(job.machine.dtype).removeprefix('torch.')}: "
-        f"{plan.micro_batch_tokens:,} tokens at a time, "
-        f"{_counted(plan.recompute_layers, 'layer')} recomputed, about {console.size(plan.device_memory)} of memory."
-    )
-    if plan.device_memory > plan.capacity:
-        text += (
-            f"\nnote: The device has {console.size(plan.capacity)}, so this may not fit. --dry_run shows what takes it."
-        )
-    return text
+    if code := extensions.checksums(job.settings):
+        record["code"] = code
+    if not earlier:
+        return record
+    return earlier | {
+        "steps": record["steps"],
+        "settings": record["settings"],
+        "model": record["model"],
+        "data": data,
+        "plan": record["plan"],
+    }
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def _out_of_memory(settings: TrainSettings, error: BaseException) -> TrainingError:
-    smaller = "--quantize nf4" if settings.use_lora else "--optim adamw_8bit, --fsdp, or `lora` or `dyntrain`"
+def _out_of_memory(method: type[Method], error: BaseException) -> TrainingError:
     return TrainingError(
         f"Out of memory ({first_line(error)[:160]}). The last checkpoint is kept, and the run resumes from it with a "
         "lower --micro_batch_tokens or with --gradient_checkpointing. For a new run, also try a lower --max_length, "
-        f"or {smaller}. --dry_run shows the plan."
+        f"or {method.ways_to_save_memory}. --dry_run shows the plan."
     )
-
-
-def _summarise(job: Job, journal: Journal, folder: RunFolder) -> None:
-    samples.show(journal.record.get("samples", []))
-    peak, machine = job.machine.peak_memory(), job.machine
-    rows = [
-        ("Run time", report.run_time(journal.record)),
-        (
-            "Peak memory",
-            f"{console.size(peak)} ({peak / machine.memory():.0%} of the {'GPU' if machine.has_gpu else 'host'})",
-        ),
-    ]
-    if journal.tokens:
-        saved = max(0.0, 1 - journal.computed_tokens / journal.tokens)
-        rows.append(
-            ("Speed", f"{journal.tokens / journal.step_seconds:,.0f} tokens/s, {saved:.0%} of them never computed")
-        )
-    if losses := report.held_out_losses(journal.record, metrics.read(folder.metrics)):
-        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
-    console.say("\n" + console.table(rows))
-    _show_result(job.settings, folder, journal.record)
-
-
-def _show_result(settings: TrainSettings, folder: RunFolder, record: Record) -> None:
-    if settings.as_json:
-        facts: dict[str, Any] = {name: record[name] for name in ("status", "step", "weights_sha256")}
-        return console.result_json(facts | {"model": str(folder.model), "report": str(folder.report)})
-    run = shlex.quote(str(folder.path))
-    held_out = settings.eval_data or settings.val_set_size
-    rows = [("Result", str(folder.model)), ("Report", str(folder.report))]
-    rows.append(("Next", f"tunecrate eval --model {run} " + ("--compare" if held_out else "--prompt 'YOUR QUESTION'")))
-    if settings.save_merged_model:
-        rows.insert(1, ("Merged", str(folder.merged)))
-    elif settings.use_lora:
-        rows.append(("", f"tunecrate merge --adapter {run} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
-    return console.result(console.table(rows))
 
 
 def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record: Record, ranks: int) -> None:
@@ -286,4 +270,3 @@ def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record:
     if not any(line["step"] == record["step"] for line in metrics.read(folder.metrics)):
         console.notice(f"{folder.metrics} is missing or cut short. Only training again can restore it.")
     console.say(f"This run has already finished, at step {record['step']}. --overwrite starts it again.")
-    _show_result(settings, folder, record)

@@ -1,0 +1,36 @@
+"""The process behind one call of the Python interface. It reads the command from stdin, and answers on stdout."""
+
+import json
+import os
+import signal
+import sys
+
+from trainer import cli, console, processes, streams
+from trainer.commands import calling
+from trainer.settings import arguments, request
+from trainer.signals import StopRequest, log_termination
+
+
+def main() -> int:
+    stop = StopRequest()
+    stop.listen()
+    processes.die_with_parent(signal.SIGTERM)  # A run then saves before it ends.
+    streams.protect()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as answer:
+        os.dup2(2, 1)  # Whatever else is printed is a message.
+        command, *words = argv = json.load(sys.stdin)
+        cli.prepare_process()
+        try:
+            asked = request.resolve(command, arguments.split(command, words), argv)
+            result, code = calling.module_of(command).execute(asked, stop), 0
+        except Exception as raised:
+            error = cli.explain(raised)
+            result, code = error.result, error.exit_code
+            if str(error):  # Otherwise a worker has written it.
+                log_termination(console.redact(str(error)))
+        json.dump(result, answer, default=str)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""A user's own code, named by a setting as FILE.py:NAME."""
+
+import functools
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+
+from trainer import files, places
+from trainer.errors import UsageError, first_line, nearest
+from trainer.settings.fields import Group, Role
+
+T = TypeVar("T")
+
+
+def _locate(setting: str, text: str) -> tuple[Path, str]:
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise UsageError(f"--{setting} can't be '{text}'. Write FILE.py:CLASS; docs/extending.md has an example.")
+    path = places.find_input(file)
+    if not path or not path.is_file():
+        raise UsageError(f"--{setting}: there is no file {file}.")
+    return path.absolute(), name
+
+
+def _located(settings: Group) -> dict[str, tuple[Path, str]]:
+    given = {setting: getattr(settings, setting) for setting in settings.having(Role.CODE)}
+    return {setting: _locate(setting, text) for setting, text in given.items() if text}
+
+
+def absolute(settings: Group) -> dict[str, str]:
+    return {setting: f"{path}:{name}" for setting, (path, name) in _located(settings).items()}
+
+
+def checksums(settings: Group) -> dict[str, str]:
+    """Of each file's own text. What it imports is not followed."""
+    return {setting: f"{name}@{files.checksum(path)}" for setting, (path, name) in _located(settings).items()}
+
+
+def load(setting: str, text: str, base: type[T]) -> type[T]:
+    """The class that `text` names, which must be derived from `base`."""
+    path, name = _locate(setting, text)
+    module = _module(path, path.read_bytes())
+    found = getattr(module, name, None)
+    if found is None:
+        raise UsageError(f"--{setting}: {path} has no {name}.{nearest(name, vars(module))}")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"--{setting}: {name} in {path} must be a subclass of {base.__module__}.{base.__name__}.")
+    return found
+
+
+@functools.cache
+def _module(path: Path, content: bytes) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"tunecrate_extension_{files.fingerprint(content.hex())}", path)
+    assert spec and spec.loader
+    # Python would write __pycache__ beside the user's file, and trust it if an edit kept the size and the second.
+    vars(spec.loader)["get_code"] = lambda _: compile(content, path, "exec")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:  # The user's code can raise anything.
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UsageError(f"{place} can't be loaded: {type(error).__name__}: {first_line(error)}") from None
+    return module

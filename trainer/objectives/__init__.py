@@ -1,0 +1,1 @@
+"""What a step trains on, and what that costs. An objective knows nothing of the method."""

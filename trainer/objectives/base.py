@@ -1,0 +1,64 @@
+"""What the step needs from a loss."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.data.sampler import Sampler
+from trainer.data.store import Examples, Tokens
+from trainer.errors import UsageError
+from trainer.model.scorer import Scorer
+from trainer.settings.commands import TrainSettings
+
+
+class Unit(NamedTuple):
+    """Sequences that must share a micro-batch, and whatever else their loss needs."""
+
+    sequences: tuple[Tokens, ...]
+    extra: Any = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(sequence.trained.sum()) for sequence in self.sequences)
+
+
+class Objective:
+    """A step's loss is the sum of its units' losses over `denominator`, however they are spread over workers.
+
+    A subclass keeps no state between steps, so that a run can resume anywhere.
+    """
+
+    metrics: ClassVar[tuple[str, ...]] = ()  # What `loss` also returns. Each is summed and divided like the loss.
+    lowers_cross_entropy: ClassVar[bool] = False  # If so, a result whose cross-entropy has doubled is refused.
+
+    def __init__(self, examples: Examples, sampler: Sampler, settings: TrainSettings) -> None:
+        self.examples, self.sampler, self.settings = examples, sampler, settings
+
+    def units(self, step: int) -> list[Unit]:
+        """Must follow from the seed and `step` alone. Steps count from 1."""
+        return [Unit((self.examples[index],)) for index in self.sampler.examples(step)]
+
+    def denominator(self, units: Sequence[Unit]) -> float:
+        return sum(unit.trained_tokens for unit in units)
+
+    def loss(self, log_probs: Sequence[Tensor], unit: Unit) -> tuple[Tensor, Mapping[str, Tensor | float]]:
+        """`log_probs` has a tensor for each of the unit's sequences, with one value for each trained token."""
+        raise NotImplementedError
+
+    def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:
+        """One micro-batch's loss and metrics."""
+        log_probs = iter(scorer.log_probs([sequence for unit in units for sequence in unit.sequences]))
+        losses, metrics = zip(
+            *(self.loss(list(islice(log_probs, len(unit.sequences))), unit) for unit in units), strict=True
+        )
+        if wrong := [found for found in metrics if found.keys() != set(self.metrics)]:
+            raise UsageError(
+                f"{type(self).__name__}.loss returned the metrics {sorted(wrong[0])}, and its `metrics` lists "
+                f"{sorted(self.metrics)}. Make them the same."
+            )
+        if losses[0].ndim or not losses[0].requires_grad:
+            raise UsageError(f"{type(self).__name__}.loss must return one number that is computed from `log_probs`.")
+        return torch.stack(losses).sum(), [sum(found[name] for found in metrics) for name in self.metrics]

@@ -1,0 +1,23 @@
+"""Which objective a run has."""
+
+from trainer import extensions
+from trainer.errors import UsageError
+from trainer.objectives.base import Objective
+from trainer.objectives.supervised import Supervised
+from trainer.settings.groups import ExtensionSettings
+
+LOGGED_NAMES = {"step", "loss", "learning_rate", "grad_norm", "tokens", "trained_tokens", "computed_tokens"}
+LOGGED_NAMES |= {"tokens_saved", "epoch", "seconds", "loss_scale", "eval_loss", "generation", "trained_share"}
+
+
+def objective_for(settings: ExtensionSettings) -> type[Objective]:
+    if not settings.objective:
+        return Supervised
+    objective = extensions.load("objective", settings.objective, Objective)
+    if objective.loss is Objective.loss and objective.summed is Objective.summed:
+        raise UsageError(f"--objective: {objective.__name__} must define loss(self, log_probs, unit).")
+    if taken := LOGGED_NAMES.intersection(objective.metrics):
+        raise UsageError(
+            f"--objective: every run logs `{min(taken)}`. Give that metric of {objective.__name__} another name."
+        )
+    return objective

@@ -1,0 +1,43 @@
+"""What a run says about itself before its first step and after its last."""
+
+from trainer import console
+from trainer.data.sampler import Sampler
+from trainer.engine.machine import Machine
+from trainer.engine.plan import Plan
+from trainer.run import metrics, report
+from trainer.run.journal import Journal
+from trainer.training import samples
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def overview(plan: Plan, sampler: Sampler, machine: Machine, ranks: int, packing: bool) -> str:
+    text = (
+        f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
+        f"{_counted(sampler.steps, 'step')} of {_counted(sampler.batch, 'packed row' if packing else 'example')}, "
+        f"on {ranks} x {machine.device.type} in {str(machine.dtype).removeprefix('torch.')}: "
+        f"{plan.micro_batch_tokens:,} tokens at a time, "
+        f"{_counted(plan.recompute_layers, 'layer')} recomputed, about {console.size(plan.device_memory)} of memory."
+    )
+    if plan.device_memory > plan.capacity:
+        text += f"\nnote: The device has {console.size(plan.capacity)}, so this may not fit. --dry_run shows the plan."
+    return text
+
+
+def show(journal: Journal, machine: Machine) -> None:
+    samples.show(journal.record.get("samples", []))
+    peak, device = machine.peak_memory(), "GPU" if machine.has_gpu else "host"
+    rows = [
+        ("Run time", report.run_time(journal.record)),
+        ("Peak memory", f"{console.size(peak)} ({peak / machine.memory():.0%} of the {device})"),
+    ]
+    if journal.tokens:
+        speed, saved = journal.tokens / journal.step_seconds, max(0.0, 1 - journal.computed_tokens / journal.tokens)
+        rows.append(
+            ("Speed", f"{speed:,.0f} tokens/s; {saved:.0%} were skipped, as shared prefixes or after the last label")
+        )
+    if losses := report.held_out_losses(journal.record, metrics.read(journal.folder.metrics)):
+        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
+    console.say("\n" + console.table(rows))

@@ -1,0 +1,226 @@
+"""The keywords of each function. Written from the settings by `python -m scripts.flag_types`."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+from typing import Any, Literal, TypedDict
+
+from tunecrate._values import Data, Place
+
+
+class TrainFlags(TypedDict, total=False):
+    recipe: Place | None
+    objective: Place | None
+    method: Place | None
+    report_to: str | Sequence[str] | None
+    run_name: str | None
+    wandb_project: str | None
+    wandb_watch: Literal["gradients", "parameters", "all"] | bool | None
+    wandb_log_model: Literal["end"] | bool | None
+    logging_dir: Place | None
+    model_dir: Place | None
+    max_runtime: float | str | None
+    stop_at_step: int | None
+    save_steps: int | None
+    save_minutes: float | None
+    save_total_limit: int | None
+    logging_steps: int | None
+    device_memory: float | None
+    output_dir: Place | None
+    overwrite: bool | None
+    save_dtype: Literal["float32", "bfloat16", "float16"] | None
+    gradient_checkpointing: bool | None
+    recompute_layers: int | None
+    fused_layers: bool | None
+    kernels: str | Sequence[str] | None
+    nproc: int | None
+    nnodes: int | None
+    node_rank: int | None
+    master_addr: str | None
+    master_port: int | None
+    needs_gpu: bool | None
+    fsdp: Literal["full_shard", "shard_grad_op"] | bool | None
+    fsdp_transformer_layer_cls_to_wrap: str | None
+    device_map: Literal["auto"] | None
+    flush_allocator: bool | None
+    bf16: bool | None
+    fp16: bool | None
+    tf32: bool | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    share_prefixes: bool | None
+    micro_batch_tokens: int | None
+    per_device_eval_batch_size: int | None
+    deterministic: bool | None
+    use_cpu: bool | None
+    max_instant_params: float | None
+    reshuffle_steps: int | None
+    churn_percent: float | None
+    rotation_warmup_steps: int | None
+    train_non_linear_layers: bool | None
+    non_linear_lr_scale: float | None
+    use_lora: bool | None
+    lora_r: int | None
+    lora_alpha: float | None
+    lora_dropout: float | None
+    lora_target_modules: str | Sequence[str] | None
+    lora_modules_to_save: str | Sequence[str] | None
+    use_dora: bool | None
+    use_rslora: bool | None
+    save_merged_model: bool | None
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit", "sgd"] | None
+    learning_rate: float | None
+    lr_scheduler_type: (
+        Literal[
+            "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
+        ]
+        | None
+    )
+    warmup_steps: int | None
+    warmup_ratio: float | None
+    weight_decay: float | None
+    max_grad_norm: float | None
+    adam_beta1: float | None
+    adam_beta2: float | None
+    adam_epsilon: float | None
+    num_train_epochs: float | None
+    max_steps: int | None
+    per_device_train_batch_size: int | None
+    gradient_accumulation_steps: int | None
+    global_batch_size: int | None
+    packing: bool | None
+    shuffle: bool | None
+    seed: int | None
+    eval_data: Data | None
+    eval_split: str | None
+    val_set_size: float | None
+    do_eval: bool | None
+    eval_steps: int | None
+    eval_on_start: bool | None
+    eval_samples: int | None
+    eval_prompt: str | None
+    load_best_model_at_end: bool | None
+    data: Data | None
+    dataset_config: str | None
+    dataset_split: str | None
+    dataset_revision: str | None
+    dataset_commits: str | Sequence[str] | None
+    tokenizer_revision: str | None
+    encoding: str | None
+    sheet: str | None
+    dataset_type: Literal["text", "s2s", "hub", "chat"] | None
+    columns: str | float | Sequence[str] | Mapping[str, Any] | None
+    ignore_columns: str | Sequence[str] | None
+    drop_rows: str | Sequence[str] | None
+    answer_format: Literal["letter", "text", "index", "number"] | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    max_length: int | None
+    source_max_len: int | None
+    target_max_len: int | None
+    train_on_inputs: bool | None
+    skip_bad_rows: bool | None
+    noresize: bool | None
+    model: Place | None
+    revision: str | None
+    tokenizer: Place | None
+    trust_remote_code: bool | None
+    cache_dir: Place | None
+    train_dir: Place | None
+    train_in_8bit: bool | None
+    load_in_4bit: bool | None
+    adam8bit: bool | None
+    use_wandb: bool | None
+    wandb_api_key: str | None
+    eval_strategy: Literal["no", "steps", "epoch"] | None
+    save_strategy: Literal["no", "steps", "epoch"] | None
+    do_train: bool | None
+    group_by_length: bool | None
+
+
+class PreviewFlags(TrainFlags, total=False):
+    limit: int | None
+
+
+class MergeFlags(TypedDict, total=False):
+    output_dir: Place | None
+    overwrite: bool | None
+    save_dtype: Literal["float32", "bfloat16", "float16"] | None
+    model: Place | None
+    revision: str | None
+    tokenizer: Place | None
+    trust_remote_code: bool | None
+    cache_dir: Place | None
+    check: bool | None
+
+
+class EvalFlags(TypedDict, total=False):
+    bf16: bool | None
+    fp16: bool | None
+    tf32: bool | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    share_prefixes: bool | None
+    micro_batch_tokens: int | None
+    per_device_eval_batch_size: int | None
+    deterministic: bool | None
+    use_cpu: bool | None
+    data: Data | None
+    dataset_config: str | None
+    dataset_split: str | None
+    dataset_revision: str | None
+    dataset_commits: str | Sequence[str] | None
+    tokenizer_revision: str | None
+    encoding: str | None
+    sheet: str | None
+    dataset_type: Literal["text", "s2s", "hub", "chat"] | None
+    columns: str | float | Sequence[str] | Mapping[str, Any] | None
+    ignore_columns: str | Sequence[str] | None
+    drop_rows: str | Sequence[str] | None
+    answer_format: Literal["letter", "text", "index", "number"] | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    max_length: int | None
+    source_max_len: int | None
+    target_max_len: int | None
+    train_on_inputs: bool | None
+    skip_bad_rows: bool | None
+    noresize: bool | None
+    revision: str | None
+    tokenizer: Place | None
+    trust_remote_code: bool | None
+    cache_dir: Place | None
+    limit: int | None
+    generate: bool | None
+    compare: bool | None
+    base_model: Place | None
+    prompt: str | None
+    max_new_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    output_dir: Place | None
+    overwrite: bool | None
+    tasks: str | Sequence[str] | None
+    include_path: Place | None
+    num_fewshot: int | None
+    fail_under: str | float | Sequence[str] | Mapping[str, Any] | None
+    fail_over: str | float | Sequence[str] | Mapping[str, Any] | None
+
+
+class VerifyFlags(TypedDict, total=False):
+    replay: bool | None
+    steps: int | None
+    data: Data | None
+
+
+class DoctorFlags(TypedDict, total=False):
+    checks: str | Sequence[str] | None
+    output_dir: Place | None
+    cache_dir: Place | None
+    use_cpu: bool | None

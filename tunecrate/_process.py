@@ -1,0 +1,96 @@
+"""Run a command in a child process, and turn how it ends into a result or an exception.
+
+The same bits need a CUDA context, a random state and torch settings that nothing else touches, and a run that is
+stopped twice exits at once. None of that can be done inside a notebook's own process.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainer import allocator, processes
+from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError
+from trainer.signals import STOP_SIGNALS
+from tunecrate import _values
+
+ERRORS = {kind.exit_code: kind for kind in (UsageError, TrainingError, CheckError, Stopped)}
+
+
+def call(command: str, flags: Mapping[str, Any], kind: Callable[[Any], Any] = lambda result: result) -> Any:
+    words = [command, *_values.as_words(command, flags)]
+    with tempfile.TemporaryFile() as answer, tempfile.NamedTemporaryFile() as message:
+        code = _run(words, answer.fileno(), message.name)
+        answer.seek(0)
+        text, said = answer.read(), Path(message.name).read_text(errors="replace").strip().removeprefix("error: ")
+    result = json.loads(text) if text and code in (0, CheckError.exit_code) else None
+    if code == 0:
+        return kind(result)
+    error = _error(code, said)
+    error.result = None if result is None else kind(result)
+    raise error
+
+
+def _error(code: int, message: str) -> CommandError:
+    if -code in STOP_SIGNALS:  # It came before the child had its handlers.
+        return Stopped(f"Stopped by {signal.Signals(-code).name} before any work was done.")
+    if code < 0:
+        return CommandError(f"The process was killed by {signal.Signals(-code).name}. The same call resumes.")
+    return ERRORS.get(code, CommandError)(message or f"The process ended with exit code {code}.")
+
+
+def _run(words: list[str], answer: int, message_file: str) -> int:
+    environment = allocator.environment() | os.environ | processes.child_environment()
+    with (
+        subprocess.Popen(
+            processes.python("trainer.commands.child"),
+            stdin=subprocess.PIPE,
+            stdout=answer,
+            stderr=subprocess.PIPE,
+            env=environment | {"TUNECRATE_TERMINATION_LOG": message_file, "PYTHONIOENCODING": "utf-8"},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # Ctrl+C then reaches it once, from here.
+        ) as child,
+        _forwarding_signals(child),
+    ):
+        assert child.stdin and child.stderr
+        try:
+            with suppress(BrokenPipeError), child.stdin:
+                json.dump(words, child.stdin)
+            for line in child.stderr:
+                with suppress(OSError):  # Losing the terminal must not stop a run.
+                    print(line, end="", file=sys.stderr, flush=True)
+        except BaseException:
+            child.terminate()
+            child.stderr.read()
+            raise
+        return child.wait()
+
+
+@contextmanager
+def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[None]:
+    """Only the main thread can take signals. If one kills this process instead, the child gets SIGTERM."""
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        received.append(number)
+        child.send_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    previous = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received and child.returncode == 0:  # It came too late for the command, so it is the caller's.
+        signal.raise_signal(received[0])

@@ -1,0 +1,112 @@
+"""Write Python values as the flags that the commands read."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainer import files, places
+from trainer.errors import UsageError, first_line
+from trainer.settings import arguments
+
+Place = str | os.PathLike[str]
+TAKES_ROWS = ("data", "eval_data")
+ROWS_AT_ONCE = 1000
+
+
+class DataFrame(Protocol):
+    def to_dict(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Data = Place | Sequence[Place] | Iterable[Mapping[str, Any]] | DataFrame
+
+
+def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
+    """None stands for a flag that isn't given."""
+    _, names = arguments.known_flags(command)
+    if unknown := [name for name in flags if name not in names]:
+        raise UsageError("\n".join(arguments.unknown_flag(name, names, command) for name in unknown))
+    words = []
+    for name, value in flags.items():
+        if value is not None and names[name] in TAKES_ROWS:
+            value = _sources(value, name, places.cache(_text(flags.get("cache_dir") or "")))
+        if value is not None:
+            words.append(f"--{name}={_text(value)}")
+    return words
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Mapping):
+        return json.dumps(dict(value), ensure_ascii=False, default=str)
+    if isinstance(value, list | tuple | set):
+        items = sorted(map(_text, value)) if isinstance(value, set) else list(map(_text, value))
+        return json.dumps(items, ensure_ascii=False)
+    return str(value)
+
+
+def _is_place(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _sources(data: Any, flag: str, cache: Path) -> Any:
+    if _is_place(data) or (isinstance(data, list | tuple) and data and all(map(_is_place, data))):
+        return data
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        advice = "Pick one split, or give a list of rows" if isinstance(data, Mapping) else "Give a path, or rows"
+        raise UsageError(f"`{flag}` can't be a {type(data).__name__}. {advice}: dicts, a Dataset or a DataFrame.")
+    return [_store(_rows(data, flag), flag, cache / "rows")]
+
+
+def _rows(data: Any, flag: str) -> Iterator[Any]:
+    if hasattr(data, "iter_rows"):  # polars
+        yield from data.iter_rows(named=True)
+    elif hasattr(data, "iloc"):  # pandas
+        if getattr(data, "ndim", 2) != 2 or data.columns.has_duplicates:
+            raise UsageError(f"`{flag}` must be a DataFrame whose columns have different names.")
+        for start in range(0, len(data), ROWS_AT_ONCE):
+            part = data.iloc[start : start + ROWS_AT_ONCE].astype(object)
+            yield from part.where(part.notna(), None).to_dict("records")
+    else:
+        yield from data
+
+
+def _plain(value: Any) -> Any:
+    """For what JSON has no form of: numpy's and torch's values, and dates."""
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not text, a number, a list or a dict")
+
+
+def _store(rows: Iterator[Any], flag: str, folder: Path) -> Path:
+    """Named by its content, so that the same rows resume the same run, and `evaluate` and `verify` find them later."""
+    files.require_writable(folder, "--cache_dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        written, number = Path(scratch, "rows"), 0
+        with written.open("w", encoding="ascii") as file:
+            for number, row in enumerate(rows, 1):
+                if not isinstance(row, Mapping):
+                    raise UsageError(f"Row {number} of `{flag}` is a {type(row).__name__}. Each row must be a dict.")
+                cells = {
+                    name: None if isinstance(cell, float) and math.isnan(cell) else cell for name, cell in row.items()
+                }
+                try:
+                    file.write(json.dumps(cells, default=_plain) + "\n")
+                except (TypeError, ValueError) as error:
+                    raise UsageError(f"Row {number} of `{flag}` can't be stored: {first_line(error)}.") from None
+        if not number:
+            raise UsageError(f"`{flag}` has no rows.")
+        target = folder.absolute() / f"rows-{files.checksum(written)}.jsonl"
+        if not target.exists():  # Another run may be reading it.
+            files.sync(written)
+            written.replace(target)
+    return target
