@@ -48,7 +48,9 @@ COPY --from=flash /flash /opt/venv/lib/python3.11/site-packages
 COPY entrypoint.py LICENSE /app/
 COPY recipes /app/recipes
 COPY trainer /app/trainer
-RUN /opt/venv/bin/python -m compileall -q /app/trainer && chmod -R a+rX /app && mkdir -m 777 /data /cache /outputs
+COPY tunecrate /app/tunecrate
+RUN echo /app >/opt/venv/lib/python3.11/site-packages/tunecrate.pth \
+ && /opt/venv/bin/python -m compileall -q /app/trainer /app/tunecrate && chmod -R a+rX /app && mkdir -m 777 /data /cache /outputs
 
 ARG REVISION=unknown
 ARG SOURCE=""
@@ -80,6 +82,8 @@ RUN TMPDIR=/tmp UV_NO_CACHE=1 UV_SYSTEM_CERTS=1 uv pip install --quiet --python 
       --require-hashes --no-deps -r /app/requirements/test.txt
 COPY pyproject.toml /app/
 COPY benchmarks /app/benchmarks
+COPY scripts /app/scripts
+COPY docs /app/docs
 COPY tests /app/tests
 WORKDIR /app
 USER 10001:10001

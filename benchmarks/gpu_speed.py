@@ -73,8 +73,13 @@ def sft_trainer(
         return name in found
 
     is_uneven = len({len(row["input_ids"]) for row in rows}) > 1
+    layouts: list[dict[str, bool]] = [
+        {},
+        *[{"padding_free": True}] * is_uneven,
+        *[{"torch_compile": True}] * options.compile,
+    ]
     for recomputes in (False, True):
-        for layout in [{}] + [{"padding_free": True}] * is_uneven + [{"torch_compile": True}] * options.compile:
+        for layout in layouts:
             for size in sizes:
                 if not attempt({"per_device_train_batch_size": size, "activation_checkpointing": recomputes, **layout}):
                     break

@@ -24,8 +24,8 @@ from trainer.data.store import Tokens
 from trainer.kernels import launch
 
 # A sixteenth of Qwen3-8B's width, and of the usual rank.
-SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 2}
-SIZES |= {"head_dim": 32, "num_hidden_layers": 3}
+SIZES: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8}
+SIZES |= {"num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 3}
 RANK, TOKENS = 1, 256
 STOCK = {"fused_layers": False, "kernels": "none"}
 WAYS: dict[str, dict[str, Any]] = {

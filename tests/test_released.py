@@ -19,6 +19,8 @@ def breaks(old, new):
     for at, (name, kind, default) in enumerate(old):
         if kind.startswith("VAR_"):
             yield from [f"*{name} is gone"] * all(kind != other for _, other, _ in new)
+        elif name.startswith("_") and at < len(new):  # Unused, so given only by position.
+            continue
         elif name not in places:
             yield f"{name} is gone"
         elif kind in POSITIONAL and places[name][:2] != (at, kind):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 MOST_TYPOS = 2
 
@@ -12,6 +12,10 @@ class CommandError(Exception):
 
     exit_code = 1
     result: Any = None  # What the command had found, such as the scores that missed a threshold.
+
+    def carrying(self, result: Any) -> Self:
+        self.result = result
+        return self
 
 
 class UsageError(CommandError):
@@ -27,7 +31,7 @@ class TrainingError(CommandError):
 
 
 class CheckError(CommandError):
-    """`eval` missed a threshold, or `verify` found a difference."""
+    """`eval` missed a threshold, `verify` found a difference, or a check of `doctor` failed."""
 
     exit_code = 4
 

@@ -7,7 +7,7 @@ is given, since there it is training data.
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ Place = list[str | int]
 Part = str | dict[str, str]  # Text, or a secret's variable and hash.
 
 
-def conceal(record: dict[str, Any]) -> dict[str, Any]:
+def conceal(record: Mapping[str, Any]) -> dict[str, Any]:
     """The form to store."""
     texts = list(_strings({key: value for key, value in record.items() if key != KEY}))
     entries = [entry for entry in record.get(KEY, ()) if (entry["at"], _blanked(entry["parts"])) in texts]
@@ -38,12 +38,12 @@ def conceal(record: dict[str, Any]) -> dict[str, Any]:
     return shown(record) | ({KEY: entries} if entries else {})
 
 
-def shown(record: dict[str, Any]) -> dict[str, Any]:
+def shown(record: Mapping[str, Any]) -> Any:
     """The form for people and trackers."""
     return console.fit_for_json({key: value for key, value in record.items() if key != KEY})
 
 
-def restore(record: dict[str, Any], typed: Any = None) -> dict[str, Any]:
+def restore(record: dict[str, Any], typed: Any = None) -> Any:
     """Undo `conceal` in place. A secret that is not in the environment may be found in the `typed` settings.
 
     Strings whose secrets are nowhere to be found stay blanked, and listed under `redacted`.
@@ -65,7 +65,7 @@ def restore(record: dict[str, Any], typed: Any = None) -> dict[str, Any]:
     return record
 
 
-def require_restored(record: dict[str, Any], origin: Path | str, unless_typed: frozenset[str] = frozenset()) -> None:
+def require_restored(record: Mapping[str, Any], origin: Path | str, unless_typed: frozenset[str] = frozenset()) -> None:
     """Before the model is given a stored text."""
     for entry in record.get(KEY, ()):
         if settings := set(MODEL_TEXT) & set(entry["at"]) - unless_typed:

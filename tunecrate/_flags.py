@@ -69,12 +69,7 @@ class TrainFlags(TypedDict, total=False):
     save_merged_model: bool | None
     optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit", "sgd"] | None
     learning_rate: float | None
-    lr_scheduler_type: (
-        Literal[
-            "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
-        ]
-        | None
-    )
+    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"] | None
     warmup_steps: int | None
     warmup_ratio: float | None
     weight_decay: float | None

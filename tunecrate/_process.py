@@ -33,9 +33,7 @@ def call(command: str, flags: Mapping[str, Any], kind: Callable[[Any], Any] = la
     result = json.loads(text) if text and code in (0, CheckError.exit_code) else None
     if code == 0:
         return kind(result)
-    error = _error(code, said)
-    error.result = None if result is None else kind(result)
-    raise error
+    raise _error(code, said).carrying(None if result is None else kind(result))
 
 
 def _error(code: int, message: str) -> CommandError:
@@ -50,7 +48,7 @@ def _run(words: list[str], answer: int, message_file: str) -> int:
     environment = allocator.environment() | os.environ | processes.child_environment()
     with (
         subprocess.Popen(
-            processes.python("trainer.commands.child"),
+            processes.python("trainer.child"),
             stdin=subprocess.PIPE,
             stdout=answer,
             stderr=subprocess.PIPE,

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 from trainer import console, places
+from trainer.commands import calling
+from trainer.commands.results import Diagnosis
 from trainer.doctor import children, collectives, host, kernels
 from trainer.doctor.check import Check
 from trainer.doctor.training import Rehearsal
@@ -22,7 +24,7 @@ from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
-def run(request: Request[DoctorSettings], stop: StopRequest) -> None:
+def execute(request: Request[DoctorSettings], stop: StopRequest) -> Diagnosis:
     settings = request.settings
     stop.defer()  # So that the scratch folders are removed.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # It warns of a cast on each call.
@@ -31,14 +33,20 @@ def run(request: Request[DoctorSettings], stop: StopRequest) -> None:
     failed = [check for check in checks if not check.ok]
     environment = machines.environment(Machine([torch.device("cpu")], torch.float32), 1)
     facts = {"packages": environment["packages"], "image": environment["image"], "cpu": environment["hardware"]["cpu"]}
-    if settings.as_json:
-        console.result_json({"ok": not failed, "checks": list(map(asdict, checks)), **facts})
-    else:
-        packages = ", ".join(f"{name} {version}" for name, version in facts["packages"].items())
-        console.result("\n".join(filter(None, (packages, facts["image"], facts["cpu"]))) + "\n")
-        console.result(console.table([row for check in checks for row in _rows(check)]))
+    result = Diagnosis(ok=not failed, checks=list(map(asdict, checks)), **facts)
     if failed:
-        raise CheckError(f"{len(failed)} of {len(checks)} checks failed: {', '.join(check.name for check in failed)}.")
+        names = ", ".join(check.name for check in failed)
+        raise CheckError(f"{len(failed)} of {len(checks)} checks failed: {names}.").carrying(result)
+    return result
+
+
+def _as_text(result: Diagnosis, _settings: DoctorSettings) -> str:
+    packages = ", ".join(f"{name} {version}" for name, version in result.packages.items())
+    table = console.table([row for check in result.checks for row in _rows(Check(**check))])
+    return "\n".join(filter(None, (packages, result.image, result.cpu))) + f"\n\n{table}"
+
+
+run = calling.printing(execute, _as_text)
 
 
 def _rows(check: Check) -> Iterator[tuple[str, str, str]]:

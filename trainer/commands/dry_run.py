@@ -3,15 +3,22 @@
 from dataclasses import asdict
 
 from trainer import console
+from trainer.commands import calling
+from trainer.commands.results import Plan
 from trainer.engine import inputs
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
 from trainer.run import resume
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
+from trainer.signals import StopRequest
 
 
 def run(request: Request[TrainSettings], ranks: int) -> None:
+    calling.printing(lambda asked, _stop: plan_of(asked, ranks), as_text)(request, StopRequest())
+
+
+def plan_of(request: Request[TrainSettings], ranks: int) -> Plan:
     request = inputs.with_absolute_paths(request)
     request, machine = machines.choose(request, bool(request.settings.device_map), bool(request.settings.device_memory))
     job = jobs.prepare(request, machine, ranks)
@@ -22,12 +29,18 @@ def run(request: Request[TrainSettings], ranks: int) -> None:
     tokens = whole_epochs * int(lengths.sum()) + sum(int(lengths[examples].sum()) for examples in last_epoch)
     facts = {"steps": sampler.steps, "tokens": tokens, **asdict(plan)}
     facts |= {"device_memory": plan.device_memory, "fits": plan.device_memory <= plan.capacity}
-    if job.settings.as_json:
-        return console.result_json({"settings": resume.dump(job.settings), **facts, "data": job.dataset.counts})
-    verdict = f"{'fits' if facts['fits'] else 'does NOT fit'} in {console.size(plan.capacity)}"
+    return Plan({"settings": resume.dump(job.settings), **facts, "data": job.dataset.counts})
+
+
+def as_text(plan: Plan, settings: TrainSettings) -> str:
+    verdict = f"{'fits' if plan.fits else 'does NOT fit'} in {console.size(plan.capacity)}"
+    batch = f"{plan.settings['global_batch_size']} {'packed rows' if settings.packing else 'examples'}"
     rows = [
-        ("Steps", f"{sampler.steps:,} of {sampler.batch} {'packed rows' if job.settings.packing else 'examples'}"),
-        ("Tokens", f"{tokens:,}, about {facts['tokens_saved']:.0%} of them never computed"),
+        ("Steps", f"{plan.steps:,} of {batch}"),
+        (
+            "Tokens",
+            f"{plan.tokens:,}; about {plan.tokens_saved:.0%} are skipped, as shared prefixes or after the last label",
+        ),
         ("Parameters", f"{plan.parameters:,}"),
         ("Trainable", f"{plan.trainable_parameters:,} ({plan.active_parameters:,} at once)"),
         ("Micro-batch", f"{plan.micro_batch_tokens:,} tokens, {plan.recompute_layers} layers recomputed"),
@@ -36,4 +49,4 @@ def run(request: Request[TrainSettings], ranks: int) -> None:
         ("Host memory", f"{console.size(plan.host_memory)} per worker"),
         ("Disk", f"up to {console.size(plan.disk)}; a checkpoint writes {console.size(plan.checkpoint)}"),
     ]
-    return console.result(console.table(rows))
+    return console.table(rows)

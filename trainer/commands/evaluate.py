@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer import allocator, console, files, places, redaction
+from trainer.commands import calling
+from trainer.commands.results import Evaluation
 from trainer.data import sources
-from trainer.errors import UsageError
+from trainer.errors import CommandError, UsageError
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
 from trainer.settings.commands import EvalSettings
@@ -25,7 +27,7 @@ ASKING = DataSettings.having(Role.SHAPES_PROMPT)
 READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
 
 
-def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
+def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
     request = _checked(request)
     thresholds = gates.read(request.settings)
 
@@ -53,8 +55,20 @@ def run(request: Request[EvalSettings], _stop: StopRequest) -> None:
         comparison = statistics.compare(measured["base"].ratios, measured["tuned"].ratios, settings.seed)
         scores |= {"base": measured["base"].scores, "comparison": comparison}
     _save(settings, scores, measured)
-    console.result_json(scores) if settings.as_json else console.result(_table(scores))
-    return gates.enforce(thresholds, scores)
+    try:
+        gates.enforce(thresholds, scores)
+    except CommandError as error:
+        raise error.carrying(Evaluation(scores)) from None
+    return Evaluation(scores)
+
+
+def _as_text(result: Evaluation, settings: EvalSettings) -> str:
+    if settings.prompt is None:
+        return _table(result)
+    return f"tuned: {result.answer}\nbase: {result.base_answer}" if settings.compare else result.answer
+
+
+run = calling.printing(execute, _as_text)
 
 
 def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
@@ -86,7 +100,7 @@ def _sides(settings: EvalSettings) -> tuple[str, ...]:
     return ("tuned", "base") if settings.compare else ("tuned",)
 
 
-def _ask(subject: "Subject", machine: "Machine") -> None:
+def _ask(subject: "Subject", machine: "Machine") -> Evaluation:
     from trainer.scoring import measure
 
     settings, formatter, provenance = subject.request.settings, subject.formatter(), subject.result.provenance
@@ -99,10 +113,8 @@ def _ask(subject: "Subject", machine: "Machine") -> None:
         )[0]
         for side in _sides(settings)
     }
-    if settings.as_json:
-        base = {"base_answer": answers["base"].text} if settings.compare else {}
-        return console.result_json({"answer": answers["tuned"].text, "stopped": answers["tuned"].stopped, **base})
-    return console.result("\n".join(f"{side}: " * settings.compare + answer.text for side, answer in answers.items()))
+    base = {"base_answer": answers["base"].text} if settings.compare else {}
+    return Evaluation({"answer": answers["tuned"].text, "stopped": answers["tuned"].stopped, **base})
 
 
 def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]:

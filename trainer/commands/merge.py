@@ -4,6 +4,8 @@ import shlex
 from pathlib import Path
 
 from trainer import console, files
+from trainer.commands import calling
+from trainer.commands.results import Merged
 from trainer.errors import UsageError
 from trainer.model import outputs
 from trainer.run.folder import refuse_place_of_a_run
@@ -12,7 +14,7 @@ from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
-def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
+def execute(request: Request[MergeSettings], _stop: StopRequest) -> Merged:
     settings = request.settings
     if not settings.adapter or not settings.output_dir:
         raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
@@ -25,11 +27,14 @@ def run(request: Request[MergeSettings], _stop: StopRequest) -> None:
 
     from trainer.run import merging
 
-    facts = merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check, settings.overwrite)
-    if settings.as_json:
-        return console.result_json(facts)
-    rows = [
-        ("Merged", f"{target} ({facts['dtype']})"),
-        ("Next", f"tunecrate eval --model {shlex.quote(str(target))} --prompt 'YOUR QUESTION'"),
-    ]
-    return console.result(console.table(rows))
+    return Merged(
+        merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check, settings.overwrite)
+    )
+
+
+def _as_text(merged: Merged, _settings: MergeSettings) -> str:
+    question = f"tunecrate eval --model {shlex.quote(merged['model'])} --prompt 'YOUR QUESTION'"
+    return console.table([("Merged", f"{merged.model_dir} ({merged.dtype})"), ("Next", question)])
+
+
+run = calling.printing(execute, _as_text)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from trainer import console
+from trainer.commands.results import Preview
+from trainer.data.dataset import Dataset
 from trainer.data.store import Tokens
 from trainer.engine import inputs
 from trainer.settings import rules
@@ -19,14 +21,29 @@ GREEN, DIM, PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 BINS, BAR_WIDTH = 8, 40
 
 
-def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
+def _prepare(request: Request[PreviewSettings]) -> tuple[Dataset, range]:
     request, source, config = inputs.locate_model(rules.check_inputs(request))
     request, dataset, _ = inputs.prepare_data(request, source, config)
-    settings, examples = request.settings, dataset.train
-    shown = range(min(settings.limit or len(examples), len(examples)))
-    if settings.as_json:
+    return dataset, range(min(request.settings.limit or len(dataset.train), len(dataset.train)))
+
+
+def _as_row(example: Tokens) -> dict[str, list[int]]:
+    return {"input_ids": example.ids.tolist(), "labels": example.labels}
+
+
+def execute(request: Request[PreviewSettings], _stop: StopRequest) -> Preview:
+    dataset, shown = _prepare(request)
+    console.say(dataset.summary())
+    return Preview(examples=[_as_row(dataset.train[index]) for index in shown], counts=dataset.counts)
+
+
+def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
+    """Prints each example as it comes, since there may be millions."""
+    dataset, shown = _prepare(request)
+    examples = dataset.train
+    if request.settings.as_json:
         for index in shown:
-            console.result_json({"input_ids": examples[index].ids.tolist(), "labels": examples[index].labels})
+            console.result_json(_as_row(examples[index]))
         return console.say(dataset.summary())
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")

@@ -1,25 +1,33 @@
 """`recipes`: list the bundled recipes, or print one resolved."""
 
+from typing import Any
+
 import yaml
 
 from trainer import console
+from trainer.commands import calling
 from trainer.settings import recipes
 from trainer.settings.commands import RecipesSettings, TrainSettings
 from trainer.settings.request import Request, recipe_values
 from trainer.signals import StopRequest
 
+Listing = list[dict[str, str]]
+COLUMNS = ("name", "command", "purpose")
 
-def run(request: Request[RecipesSettings], _stop: StopRequest) -> None:
-    settings = request.settings
-    if settings.name is None:
+
+def execute(request: Request[RecipesSettings], _stop: StopRequest) -> Listing | dict[str, Any]:
+    if request.settings.name is None:
         rows = [(name, *recipes.summary(path).split(": ", 1)) for name, path in recipes.bundled().items()]
-        if settings.as_json:
-            return console.result_json([dict(zip(("name", "command", "purpose"), row, strict=True)) for row in rows])
-        return console.result(console.table([("RECIPE", "COMMAND", "PURPOSE"), *rows]))
-    values = recipe_values(settings.name)
+        return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+    values = recipe_values(request.settings.name)
     resolved = TrainSettings(**values).model_dump(mode="json", include=set(values))
-    if settings.as_json:
-        return console.result_json(resolved)
-    return console.result(
-        yaml.safe_dump({name: resolved[name] for name in values}, sort_keys=False, allow_unicode=True).rstrip()
-    )
+    return {name: resolved[name] for name in values}
+
+
+def _as_text(result: Listing | dict[str, Any], _settings: RecipesSettings) -> str:
+    if isinstance(result, list):
+        return console.table([("RECIPE", "COMMAND", "PURPOSE"), *(tuple(row.values()) for row in result)])
+    return yaml.safe_dump(result, sort_keys=False, allow_unicode=True).rstrip()
+
+
+run = calling.printing(execute, _as_text)

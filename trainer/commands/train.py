@@ -1,13 +1,17 @@
 """`sft`, `lora`, `int8` and `dyntrain`: check the request, then train here or start the workers."""
 
 import os
+import shlex
 import time
 from pathlib import Path
 
-from trainer import console, files, places, processes
+from trainer import console, extensions, files, places, processes
+from trainer.commands import calling
+from trainer.commands.results import Plan, Run
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
+from trainer.run import metrics, report
 from trainer.run.folder import Record, RunFolder, refuse_place_of_a_run
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
@@ -15,17 +19,19 @@ from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
-def run(request: Request[TrainSettings], stop: StopRequest) -> None:
+def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | None:
+    """None in a worker, whose launcher has the result."""
     started = time.monotonic()
     processes.die_with_parent()
     request = rules.check_training(request)
     settings = request.settings
+    extensions.checksums(settings)  # A missing file is reported before any work.
     if not settings.needs_gpu:  # Otherwise a missing GPU is the likelier mistake, and is named first.
         sources.require_present(settings.data + settings.eval_data)
     if settings.dry_run:
         from trainer.commands import dry_run
 
-        return dry_run.run(request, _workers(request) * settings.nnodes)
+        return dry_run.plan_of(request, _workers(request) * settings.nnodes)
     folder = RunFolder(str(settings.output_dir))
     record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
     is_finished = bool(record and record["status"] == "finished" and _result_is_sound(folder, record))
@@ -33,20 +39,59 @@ def run(request: Request[TrainSettings], stop: StopRequest) -> None:
         _check_places(settings, folder)
     workers = _workers(request)
     os.environ.pop(console.ALREADY_NOTED, None)
+    is_launched = os.environ.pop(launcher.LAUNCHED, None)
     if "RANK" in os.environ:
         here = int(os.environ.get("LOCAL_WORLD_SIZE", workers))
         if settings.nproc not in (None, here):
             raise UsageError(f"--nproc {settings.nproc} can't take effect: torchrun started {here} worker(s) here.")
     elif workers * settings.nnodes > 1 and not is_finished:
-        return launcher.launch(request.argv, settings, workers, stop)
+        launcher.launch(request.argv, settings, workers, stop)
+        return _finished(folder)
 
     from trainer.engine import inputs
     from trainer.training import session
 
     request = inputs.with_absolute_paths(request)
     if record and is_finished:
-        return session.confirm_finished(request, folder, record, workers * settings.nnodes)
-    return session.train(request, folder, stop, started)
+        session.confirm_finished(request, folder, record, workers * settings.nnodes)
+    else:
+        session.train(request, folder, stop, started)
+    return None if is_launched else _finished(folder)
+
+
+def _finished(folder: RunFolder) -> Run:
+    record, lines = folder.require(), metrics.read(folder.metrics)
+    held_out = report.held_out_by_step(record, lines)
+    return Run(
+        status=record["status"],
+        step=record["step"],
+        weights_sha256=record["weights_sha256"],
+        loss=next((line["loss"] for line in reversed(lines) if "loss" in line), None),
+        eval_loss=held_out.get(record.get("best_step") or record["step"]),
+        base_eval_loss=held_out.get(0),
+        output_dir=str(folder.path),
+        model=str(folder.model),
+        report=str(folder.report),
+    )
+
+
+def _as_text(result: Run | Plan, settings: TrainSettings) -> str:
+    if isinstance(result, Plan):
+        from trainer.commands import dry_run
+
+        return dry_run.as_text(result, settings)
+    folder, run = RunFolder(result.output_dir), shlex.quote(result.output_dir)
+    rows = [("Result", str(folder.model)), ("Report", str(folder.report))]
+    question = "--compare" if settings.eval_data or settings.val_set_size else "--prompt 'YOUR QUESTION'"
+    rows.append(("Next", f"tunecrate eval --model {run} {question}"))
+    if settings.save_merged_model:
+        rows.insert(1, ("Merged", str(folder.merged)))
+    elif (folder.model / "adapter_config.json").exists():
+        rows.append(("", f"tunecrate merge --adapter {run} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
+    return console.table(rows)
+
+
+run = calling.printing(execute, _as_text)
 
 
 def _result_is_sound(folder: RunFolder, record: Record) -> bool:

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from trainer import console, places, redaction
+from trainer import console, extensions, places, redaction
+from trainer.commands import calling
+from trainer.commands.results import Verification
 from trainer.data import sources
 from trainer.errors import CheckError, UsageError
 from trainer.model import export
@@ -16,7 +18,7 @@ from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
-def run(request: Request[VerifySettings], stop: StopRequest) -> None:
+def execute(request: Request[VerifySettings], stop: StopRequest) -> Verification:
     settings = request.settings
     if not settings.run:
         raise UsageError("Name the run: tunecrate verify RUN_FOLDER.")
@@ -31,24 +33,38 @@ def run(request: Request[VerifySettings], stop: StopRequest) -> None:
         "checkpoints": _checkpoints(folder, record),
         "metrics": _metrics(folder, record),
     }
-    checks |= {"data": _data(record), "base": _base(record)}
+    checks |= {"data": _data(record), "base": _base(record)} | ({"code": _code(record)} if "code" in record else {})
     facts = {}
-    if settings.replay and not checks["data"] and not checks["base"]:
+    if settings.replay and not (checks["data"] or checks["base"] or checks.get("code")):
         redaction.require_restored(record, folder.path)
         facts = replay.compare(folder, record, settings.steps, places.cache(record["settings"]["cache_dir"]), stop)
         checks["replay"] = facts.pop("differences")
     differences = [f"{name}: {problem}" for name, problems in checks.items() for problem in problems]
-    if settings.as_json:
-        console.result_json({"ok": not differences, "status": record["status"], "differences": differences, **facts})
-    else:
-        rows = [("run", f"{record['status']} at step {record['step']}")]
-        rows += [(name, problem) for name, problems in checks.items() for problem in problems or ["as recorded"]]
-        if facts:
-            rows += [("replayed", f"{facts['replayed_steps']} steps")]
-            rows += [("environment", change) for change in facts["environment"] or ["as recorded"]]
-        console.result(console.table(rows))
+    result = Verification(ok=not differences, status=record["status"], differences=differences, **facts)
+    result |= {"step": record["step"], "checks": checks}
     if differences:
-        raise CheckError(f"{folder.path} differs from its record. {'; '.join(differences)}.")
+        raise CheckError(f"{folder.path} differs from its record. {'; '.join(differences)}.").carrying(result)
+    return result
+
+
+def _as_text(result: Verification, _settings: VerifySettings) -> str:
+    rows = [("run", f"{result.status} at step {result.step}")]
+    rows += [(name, problem) for name, problems in result.checks.items() for problem in problems or ["as recorded"]]
+    if "replayed_steps" in result:
+        rows += [("replayed", f"{result.replayed_steps} steps")]
+        rows += [("environment", change) for change in result.environment or ["as recorded"]]
+    return console.table(rows)
+
+
+run = calling.printing(execute, _as_text)
+
+
+def _code(record: Record) -> list[str]:
+    try:
+        found = extensions.checksums(resume.settings_of(record))
+    except UsageError as error:
+        return [str(error).rstrip(".")]
+    return [f"{record['settings'][name]} has changed" for name in found if found[name] != record["code"][name]]
 
 
 def _result(folder: RunFolder, record: Record) -> list[str]:
@@ -87,17 +103,17 @@ def _metrics(folder: RunFolder, record: Record) -> list[str]:
 def _data(record: Record) -> list[str]:
     settings, problems = resume.settings_of(record), []
     sides = (
-        ("sources", settings.data, settings.dataset_split, sources.TRAIN_SPLITS),
-        ("eval_sources", settings.eval_data, settings.eval_split, sources.EVAL_SPLITS),
+        (record["data"]["sources"], settings.data, settings.dataset_split, sources.TRAIN_SPLITS),
+        (record["data"]["eval_sources"], settings.eval_data, settings.eval_split, sources.EVAL_SPLITS),
     )
-    for key, names, split, usual in sides:
+    for recorded, names, split, usual in sides:
         try:
             found = sources.find(names, settings, split, usual, settings.cache_dir)
         except UsageError as error:
             problems.append(str(error).rstrip("."))
         else:
             problems += resume.compare_sources(
-                record["data"][key], [{"name": one.name, "checksum": one.checksum} for one in found]
+                recorded, [{"name": one.name, "checksum": one.checksum} for one in found]
             )
     return problems
 

@@ -17,6 +17,7 @@ from trainer.signals import STOP_SIGNALS, StopRequest
 # After one worker fails, the others get this long to notice and record it.
 FAILURE_GRACE_SECONDS = 10
 DEFAULT_PORT = 29500
+LAUNCHED = "TUNECRATE_LAUNCHED"
 
 
 class WorkersEndedError(CommandError):
@@ -79,7 +80,7 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
 def environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
     """By local rank, the variables with which a worker finds the others."""
     node, address, port = 0, "127.0.0.1", settings.master_port
-    shared = processes.child_environment() | {console.ALREADY_NOTED: "1"}
+    shared = processes.child_environment() | {console.ALREADY_NOTED: "1", LAUNCHED: "1"}
     if settings.nnodes > 1:
         index = os.environ.get("JOB_COMPLETION_INDEX", "")
         address = settings.master_addr or os.environ.get("MASTER_ADDR", "")

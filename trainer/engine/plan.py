@@ -19,7 +19,7 @@ from trainer.engine.peak import Peak
 from trainer.engine.workload import SAMPLED_EXAMPLES as SAMPLED_EXAMPLES
 from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
-from trainer.methods.base import Method, Setup
+from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.choice import method_for
 from trainer.model import attention, head, structure
 from trainer.objectives.choice import objective_for
@@ -120,12 +120,17 @@ def _peaks(
 ) -> list[Peak]:
     """One for each kind of step that the method takes."""
     settings, dtype, bare = setup.settings, setup.dtype, copy.deepcopy(skeleton)  # The method may change its own.
+
+    def share(weights: Weights) -> float:
+        """A CPU's heap keeps the size of its deepest pass, so there the trained weights count as spread over all blocks."""
+        return weights.trained_share * (1 if on_gpu else weights.depth)
+
     return [
         Peak(
             settings,
             replace(weights, without_state=weights.active) if setup.steps == 1 else weights,
             footprint.Block.of(bare, settings),
-            kept_per_token=footprint.block_activations(bare, settings, weights.trained_share, dtype, on_gpu),
+            kept_per_token=footprint.block_activations(bare, settings, share(weights), dtype, on_gpu),
             layers=len(structure.blocks(bare)),
             vocabulary=len(bare.get_input_embeddings().weight),
             tied=structure.is_tied(bare),

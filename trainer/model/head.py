@@ -181,7 +181,7 @@ class _LossByRows(_LossWithGradient):
             torch.zeros_like(tensor, dtype=torch.float32) if wanted else None
             for tensor, wanted in zip(inputs[:4], ctx.needs_input_grad, strict=False)
         ]
-        weight, bias, rows = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias, rows))
+        weight, bias, rows = weight.to(dtype), bias if bias is None else bias.to(dtype), rows.to(dtype) if ids else rows
         losses, end = [], 0
         for states, wanted in _chunks(hidden, targets, len(weight), fused):
             states, start, end = states.to(dtype), end, end + len(states)

@@ -76,7 +76,8 @@ class LeanAttention(LeanLayer):
         query, key, value = (states.unflatten(-1, (-1, self.head_dim)) for states in self._project(hidden_states))
         if hasattr(self, "q_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = (pointwise.rotated(states, *position_embeddings, self.fused) for states in (query, key))
+        cos, sin = position_embeddings
+        query, key = (pointwise.rotated(states, cos, sin, self.fused) for states in (query, key))
         output, _ = attention.attend(
             self,
             query.transpose(1, 2),

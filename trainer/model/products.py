@@ -14,6 +14,6 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) 
     if total.dtype == left.dtype:
         total.addmm_(left, right, alpha=scale)
     elif total.is_cuda and total.dtype == torch.float32:
-        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=scale, out=total)  # type: ignore[call-overload]
+        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=scale, out=total)
     else:
         total.add_(left @ right, alpha=scale)

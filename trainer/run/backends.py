@@ -28,7 +28,7 @@ def _run_name(folder: RunFolder, record: Record) -> str:
 
 def _outcome(record: Record) -> dict[str, Any]:
     last = record["starts"][-1]
-    facts = {
+    facts: dict[str, Any] = {
         "status": record["status"],
         "weights_sha256": record.get("weights_sha256"),
         "peak_memory": last.get("peak_memory"),

@@ -53,8 +53,9 @@ class Journal:
             starts[-1] |= {"outcome": "killed", "last_step": reached}
         starts.append({"started": now(), "first_step": step, **environment})
         self.record |= {"status": "running", "step": step, **environment}
-        for stale in ("weights_sha256", "result_files", "wrote_merged"):
-            self.record.pop(stale, None)
+        self.record.pop("weights_sha256", None)
+        self.record.pop("result_files", None)
+        self.record.pop("wrote_merged", None)
         if self.writes:
             self.folder.write(self.record)
             metrics.rewind(self.folder.metrics, step, evaluated_step)

@@ -67,7 +67,8 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
                 process.kill()
                 raise Stopped(f"The replay was stopped by {stop.reason}.")
             time.sleep(0.05)
-    if process.returncode not in (0, Stopped.exit_code) or (folder.read() or {}).get("step") != last:
+    replayed = folder.read()
+    if process.returncode not in (0, Stopped.exit_code) or not replayed or replayed["step"] != last:
         kind = UsageError if process.returncode == UsageError.exit_code else CommandError
         raise kind(f"The replay ended early, with exit code {process.returncode}. Its message is above.")
 

@@ -62,7 +62,8 @@ def reproducing_command(record: Record) -> list[str]:
 def _requirements(record: Record) -> dict[str, str]:
     """What the same bits depend on, besides the command."""
     first, data = record["starts"][0], record["data"]
-    rows = {"Software": ", ".join(f"{name} {version}" for name, version in first["packages"].items())}
+    rows: dict[str, str | None] = {}
+    rows["Software"] = ", ".join(f"{name} {version}" for name, version in first["packages"].items())
     rows["Image"] = first["image"]
     rows["Threads"] = (threads := first["hardware"].get("threads")) and f"OMP_NUM_THREADS={threads}"
     rows["Model checksum"] = record["model"]["checksum"]
@@ -73,11 +74,16 @@ def _requirements(record: Record) -> dict[str, str]:
     return {title: text for title, text in rows.items() if text}
 
 
-def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
-    """The base's held-out loss and the result's, or the one of the two that was measured."""
+def held_out_by_step(record: Record, lines: list[Line]) -> dict[int, float]:
     losses = {line["step"]: line["eval_loss"] for line in lines if line.get("eval_loss") is not None}
     if (base := record.get("base_losses", {}).get("held_out")) is not None:
         losses[0] = base
+    return losses
+
+
+def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
+    """The base's held-out loss and the result's, or the one of the two that was measured."""
+    losses = held_out_by_step(record, lines)
     result = record.get("best_step") or max(losses, default=0)
     return [losses[step] for step in dict.fromkeys((0, result)) if step in losses]
 
