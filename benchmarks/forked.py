@@ -54,3 +54,12 @@ def wait(process: BaseProcess, seconds: float = 180) -> int:
         process.kill()
         raise TimeoutError(f"The process was still running after {seconds} s.")
     return process.exitcode
+
+
+def run_ranks(argv: list[str], log: Path, port: int, exits: int = 0) -> None:
+    """Two ranks of one run, on loopback. Both must exit with `exits`."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    meeting |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    ranks = [start(argv, log, meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    if (codes := list(map(wait, ranks))) != [exits] * 2:
+        raise RuntimeError(f"The ranks exited {codes}:\n{log.read_text()[-3000:]}")

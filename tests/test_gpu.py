@@ -63,11 +63,7 @@ def start(train, tmp_path):
     def run(command, name, exits=0, **flags):
         if flags["nproc"] == 1:
             return train(command, exits=exits, output_dir=tmp_path / name, **flags)
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-        meeting |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        argv = words(command, output_dir=tmp_path / name, **flags)
-        ranks = [forked.start(argv, tmp_path / "log", meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
-        assert [forked.wait(rank) for rank in ranks] == [exits] * 2, (tmp_path / "log").read_text()[-3000:]
+        forked.run_ranks(words(command, output_dir=tmp_path / name, **flags), tmp_path / "log", free_port(), exits)
         return Run(tmp_path / name)
 
     return run

@@ -60,7 +60,7 @@ def _sources(data: Any, flag: str, cache: Path) -> Any:
         return data
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         advice = "Pick one split, or give a list of rows" if isinstance(data, Mapping) else "Give a path, or rows"
-        raise UsageError(f"`{flag}` can't be a {type(data).__name__}. {advice}: dicts, a Dataset or a DataFrame.")
+        raise UsageError(f"`{flag}` is of type {type(data).__name__}. {advice}: dicts, a Dataset or a DataFrame.")
     return [_store(_rows(data, flag), flag, cache / "rows")]
 
 

@@ -122,7 +122,7 @@ def _peaks(
     settings, dtype, bare = setup.settings, setup.dtype, copy.deepcopy(skeleton)  # The method may change its own.
 
     def share(weights: Weights) -> float:
-        """A CPU's heap keeps the size of its deepest pass, so there the trained weights count as spread over all blocks."""
+        """A CPU's heap keeps the size of its deepest pass, so there all blocks count."""
         return weights.trained_share * (1 if on_gpu else weights.depth)
 
     return [
