@@ -21,7 +21,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "gemma2": {**GROUPED, **WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": {**GROUPED, **WINDOWED},
     "phi3": {**SIZES, "num_key_value_heads": 2},
-    "qwen2": {**SIZES, "num_key_value_heads": 2},
+    "qwen2": {**SIZES, "num_key_value_heads": 2, "vocab_size": 313},  # Its tokenizer class adds a token.
     "qwen3": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 6},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},

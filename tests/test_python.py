@@ -62,7 +62,7 @@ def test_two_workers_from_a_thread(model, tmp_path):
 def test_errors_are_exceptions_with_the_command_s_message(tmp_path, capsys):
     with pytest.raises(api.UsageError, match="Did you mean --learning_rate"):
         api.lora(learning_rat=1)
-    with pytest.raises(api.UsageError, match="^--lora_r can't be '0'"):
+    with pytest.raises(api.UsageError, match=r"^--lora_r can't be '0'"):
         api.lora(model="m", data="d", lora_r=0)
     with pytest.raises(api.UsageError, match="not a run folder"):
         api.verify(tmp_path)

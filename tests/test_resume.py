@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -166,6 +167,19 @@ def test_a_save_that_fails_in_the_background_ends_the_run(train, monkeypatch):
     assert "The disk is full" in run.again(save_steps=3, exits=1).err
     assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["step-2"]
     assert (run.record["status"], run.record["step"]) == ("failed", 2)
+
+
+@pytest.mark.parametrize(("minutes", "saved"), [(2.5, [3, 6, 8]), (0, [8])])
+def test_save_minutes_counts_from_the_last_checkpoint(train, monkeypatch, minutes, saved):
+    take, clock = Stepper.take, SimpleNamespace(now=0)
+
+    def one_minute(*arguments):
+        clock.now += 60
+        return take(*arguments)
+
+    monkeypatch.setattr(Stepper, "take", one_minute)
+    monkeypatch.setattr("trainer.engine.loop.time", SimpleNamespace(monotonic=lambda: clock.now))
+    assert train(max_steps=8, save_minutes=minutes, save_total_limit=0).checkpoints == saved
 
 
 def test_fault_injection(tmp_path):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from trainer import places
 from trainer.errors import UsageError, nearest
 from trainer.settings import arguments, recipes, remarks, request, rules, unknown
 from trainer.settings.commands import COMMANDS
+from trainer.settings.fields import choices, has_kind
 from trainer.settings.shorthands import REFUSED
 
 
@@ -17,16 +19,23 @@ def settings(*words, command="sft"):
     return request.resolve(command, arguments.split(command, list(words))).settings
 
 
-def test_help_lists_every_flag_without_importing_torch():
+def test_help_imports_no_torch():
     script = "import sys; from trainer.cli import main; main(['lora', '--help']); print('torch' in sys.modules)"
     shown = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert "--learning_rate  (default: 5e-05)" in shown
+    assert "Default: 5e-05" in shown
     assert shown.endswith("False\n")
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help(tunecrate, command):
-    assert "--json" in tunecrate(command, "--help").out
+def test_help_is_short_with_an_example_and_all_lists_each_flag_once(tunecrate, command):
+    brief, whole = (tunecrate(command, "--help", *more).out for more in ((), ("all",)))
+    example = next(line for line in brief.splitlines() if line.startswith(f"  tunecrate {command}"))
+    assert settings(*example.split()[2:], command=command)
+    assert "--json" in brief
+    assert len(re.findall("^  --", brief, re.MULTILINE)) <= 24
+    hidden = {name for group in COMMANDS[command].hidden for name in group.model_fields}
+    flags = {"json" if name == "as_json" else name for name in arguments.known_flags(command)[0]} - hidden
+    assert sorted(re.findall(r"^  --(\w+)", whole, re.MULTILINE)) == sorted(flags)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +97,19 @@ def test_any_command_line_is_read_or_refused(words):
     except UsageError as error:
         assert str(error)
     else:
-        assert settings(*arguments.join("sft", read.model_dump(mode="json"))[1:]).seed == read.seed
+        assert settings(*arguments.join("sft", read.model_dump(mode="json"))[1:]) == read
+
+
+def test_every_setting_survives_the_way_back_to_a_command_line():
+    special = {"encoding": "gbk", "chat_template_kwargs": '{"a": false}', "template_date": "2020-01-02"}
+    special |= {"churn_percent": "50", "max_length": "9", "data": "a b,c"}
+    for name, field in COMMANDS["sft"].settings.model_fields.items():
+        options = [option for option in choices(field.annotation) if option != field.default]
+        other = {bool: str(not field.default), int: "7", float: "0.25"}
+        kinds = [text for kind, text in other.items() if has_kind(field, kind)]
+        read = settings(f"--{name}={special.get(name) or [*options, *kinds, 'a b'][0]}")
+        assert getattr(read, name) != field.default
+        assert settings(*arguments.join("sft", read.model_dump(mode="json"))[1:]) == read
 
 
 def test_values_are_read_by_their_settings_type():
@@ -266,7 +287,8 @@ PATH_FLAGS = [
     (command, name)
     for command in ("sft", "eval", "merge", "verify")
     for name, field in arguments.known_flags(command)[0].items()
-    if name.endswith(("_dir", "_path", "data", "_template")) or name in request.LOCAL_PATHS
+    if name.endswith(("_dir", "_path", "data", "_template"))
+    or name in ("model", "base_model", "tokenizer", "adapter", "run")
 ]
 
 

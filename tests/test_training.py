@@ -1,3 +1,4 @@
+import functools
 import json
 import weakref
 
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from benchmarks import tiny
 from tests.support import load, mean_loss, plain_loop
 from trainer.data.store import Tokens
+from trainer.engine import loop
 from trainer.model import adapters, head, lean, probe
 from trainer.model import load as loading
 from trainer.model.scorer import Scorer
@@ -189,11 +191,26 @@ def test_recomputation_changes_no_bit(train, model_of, command, flags):
 
 
 @pytest.mark.parametrize("command", ["sft", "lora", "dyntrain"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_follows_fp32_and_resumes(train, command, precision):
-    half = train(command, **{precision: True})
-    assert half.losses[:2] == pytest.approx(train(command).losses[:2], abs=0.2)
+@pytest.mark.parametrize(("precision", "rounding"), [("bf16", 2**-8), ("fp16", 2**-11)])
+def test_half_precision_follows_fp32_and_resumes(train, command, precision, rounding):
+    train = functools.partial(train, learning_rate=1e-3)
+    half, full = train(command, **{precision: True}), train(command)
+    followed = [*half.series("grad_norm"), None].index(None) + 1  # fp16 skips a step whose gradient overflows.
+    assert half.losses[:followed] == pytest.approx(full.losses[:followed], rel=rounding)
+    assert half.losses[0] != full.losses[0]
     train(command, stop_at_step=2, exits=75, **{precision: True}).again().assert_same_as(half)
+
+
+def test_fp16_skips_steps_that_overflow_halves_its_scale_and_resumes_in_between(train, monkeypatch):
+    monkeypatch.setattr(loop, "LossScale", functools.partial(loop.LossScale, value=2.0**22))
+    flags = {"fp16": True, "max_steps": 12, "global_batch_size": 13, "shuffle": False}
+    run = train("lora", **flags)
+    skipped = next(step for step, norm in enumerate(run.series("grad_norm")) if norm)
+    assert skipped >= 2
+    assert run.series("loss_scale")[: skipped + 1] == [2.0 ** (22 - step) for step in range(skipped + 1)]
+    assert set(run.losses[: skipped + 1]) == {run.losses[0]}
+    assert run.losses[-1] < run.losses[0]
+    train("lora", stop_at_step=1, exits=75, **flags).again().assert_same_as(run)
 
 
 def test_masters_keep_updates_that_bf16_would_lose(train, model_of):
@@ -259,7 +276,8 @@ def test_one_micro_batch_is_freed_before_the_next(train, monkeypatch):
 
     monkeypatch.setattr(Scorer, "forward", watched)
     train("int8", max_steps=1, per_device_train_batch_size=2)
-    assert alive == [False]
+    assert alive
+    assert not any(alive)
 
 
 @pytest.mark.parametrize("training", [True, False])  # When it isn't training, a CPU runs the GPU's function.
