@@ -120,7 +120,7 @@ class Peak:
         block = self.block
         ungrouped = 2 * load.keys * (block.queries - block.keys) * (per_segment and not block.soft_capped)
         joined_output = load.tokens * block.queries * (per_segment and not block.soft_capped and len(load.segments) > 1)
-        return self._repeated_keys(load) + (ungrouped + joined_output) * self.width
+        return self._repeated_keys(load) + (ungrouped + joined_output * (not load.mask) + load.mask) * self.width
 
     def _masks(self, load: Load, per_segment: bool) -> float:
         """All layers share them. A whole example within its window needs none."""
@@ -139,7 +139,7 @@ class Peak:
             needs.append(stream + inner + block.largest_matrix * (self.width + 4))
         for inputs, outputs in block.adapted if settings.use_dora else ():
             # peft multiplies the adapter by an identity matrix, and measures the sum with the weight in fp32.
-            needs.append(stream + 3 * inner + max(6 * inputs**2, 16 * inputs * outputs))
+            needs.append(stream + 3 * inner + 6 * load.tokens * outputs + max(6 * inputs**2, 16 * inputs * outputs))
         if block.soft_capped and per_segment:
             scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
             needs.append(stream + scores * (3 * self.width + 12))

@@ -98,7 +98,7 @@ def make(
     whole = parameters * (getattr(torch, settings.save_dtype) if settings.save_dtype else stored).itemsize
     result = 4 * weights.trainable + whole * settings.save_merged_model if method.is_adapter else whole
     disk = _most_checkpoints(settings, sampler) * (checkpoint + weights.bytes_on_disk) + result
-    saved = 1 - workload.computed_tokens(tokens) / workload.real_tokens
+    saved = max(0.0, 1 - workload.computed_tokens(tokens) / workload.real_tokens)
     return Plan(
         parameters,
         weights.trainable,

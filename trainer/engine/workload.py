@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.data import prefix_tree
 from trainer.data.store import Tokens
+from trainer.model.scorer import PADDED
 from trainer.objectives.base import Objective, Unit
 
 SAMPLED_STEPS, SAMPLED_EXAMPLES = 20, 2000
@@ -21,10 +22,14 @@ class Load:
     tokens: int
     labels: int
     segments: tuple[tuple[int, int], ...]  # The queries and the keys of each.
+    mask: int = 0  # Elements of a padded batch's attention mask.
 
     @classmethod
-    def of(cls, examples: list[Tokens], share: bool) -> "Load":
+    def of(cls, examples: list[Tokens], share: bool, padded: bool) -> "Load":
         row = prefix_tree.flatten(examples, share)
+        if padded:
+            count, longest = len(examples), int(np.diff(row.query_edges).max())
+            return cls(count * longest, len(row.targets), ((longest, longest),) * count, count * longest**2)
         segments = zip(np.diff(row.query_edges).tolist(), np.diff(row.key_edges).tolist(), strict=True)
         return cls(len(row.ids), len(row.targets), tuple(segments))
 
@@ -52,14 +57,13 @@ class Workload:
         self._loads: dict[int, tuple[list[Load], list[Load]]] = {}
 
     def _cut(self, tokens: int) -> tuple[list[Load], list[Load]]:
-        settings, share = self._settings, self._settings.share_prefixes
-        splitter = prefix_tree.Splitter(
-            tokens, None if settings.packing else settings.per_device_train_batch_size, share
-        )
+        settings, padded = self._settings, self._settings.attn_implementation == PADDED
+        share, most_examples = settings.share_prefixes and not padded, settings.per_device_train_batch_size
+        splitter = prefix_tree.Splitter(tokens, None if settings.packing else most_examples, share, padded)
 
         def loads(steps: list[list[Unit]]) -> list[Load]:
             return [
-                Load.of([sequence for index in batch for sequence in step[index].sequences], share)
+                Load.of([sequence for index in batch for sequence in step[index].sequences], share, padded)
                 for step in steps
                 for rank in splitter.split_units([unit.sequences for unit in step], self._ranks)
                 for batch in rank
