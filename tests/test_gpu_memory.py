@@ -19,6 +19,8 @@ PLANS = [
     ("Qwen3-0.6B", "lora", {"lora_modules_to_save": "embed_tokens,lm_head"}),
     ("Qwen3-0.6B", "lora", T4 | {"shared": 100}),
     ("Qwen3-0.6B", "nf4", {"use_dora": True}),
+    ("Qwen3-8B", "lora", {"attn_implementation": "padded"}),
+    ("Qwen3-8B", "sft", {"gradient_checkpointing": True}),
 ]
 
 

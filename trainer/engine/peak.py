@@ -64,56 +64,72 @@ class Peak:
         activations = (blocks * one_block + load.tokens * recomputed * hidden * 4) * HEAP_OVERHEAD
         if not accumulates and self.shards == 1:  # The blocks' gradients then take the place of their activations.
             activations -= min(activations, 4 * (self._trained_in_blocks - weights.buffered))
-        casts = 2 * (weights.active - weights.buffered) * (self.width == 2 and self.shards == 1)
+        casts = 2 * (weights.active - weights.buffered) * self._is_autocast
         loss = 4 * load.tokens * (head.CACHED_VOCABULARY_CHUNK + 4 * hidden)
         if weights.head_trains:  # The embeddings' gradient comes when the logits are gone.
             logits = min(load.tokens, head.rows_at_once(self.vocabulary, "cpu")) * self.vocabulary
             loss = 4 * (max(logits, self._matrix) + self._matrix * accumulates)
         return self._lasting() | {"activations": activations + casts, "loss": loss}
 
+    @property
+    def _is_autocast(self) -> bool:
+        """Whether fp32 matrices get a 16-bit copy where they are used. FSDP gathers them in 16 bits instead."""
+        return self.width == 2 and self.shards == 1
+
     def on_gpu(self, load: Load, recomputed: int, accumulates: bool, backend: str) -> Uses:
-        """The highest of the moments at which a step can peak."""
-        weights, block, lasting = self.weights, self.block, self._lasting()
-        per_segment = block.attends_per_segment(backend)
-        # Autocast's copies of the trained matrices last as long as their block's activations.
-        casts = (
-            2
-            * (self._trained_in_blocks + weights.frozen_in_fp32 - weights.buffered)
-            * (self.width == 2 and self.shards == 1)
-        )
+        """The highest of the moments at which a step can peak.
+
+        Each moment is what comes on top of the lasting uses, less the gradients and state that don't exist yet.
+        """
+        weights, per_segment = self.weights, self.block.attends_per_segment(backend)
+        one_block, kept = self._kept(load, recomputed, per_segment)
+        working, stream = self._working(load, per_segment), load.tokens * self.block.hidden * self.stream
+        crossed = self.layers * weights.depth
+        lowest_block = one_block * min(1, crossed)
+        recomputed_block = max(0, lowest_block - one_block * (self.layers - recomputed))
+
+        gradients = 4 * (weights.active - weights.buffered) / self.shards
+        absent_at_top = 0 if accumulates else gradients
+        # In the lowest block, about half of its own gradients are still to come, and those of the embeddings.
+        last = (self._trained_in_blocks - weights.buffered) / crossed / 2
+        last += self._matrix * (weights.embeddings_train and not self.tied)
+        absent_at_bottom = min(absent_at_top, 4 * last / self.shards)
+        head_gradient = 4 * self._matrix * weights.head_trains  # A tied head's waits for that of the embeddings.
+        embedding_gradients = 4 * self._matrix * weights.embeddings_train * (self.tied * 2 + accumulates)
+        absent_state = self.moment_bytes * weights.without_state / self.shards
+        offloaded = self.moment_bytes * weights.active * self.offloads_optimizer
+
+        moments = {  # Activations, and the loss head's memory.
+            "loss": (kept + stream - absent_at_top - absent_state, self._loss(load)),
+            "top block": (
+                kept + recomputed_block + working - absent_at_top - absent_state,
+                head_gradient * (self.tied or not accumulates),
+            ),
+            "lowest block": (
+                lowest_block + working + self._masks(load, per_segment) - absent_at_bottom - absent_state,
+                head_gradient * (self.tied and accumulates),
+            ),
+            "embeddings": (stream - absent_state, embedding_gradients),
+            "update": (4 * weights.active / self.shards * (self.settings.optim == "adamw_torch"), 0),
+            "scoring": (stream - gradients - offloaded, self._scoring(load)),
+        }
+        activations, loss = max(moments.values(), key=sum)
+        return self._lasting() | {"activations": max(0, activations), "loss": loss + min(0, activations)}
+
+    def _kept(self, load: Load, recomputed: int, per_segment: bool) -> tuple[float, float]:
+        """For the backward pass: by a block that isn't recomputed, and by the whole forward pass."""
+        weights, block, settings = self.weights, self.block, self.settings
+        # Autocast's copies of the matrices last as long as their block's activations.
+        casts = 2 * (self._trained_in_blocks + weights.frozen_in_fp32 - weights.buffered) * self._is_autocast
         one_block = load.tokens * self.kept_per_token + casts / self.layers + self._attention_kept(load, per_segment)
-        if self.settings.use_dora and self.settings.lora_dropout:  # peft then keeps its own copy of each weight.
+        if settings.use_dora and settings.lora_dropout:  # peft then keeps its own copy of each weight.
             one_block += self.width * sum(inputs * outputs for inputs, outputs in block.adapted)
         crossed = self.layers * weights.depth
         whole = min(crossed, self.layers - recomputed)
         kept = whole * one_block + (crossed - whole) * load.tokens * block.hidden * self.stream
-        kept += (self.layers - crossed) / self.layers * casts + self._masks(load, per_segment)
+        kept += (1 - weights.depth) * casts + self._masks(load, per_segment)
         kept += load.tokens * (2 * block.queries // block.heads * self.stream + 24)  # RoPE's tables, and indices.
-        if self.settings.fsdp == "shard_grad_op":
-            kept += self.layers * block.parameters * self.width
-        working = self._working(load, per_segment)
-        not_yet = 0 if accumulates else (4 * (weights.active - weights.buffered)) / self.shards
-        # A tied head's gradient waits for that of the embeddings.
-        head_gradient = 4 * self._matrix * (weights.head_trains and (self.tied or not accumulates))
-        embedding_gradients = 4 * self._matrix * weights.embeddings_train * (self.tied * 2 + accumulates)
-        passes = [
-            (kept + load.tokens * block.hidden * self.stream - not_yet, self._loss(load)),
-            (kept + one_block * max(0, min(1, crossed) - whole) + working - not_yet, head_gradient),
-            (
-                one_block * min(1, crossed) + working + self._masks(load, per_segment),
-                head_gradient * (self.tied and accumulates),
-            ),
-            (load.tokens * block.hidden * self.stream, embedding_gradients),
-        ]
-        moments = [
-            (first - self.moment_bytes * weights.without_state / self.shards, second) for first, second in passes
-        ]
-        moments.append((4 * weights.active / self.shards * (self.settings.optim == "adamw_torch"), 0))
-        # Scoring has no gradients beside it, and some methods move the optimizer's state to the host for it.
-        absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.offloads_optimizer
-        moments.append((load.tokens * block.hidden * self.width - absent / self.shards, self._scoring(load)))
-        activations, loss = max(moments, key=sum)
-        return lasting | {"activations": max(0, activations), "loss": loss + min(0, activations)}
+        return one_block, kept + self.layers * block.parameters * self.width * (settings.fsdp == "shard_grad_op")
 
     def _attention_kept(self, load: Load, per_segment: bool) -> float:
         """What `kept_per_token` leaves out."""
@@ -148,17 +164,14 @@ class Peak:
 
     def _head_copy(self) -> int:
         weights = self.weights
-        is_cast = weights.head_is_narrow or (
-            (weights.head_trains or weights.frozen_in_fp32 > 0) and self.width == 2 and self.shards == 1
-        )
-        return self._matrix * self.width * is_cast
+        is_fp32 = weights.head_trains or weights.frozen_in_fp32 > 0
+        return self._matrix * self.width * (weights.head_is_narrow or (is_fp32 and self._is_autocast))
 
     def _loss(self, load: Load) -> float:
         is_fused = "loss" in (("loss",) if self.settings.kernels is None else self.settings.kernels)
         rows = head.chunk_rows(load.labels, self.vocabulary, "cuda", is_fused)
-        logits = (
-            rows * self.vocabulary * (self.width + (4 * (self.width == 2) + 12 * self.caps_logits) * (not is_fused))
-        )
+        in_fp32 = 0 if is_fused else 4 * (self.width == 2) + 12 * self.caps_logits
+        logits = rows * self.vocabulary * (self.width + in_fp32)
         states = load.labels * self.block.hidden * (self.stream + 4)
         return logits + states + self._head_copy() + 4 * self._matrix * self.weights.head_trains
 
