@@ -9,21 +9,24 @@ from pathlib import Path
 
 from trainer.signals import STOP_SIGNALS
 
-# Aligning a tensor leaves a sliver beside it. Cached slivers keep freed tensors from merging, and the heap then
-# grows to twice what is in use. Huge pages, where the kernel offers them, spare most page faults and TLB misses.
+# Aligned allocations leave small free chunks. Cached, those keep freed tensors from coalescing, and the heap
+# grows to twice what is in use. Huge pages, where the kernel offers them, avoid most page faults and TLB misses.
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 LARGEST_KEPT = 1 << 25  # glibc's own limit for this setting.
 
 
 def environment() -> dict[str, str]:
-    """What a process should start with on this machine, if it doesn't have it."""
+    """Return the environment variables to add when starting a process on this machine."""
     is_wanted = sys.platform == "linux" and not Path("/dev/nvidiactl").exists()
     return {"GLIBC_TUNABLES": TUNABLES} if is_wanted and "GLIBC_TUNABLES" not in os.environ else {}
 
 
 def restart_tuned() -> None:
-    """glibc reads its tunables only as a process starts. The process id stays, and a signal waits for the new start."""
+    """Re-exec this process with the tunables, which glibc reads only at start-up.
+
+    The process id stays the same, and stop signals are blocked until the new process handles them.
+    """
     is_our_script = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("tunecrate", "entrypoint.py")
     if is_our_script and environment():
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -31,7 +34,7 @@ def restart_tuned() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Otherwise each large tensor goes back to the kernel, which must then zero every page of the next one."""
+    """Keep freed memory in the heap, or the kernel would have to zero new pages for every large tensor."""
     with suppress(AttributeError):  # Not glibc.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT)

@@ -1,4 +1,4 @@
-"""The process behind one call of the Python interface. It reads the command from stdin, and answers on stdout."""
+"""The child process for one call of the Python interface: JSON arguments on stdin, a JSON result on stdout."""
 
 import json
 import os
@@ -14,10 +14,10 @@ from trainer.signals import StopRequest, log_termination
 def main() -> int:
     stop = StopRequest()
     stop.listen()
-    processes.die_with_parent(signal.SIGTERM)  # A run then saves before it ends.
+    processes.die_with_parent(signal.SIGTERM)  # SIGTERM, so that a run saves a checkpoint first.
     streams.protect()
     with os.fdopen(os.dup(1), "w", encoding="utf-8") as answer:
-        os.dup2(2, 1)  # Whatever else is printed is a message.
+        os.dup2(2, 1)  # Send all other output to stderr, so that stdout holds only the result.
         command, *words = argv = json.load(sys.stdin)
         cli.prepare_process()
         try:
@@ -26,7 +26,7 @@ def main() -> int:
         except Exception as raised:
             error = cli.explain(raised)
             result, code = error.result, error.exit_code
-            if str(error):  # Otherwise a worker has written it.
+            if str(error):  # An empty error means that a worker has already logged its own.
                 log_termination(console.redact(str(error)))
         json.dump(result, answer, default=str)
     return code

@@ -1,4 +1,4 @@
-"""The command line: fire dispatches, and every way of ending becomes an exit code."""
+"""The command line: dispatch with fire, and map every error to an exit code."""
 
 import errno
 import json
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         allocator.restart_tuned()
         streams.protect()
-        stop.listen()  # This is the whole process, so the handlers stay until it is gone.
+        stop.listen()  # We own the process, so the handlers are never restored.
         return _run(sys.argv[1:], stop)
     with stop.listening(), streams.protected():
         return _run(list(argv), stop)
@@ -82,7 +82,7 @@ def _dispatch(argv: list[str], stop: StopRequest) -> None:
 
         return call
 
-    # Left alone, fire guesses types and reports a typo only after the run. It gets checked names and quoted values.
+    # fire guesses types and reports an unknown flag only after the run, so check names first and quote values.
     flags = arguments.split(name, words)
     quoted = [f"--{key}={json.dumps(value)}" for key, value in flags.items()]
     fire.Fire({command: bind(command) for command in COMMANDS}, command=[name, *quoted], name="tunecrate")
@@ -96,7 +96,7 @@ def _error_number(error: Exception) -> int:
 
 
 def explain(error: Exception) -> CommandError:
-    """The error with its exit code and advice. The traceback of an unexpected one is printed."""
+    """Convert any error to a CommandError with an exit code and advice. Print the traceback if it is unexpected."""
     if isinstance(error, CommandError):
         return error
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

@@ -1,4 +1,4 @@
-"""Released import paths of modules that have moved. Each old path gives the module from its new place."""
+"""Keep the old import paths of moved modules working, as aliases of the new ones."""
 
 import codecs
 import importlib

@@ -1,4 +1,4 @@
-"""Messages on stderr and results on stdout, without secrets and without anyone's terminal escapes."""
+"""Print messages to stderr and results to stdout, with secrets redacted and control characters escaped."""
 
 import json
 import math
@@ -16,17 +16,17 @@ RUNNER_COMMAND = re.compile(r"^(\s*):(?=:)|#(?=#\[)", re.MULTILINE)
 SHORTEST_SECRET = 6
 BLANK = "***"
 FORMER_SECRETS: dict[str, str] = {}  # Values that were secret at a run's earlier start, and their variables.
-ALREADY_NOTED = "TUNECRATE_NOTED"  # Set while a worker reads the settings that its launcher has remarked on.
+ALREADY_NOTED = "TUNECRATE_NOTED"  # Set in workers, so that they don't repeat the launcher's notes.
 
 
 def secrets() -> dict[str, str]:
-    """Each secret value and its variable. The longest come first, since one may contain another."""
+    """Map each secret value to its environment variable, longest first, since one may contain another."""
     found = {os.environ[name]: name for name in os.environ if SECRET_NAME.search(name)} | FORMER_SECRETS
     return {value: found[value] for value in sorted(found, key=len, reverse=True) if len(value) >= SHORTEST_SECRET}
 
 
 def redact(text: str, known: dict[str, str] | None = None) -> str:
-    """`known` spares a caller with many texts from collecting `secrets()` for each."""
+    """Mask secrets and URL passwords. Pass `known=secrets()` to avoid scanning the environment for each text."""
     return without_url_passwords(without_secrets(text, known))
 
 
@@ -72,7 +72,7 @@ def result_json(value: Any) -> None:
 
 
 def fit_for_json(value: Any, known: dict[str, str] | None = None) -> Any:
-    """Without secrets, and without NaN or infinity, which JSON lacks."""
+    """Redact secrets, and replace NaN and infinity, which JSON lacks, with None."""
     known = secrets() if known is None else known
     if isinstance(value, dict):
         return {key: fit_for_json(item, known) for key, item in value.items()}

@@ -13,9 +13,9 @@ from typing import Any, TextIO
 from trainer import console
 from trainer.errors import UsageError, first_line
 
-# With more code pages to choose from, the library takes French for Polish.
+# With more candidates, charset_normalizer mistakes French cp1252 for cp1250.
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
-MOST_CHAOS = 0.2  # The library's own limit on how odd a text may look.
+MAX_CHAOS = 0.2  # charset_normalizer's default limit on its "chaos" score, which rates how garbled a text is.
 SAMPLE = 1 << 16
 WHOLE_CHARACTERS = re.compile(rb"(?s)(?:.{4})*(?=[\0-\x7f]{2})|.*")  # Ends on a boundary in each of the encodings.
 MISREAD = re.compile("\0|Ã[\xa0-\xbf]|â€|ï»¿")  # What UTF-16 and UTF-8 look like in another encoding.
@@ -27,12 +27,14 @@ FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
 }
 UNDECODED = re.compile("[\x00\ud800-\udfff]")
-NAME_IT = "Name the file's encoding with --encoding (such as cp1252, cp1251, gbk or shift_jis), or save it as UTF-8"
+ENCODING_ADVICE = (
+    "Name the file's encoding with --encoding (such as cp1252, cp1251, gbk or shift_jis), or save it as UTF-8"
+)
 LARGEST_SMALL_FILE = 1 << 20
 
 
 class _Decompressed(io.RawIOBase):
-    """Gives one message for the errors of every decompressor, which share no base class."""
+    """Wraps a decompressor to turn its errors, which share no base class, into one UsageError."""
 
     def __init__(self, stream: Any, path: Path) -> None:
         self.stream, self.path = stream, path
@@ -55,7 +57,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     from xopen import xopen
 
     try:
-        # Opened by descriptor, so that the content decides: a browser may unpack a file and keep its name.
+        # Pass a descriptor, so that xopen goes by content: a browser may unpack a file and keep its name.
         with path.open("rb") as named, os.fdopen(named.fileno(), "rb", closefd=False) as file:
             stream = xopen(file, "rb", threads=0)
             yield file if stream is file else io.BufferedReader(_Decompressed(stream, path), SAMPLE)
@@ -64,6 +66,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
 
 
 def refuse_foreign(path: Path) -> None:
+    """Raise UsageError if the file starts like a known non-text format, such as zip or PDF."""
     with open_bytes(path) as file:
         head = file.read(32)
     for magic, kind in FOREIGN.items():
@@ -72,7 +75,7 @@ def refuse_foreign(path: Path) -> None:
 
 
 def find_encoding(path: Path) -> tuple[str, str | None]:
-    """The encoding, judged by the first block that isn't ASCII, and a note for the user if it is a guess."""
+    """Detect the encoding from the first non-ASCII block. Also return a note for the user if it is a guess."""
     from charset_normalizer import from_bytes
 
     with open_bytes(path) as file:
@@ -81,14 +84,14 @@ def find_encoding(path: Path) -> tuple[str, str | None]:
             sample = more
     if len(sample) == SAMPLE:
         sample = WHOLE_CHARACTERS.match(sample)[0]  # type: ignore[index]
-    # Without a threshold, odd but valid UTF-8 such as "é→" stays among the readings, and can be preferred.
+    # Disable the threshold, or it would discard unusual but valid UTF-8 such as "é→".
     readings = from_bytes(sample, steps=16, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
     for reading in sorted(readings, key=lambda reading: (not reading.bom, reading.encoding != "utf_8")):
         if reading.bom or (reading.encoding == "utf_8" and "\0" not in str(reading)):
             return reading.encoding, None
-        if reading.chaos < MOST_CHAOS and not MISREAD.search(str(reading)):
+        if reading.chaos < MAX_CHAOS and not MISREAD.search(str(reading)):
             return reading.encoding, _guess_note(path, reading.encoding, str(reading))
-    return "utf_8", None  # `encoding_problem` then names the first row that isn't.
+    return "utf_8", None  # `encoding_problem` will report the first row that isn't UTF-8.
 
 
 def _guess_note(path: Path, encoding: str, text: str) -> str:
@@ -100,7 +103,7 @@ def _guess_note(path: Path, encoding: str, text: str) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Bytes that the encoding lacks come through as surrogates, so that `encoding_problem` can name their row."""
+    """Open a file as text. Undecodable bytes become surrogates, so that `encoding_problem` can find their row."""
     refuse_foreign(path)
     name = codecs.lookup(encoding or find_encoding(path)[0]).name
     errors = "strict" if name.startswith(("utf-16", "utf-32")) else "surrogateescape"
@@ -108,7 +111,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         try:
             yield io.TextIOWrapper(file, "utf-8-sig" if name == "utf-8" else name, errors)  # type: ignore[type-var]
         except UnicodeError as error:
-            raise UsageError(f"{path} is not valid {name.upper()} ({first_line(error)}). {NAME_IT}.") from None
+            raise UsageError(f"{path} is not valid {name.upper()} ({first_line(error)}). {ENCODING_ADVICE}.") from None
 
 
 def encoding_problem(text: str) -> str | None:
@@ -117,11 +120,11 @@ def encoding_problem(text: str) -> str | None:
         return None
     if match[0] == "\x00":
         return "it holds NUL bytes, so it is binary or damaged. Save the file as UTF-8 text, or give --encoding"
-    return f"byte 0x{ord(match[0]) & 0xFF:02X} doesn't fit the encoding that the file is read in. {NAME_IT}"
+    return f"byte 0x{ord(match[0]) & 0xFF:02X} doesn't fit the encoding that the file is read in. {ENCODING_ADVICE}"
 
 
 def read_small_text(path: Path) -> str:
-    """A recipe or a template."""
+    """Read a recipe or a template, of at most 1 MB."""
     encoding, guess = find_encoding(path)
     with open_text(path, encoding) as file:
         text = file.read(LARGEST_SMALL_FILE + 1)

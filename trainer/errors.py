@@ -11,7 +11,7 @@ class CommandError(Exception):
     """A failure with a message for the user and no traceback. Worth a few retries."""
 
     exit_code = 1
-    result: Any = None  # What the command had found, such as the scores that missed a threshold.
+    result: Any = None  # A partial result, such as the scores that missed a threshold.
 
     def carrying(self, result: Any) -> Self:
         self.result = result
@@ -43,17 +43,17 @@ class Stopped(CommandError):
 
 
 class LostPeerError(CommandError):
-    """Another rank went away."""
+    """Another rank exited or can't be reached."""
 
 
 def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the choice that `word` is a typo of, or nothing."""
+    """Return " Did you mean X?" if `word` looks like a typo of a choice, or else ""."""
     near = [(count, choice) for choice in choices if (count := _typos(word.lower(), choice.lower())) is not None]
     return f" Did you mean {prefix}{min(near)[1]}?" if near else ""
 
 
 def _typos(typed: str, name: str) -> int | None:
-    """How many typos turn `name` into `typed`. None if it is another name, however alike: top_k is not top_p."""
+    """Count the typos that turn `name` into `typed`. Return None for a similar but distinct name (top_k, top_p)."""
     if abs(len(typed) - len(name)) > MOST_TYPOS + 1:
         return None
     digits = [sorted(filter(str.isdigit, text)) for text in (typed, name)]
@@ -76,7 +76,7 @@ def _typos(typed: str, name: str) -> int | None:
 
 
 def _edits(one: str, other: str) -> int:
-    """The fewest letters to add, drop, replace or swap with a neighbour."""
+    """Edit distance, counting insertions, deletions, substitutions and swaps of adjacent letters."""
     rows = [list(range(len(other) + 1))]
     for i, letter in enumerate(one):
         row = [i + 1]

@@ -35,7 +35,7 @@ def absolute(settings: Group) -> dict[str, str]:
 
 
 def checksums(settings: Group) -> dict[str, str]:
-    """Of each file's own text. What it imports is not followed."""
+    """Return a checksum of each user file, by setting. Modules that it imports are not included."""
     return {setting: f"{name}@{files.checksum(path)}" for setting, (path, name) in _located(settings).items()}
 
 
@@ -55,7 +55,7 @@ def load(setting: str, text: str, base: type[T]) -> type[T]:
 def _module(path: Path, content: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"tunecrate_extension_{files.fingerprint(content.hex())}", path)
     assert spec and spec.loader
-    # Python would write __pycache__ beside the user's file, and trust it if an edit kept the size and the second.
+    # Bypass __pycache__: it would litter the user's folder, and miss a same-size edit within one second.
     vars(spec.loader)["get_code"] = lambda _: compile(content, path, "exec")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:

@@ -1,4 +1,4 @@
-"""Writes that a power cut leaves whole or absent, and checksums."""
+"""Atomic, durable file writes, and checksums."""
 
 import errno
 import json
@@ -45,6 +45,7 @@ def sync(path: Path) -> None:
 
 
 def aside(path: Path, state: str = "partial") -> Path:
+    """Return a hidden temporary name next to `path`, such as `.model.partial`."""
     return path.with_name(f".{path.name}.{state}")
 
 
@@ -67,18 +68,18 @@ def read_json(path: Path) -> Any:
 
 
 def remove(path: Path) -> None:
-    """A folder is renamed first, so that nobody ever finds half of it under its name."""
+    """Remove a file or folder. A folder is renamed first, so that it is never seen half deleted."""
     if path.is_dir() and not path.is_symlink():
-        doomed = aside(path, "removed")
-        shutil.rmtree(doomed, ignore_errors=True)
-        path.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+        renamed = aside(path, "removed")
+        shutil.rmtree(renamed, ignore_errors=True)
+        path.rename(renamed)
+        shutil.rmtree(renamed, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
 
 
 def publish(partial: Path, target: Path) -> None:
-    """`partial` takes the place of `target`, which must be absent or wholly ours."""
+    """Sync `partial` and rename it to `target`, which must be absent or hold only files that we wrote."""
     for path in (*partial.rglob("*"), partial):
         sync(path)
     remove(target)
@@ -88,12 +89,12 @@ def publish(partial: Path, target: Path) -> None:
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """Fill the folder that this yields; it then takes `target`'s place in one rename.
+    """Yield a temporary folder, and rename it to `target` on success.
 
     Only for a folder that is wholly ours, such as a cache entry. For one that a user chose, see `ownership.Output`.
     """
     target = target.resolve()
-    # A mount point can't be renamed onto, so its files move in one by one, with the config that marks a model last.
+    # A mount point can't be replaced, so move files in one by one. The config goes last: it marks a complete model.
     mounted = target.is_mount()
     partial = aside(target / "model" if mounted else target)
     shutil.rmtree(partial, ignore_errors=True)
@@ -123,7 +124,7 @@ def exclusive(path: Path) -> Iterator[bool]:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         free = True
-        with suppress(OSError):  # A file system without locks can't protect the folder, but can still hold it.
+        with suppress(OSError):  # On a file system without locks, go on unlocked.
             free = lock_descriptor(descriptor, blocking=False)
         yield free
     finally:

@@ -1,4 +1,4 @@
-"""Keep libraries from downloading kernels from the hub, which would be code that no lock pins and no record names."""
+"""Stop libraries from downloading kernels from the hub: that code would be unpinned and unrecorded."""
 
 import logging
 import os
@@ -25,8 +25,8 @@ def _set(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[No
 
 @contextmanager
 def no_hub_kernels() -> Iterator[None]:
-    """For building a model. It then keeps transformers' own layers, in `train()` and `eval()` too."""
-    # RWKV ignores the switch. It is sent to a local folder that holds no kernel, and falls back to its plain code.
+    """Build models inside this, so that they keep transformers' own layers, also after `train()` and `eval()`."""
+    # RWKV ignores USE_HUB_KERNELS. Point it at an empty local path, so that it falls back to plain torch.
     with (
         _set(os.environ, "USE_HUB_KERNELS", "NO"),
         _set(os.environ, "LOCAL_KERNELS", "kernels-community/rwkv=/dev/null"),
@@ -51,6 +51,6 @@ class _WithoutKernelsPackage(SourceFileLoader):
 def guard_bitsandbytes() -> None:
     """On a CPU with AVX512-BF16, importing bitsandbytes fetches a kernel, and there is no switch for that.
 
-    Other libraries import it when they like, so `kernels` is hidden for the length of that one import.
+    Other libraries may import it at any time, so an import hook hides the `kernels` package during that import.
     """
     sys.meta_path.insert(0, _WithoutKernelsPackage)

@@ -1,4 +1,4 @@
-"""Which files are ours. In a folder that a user chose, nothing else is ever removed or replaced.
+"""Track which files tunecrate wrote ("ours"), so that it never removes or replaces a user's file.
 
 A file is ours because a listing beside it has its name and checksum (`Output`), or because it has one of a run's own
 names inside a run folder (`remove_named`).
@@ -50,7 +50,7 @@ def _unlink(folder: Path, names: Collection[str]) -> None:
 
 
 def named(folder: Path, pattern: str) -> list[str]:
-    """The files in `folder` whose names match, with what an interrupted write of one left behind."""
+    """List the files in `folder` that match `pattern`, and any `.partial` leftovers of them."""
     matches = re.compile(rf"({pattern})|\.({pattern})\.partial").fullmatch
     return sorted(path.name for path in folder.glob("*") if matches(path.name) and not path.is_dir())
 
@@ -63,26 +63,26 @@ class Output:
     """The files of one kind that a command writes to a folder, which may hold anything else as well."""
 
     kind: str
-    reserved: str  # A pattern of the names that this kind may write. Nobody else's file may have one.
-    markers: tuple[str, ...] = ()  # Readers look for these first, so they are the first to go and the last to come.
-    optional: tuple[str, ...] = ()  # Where the user has their own file of such a name, it stays in place of ours.
+    reserved: str  # A regex of the names that this output may write. A user's file with such a name is a conflict.
+    markers: tuple[str, ...] = ()  # Files that mark the output as complete: removed first, written last.
+    optional: tuple[str, ...] = ()  # Files that are skipped if the user has one of the same name.
 
     def __init__(self, path: Path, flag: str = "--output_dir") -> None:
         self.path, self.flag = path, flag
         self._listing_name = f".tunecrate-{self.kind}.json"
 
     def recognise(self) -> Checksums:
-        """Our files in a folder without a listing, as version 1.0 wrote it."""
+        """Identify our files in a folder from version 1.0, which wrote no listing."""
         return {}
 
     def is_replaceable(self, name: str) -> bool:
-        """Whether a file of ours that has changed holds nothing of the user's."""
+        """Whether this file may be replaced even though its checksum has changed."""
         return False
 
     def listing(self) -> Listing:
         with suppress(OSError, ValueError, TypeError, AttributeError):
             stored = Listing(**files.read_json(self.path / self._listing_name))
-            # A folder may come from anywhere, and its listing must not reach outside it.
+            # The listing is untrusted input: ignore paths that lead outside the folder.
             root = self.path.resolve()
             inside = {
                 name: checksum
@@ -97,7 +97,7 @@ class Output:
         return listing.complete and any((self.path / name).is_file() for name in listing.files)
 
     def ours(self) -> Checksums:
-        """The listed files that are present, but for those that the user has edited since."""
+        """Return the listed files that exist and that the user hasn't edited."""
         return {
             name: checksum
             for name, checksum in self.listing().files.items()
@@ -106,7 +106,7 @@ class Output:
         }
 
     def refuse_conflicts(self) -> None:
-        """Call this before the work, so that none is wasted."""
+        """Raise if a user's file would be replaced. Call this before the work starts, so that none is wasted."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file, not a folder. Choose another {self.flag}.")
         ours = self.ours()
@@ -130,12 +130,15 @@ class Output:
         return sorted(names, key=lambda name: name not in self.markers)
 
     def _staging(self) -> Path:
-        """Inside an existing folder, which may be a mount point or have a read-only parent."""
+        """Return the staging folder.
+
+        It is inside the target if that exists, since it may be a mount point or have a read-only parent.
+        """
         target = self.path.resolve()
         return files.aside(target / f"tunecrate-{self.kind}" if target.exists() else target)
 
-    def make_way(self, new: Checksums, overwrite: bool) -> None:
-        """Decide about an earlier result, at the last moment before `new` replaces it."""
+    def handle_existing(self, new: Checksums, overwrite: bool) -> None:
+        """Raise if an earlier result is here and `overwrite` is off. Called just before `new` replaces it."""
         if not overwrite and self.holds_result():
             raise UsageError(
                 f"{self.path} already holds a {self.kind}. Add --overwrite, or choose another {self.flag}."
@@ -143,7 +146,7 @@ class Output:
 
     @contextmanager
     def replacing(self, overwrite: bool = True) -> Iterator[Path]:
-        """Fill the folder that this yields. Its files then take the place of ours, and all others stay."""
+        """Yield a staging folder. On success its files replace ours, and all other files stay."""
         target, staging = self.path.resolve(), self._staging()
         staging.mkdir(parents=True, exist_ok=True)
         with files.exclusive(staging) as free:
@@ -158,7 +161,7 @@ class Output:
                     files.sync(path)
                 if target.exists():
                     self.refuse_conflicts()
-                    self.make_way(new, overwrite)
+                    self.handle_existing(new, overwrite)
                     self._move_in(staging, new)
                 else:
                     files.write_json(staging / self._listing_name, asdict(Listing(new)))
@@ -169,7 +172,7 @@ class Output:
                 shutil.rmtree(staging, ignore_errors=True)
 
     def _move_in(self, staging: Path, new: Checksums) -> None:
-        """Wherever this is cut short, the listing has all our files, and old and new ones are never mixed."""
+        """Move the staged files in. Even after a crash, the listing covers all our files and old and new aren't mixed."""
         old = self.ours()
         for name in [name for name in new if name not in old and os.path.lexists(self.path / name)]:
             present = self.path / name

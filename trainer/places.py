@@ -16,7 +16,7 @@ INSTEAD_OF_URL = {
 
 
 def local_path(text: str, origin: str) -> str:
-    """`text` with `~` expanded. A URL is refused in the name of `origin`, the flag or variable that gave it."""
+    """Expand `~` in a path, and refuse a URL. `origin` is the flag or variable to name in the error."""
     if url := URL.match(text):
         scheme = url[1].lower()  # The rest may hold a password or a signature.
         advice = INSTEAD_OF_URL.get(scheme, "Buckets are not supported yet: give a local path, or mount the bucket.")
@@ -52,7 +52,7 @@ def cache(chosen: str | None = None) -> Path:
 
 
 def make_scratch() -> None:
-    """The image keeps these in the cache volume, which starts out empty."""
+    """Create TMPDIR and HOME. The image puts them in the cache volume, which starts out empty."""
     for name in ("TMPDIR", "HOME") if "TUNECRATE_IMAGE" in os.environ else ():
         with suppress(OSError, KeyError):
             Path(os.environ[name]).mkdir(exist_ok=True)

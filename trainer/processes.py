@@ -14,7 +14,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def python(module: str, *arguments: str) -> list[str]:
-    """-P keeps a `trainer.py` in the user's working directory from standing in for this package."""
+    """Build the command that runs a module. -P stops a user's `trainer.py` from shadowing this package."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
@@ -24,7 +24,7 @@ def child_environment() -> dict[str, str]:
 
 
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
-    """A worker must not outlive a launcher that was killed."""
+    """Have the kernel signal this process when its parent dies, so that no worker outlives the launcher."""
     if parent := os.environ.pop(PARENT, None):
         die_with(int(parent), by)
 
@@ -37,7 +37,7 @@ def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
 
 
 def usable_cores() -> int:
-    """A container sees all of the host's cores, and threads beyond its quota only wait for each other."""
+    """Count cores within the cgroup's CPU quota. A container sees all of the host's, but can't use them all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

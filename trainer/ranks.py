@@ -1,4 +1,4 @@
-"""The workers of a run, and what they do together. With one worker, all of it is free."""
+"""Collective operations across a run's workers. With one worker they are no-ops."""
 
 import os
 import re
@@ -33,7 +33,7 @@ class Ranks:
         return values
 
     def sum_numbers(self, *numbers: float) -> list[float]:
-        """Over the CPU's network, so that asking never waits for a GPU."""
+        """All-reduce numbers on the CPU (gloo), so that the call never waits for a GPU."""
         return self.sum(torch.tensor(numbers, dtype=torch.float64)).tolist()
 
     def any(self, flag: bool) -> bool:
@@ -50,7 +50,7 @@ class Ranks:
         return values
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Every rank gets the leader's result, or its error."""
+        """Run `work` on rank 0, and give every rank its result or its CommandError."""
         if self.size == 1:
             return work()
         outcome: tuple[Any, errors.CommandError | None] = (None, None)
@@ -65,7 +65,7 @@ class Ranks:
         return value
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Once a step, in fixed buckets. torch's DDP fixes its parameters when built, and rotation changes them."""
+        """All-reduce gradients in fixed buckets. DDP can't be used: it fixes its parameters, and rotation changes them."""
         if self.size == 1:
             return
         bucket: list[Tensor] = []
@@ -92,7 +92,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         yield Ranks()
         return
     try:
-        # Waiting for the others happens in C++, and on the main thread that would keep signal handlers from running.
+        # init_process_group blocks in C++, which on the main thread would hold up signal handlers.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(
                 distributed.init_process_group, "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -1,8 +1,8 @@
 """Keep secrets out of a stored record without changing what it means.
 
-Its strings are stored blanked, as in messages. Under `redacted`, it also says how to put each one together again:
-from plain text and the names of environment variables. The password of a URL comes back only in text that the model
-is given, since there it is training data.
+Secrets in its strings are masked, as in messages. The `redacted` key says how to rebuild each string from plain text
+and the names of environment variables. A URL's password is restored only in text that the model is given, where it is
+training data.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ Part = str | dict[str, str]  # Text, or a secret's variable and hash.
 
 
 def conceal(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The form to store."""
+    """Return the record as it is stored: secrets masked, with the `redacted` entries that restore them."""
     texts = list(_strings({key: value for key, value in record.items() if key != KEY}))
     entries = [entry for entry in record.get(KEY, ()) if (entry["at"], _blanked(entry["parts"])) in texts]
     secrets = console.secrets()
@@ -39,7 +39,7 @@ def conceal(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown(record: Mapping[str, Any]) -> Any:
-    """The form for people and trackers."""
+    """Return the record for display and for trackers: secrets masked, without the `redacted` entries."""
     return console.fit_for_json({key: value for key, value in record.items() if key != KEY})
 
 
@@ -66,7 +66,7 @@ def restore(record: dict[str, Any], typed: Any = None) -> Any:
 
 
 def require_restored(record: Mapping[str, Any], origin: Path | str, unless_typed: frozenset[str] = frozenset()) -> None:
-    """Before the model is given a stored text."""
+    """Raise if a stored text that the model will be given still has a masked secret."""
     for entry in record.get(KEY, ()):
         if settings := set(MODEL_TEXT) & set(entry["at"]) - unless_typed:
             name = next(part["variable"] for part in entry["parts"] if isinstance(part, dict) and not _value(part))
@@ -104,7 +104,7 @@ def _value(part: dict[str, str]) -> str | None:
 
 
 def _learn(parts: list[Part], text: str) -> None:
-    """If `text` is these parts with their secrets in, those stay secret from here on."""
+    """If `text` matches `parts` with the secrets filled in, register those values as secrets."""
     secrets = [part for part in parts if isinstance(part, dict)]
     if all(map(_value, secrets)):
         return

@@ -18,7 +18,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def local_rows(tensor: Any) -> slice | None:
-    """The rows of the whole that this rank holds. FSDP cuts as `torch.chunk` does."""
+    """Return the rows of the full tensor that this rank holds. FSDP splits as `torch.chunk` does."""
     if not is_sharded(tensor):
         return None
     rows = -(-len(tensor) // tensor.device_mesh.size())

@@ -1,4 +1,4 @@
-"""Stop requests. While there is training to save, a handler only sets a flag."""
+"""Handle stop signals. During training the handler only sets a flag, so that the loop can save first."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def log_termination(message: str) -> None:
-    """Kubernetes shows this file in the pod's status."""
+    """Write the termination log, which Kubernetes shows in the pod's status."""
     path = Path(os.environ.get("TUNECRATE_TERMINATION_LOG", "/dev/termination-log"))
     if path.exists() or "TUNECRATE_TERMINATION_LOG" in os.environ:
         with suppress(OSError):
@@ -24,9 +24,18 @@ def log_termination(message: str) -> None:
 class StopRequest:
     def __init__(self) -> None:
         self.reason: str | None = None
-        self.farewell: Path | None = None  # Touched on leaving at once, so that peers know it was no crash.
+        self.stop_marker: Path | None = None  # Touched on an immediate exit, to tell peers it was no crash.
         self._deferred = False
         self._interrupts = 0
+
+    @property
+    def farewell(self) -> Path | None:
+        """The released name of `stop_marker`."""
+        return self.stop_marker
+
+    @farewell.setter
+    def farewell(self, path: Path | None) -> None:
+        self.stop_marker = path
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._interrupts += number == signal.SIGINT
@@ -35,8 +44,8 @@ class StopRequest:
             return
         message = f"Stopped at once by {self.reason}. The same command carries on from the last checkpoint, if any.\n"
         with suppress(OSError):
-            if self.farewell:
-                self.farewell.touch()
+            if self.stop_marker:
+                self.stop_marker.touch()
         with suppress(OSError):
             os.write(2, message.encode())
         log_termination(message)
@@ -45,7 +54,8 @@ class StopRequest:
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` leaves it.
+                # Respect `nohup`, which ignores SIGHUP.
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._handle)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -61,5 +71,5 @@ class StopRequest:
                     signal.signal(number, handler)
 
     def defer(self) -> None:
-        """From here on there is work to lose: the caller reads `reason` and ends in its own time."""
+        """Stop exiting on the first signal. The caller must poll `reason`, save its work and exit."""
         self._deferred = True

@@ -1,4 +1,4 @@
-"""Standard streams whose loss (a closed pipe, a lost terminal, `>&-`) changes neither the work nor the exit code."""
+"""Make a closed pipe, a lost terminal or `>&-` harmless to the work and to the exit code."""
 
 import errno
 import os
@@ -13,11 +13,11 @@ READER_GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET, errno.ENXI
 
 
 class Tolerant:
-    """Stands in for sys.stdout or sys.stderr, so that what libraries print is covered too."""
+    """Wraps sys.stdout or sys.stderr to ignore a closed reader, also for what libraries print."""
 
     def __init__(self, stream: TextIO, carries_results: bool) -> None:
         self._stream, self._carries_results = stream, carries_results
-        self.reader_left = False
+        self.reader_closed = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -34,20 +34,20 @@ class Tolerant:
             operation()
         except OSError as error:
             if error.errno in READER_GONE:
-                self.reader_left = True
+                self.reader_closed = True
                 self._discard()
-            elif self._carries_results:  # A full disk behind `> scores.json` loses a result that somebody wants.
+            elif self._carries_results:  # A lost result must be an error, as with a full disk and `> scores.json`.
                 self._discard()
                 raise CommandError(f"Can't write the result to stdout: {error.strerror}.") from None
 
     def _discard(self) -> None:
-        """What is still buffered would otherwise fail again at exit, and change the exit code to 120."""
+        """Redirect to /dev/null, or flushing at exit would fail again and change the exit code to 120."""
         with suppress(OSError), open(os.devnull, "wb") as null:  # noqa: PTH123
             os.dup2(null.fileno(), self._stream.fileno())
 
 
 def protect() -> None:
-    """For a process that is ours alone."""
+    """Wrap the streams for good, and reopen closed ones. Use this only when we own the process."""
     # The next file opened would get a closed stream's descriptor, and with it whatever is printed.
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         try:
@@ -63,7 +63,7 @@ def protect() -> None:
 
 @contextmanager
 def protected() -> Iterator[None]:
-    """For a command that another program calls."""
+    """Wrap the streams temporarily, for a command that runs inside another program."""
     previous = sys.stdout, sys.stderr
     _wrap()
     try:
@@ -76,6 +76,6 @@ def _wrap() -> None:
     sys.stdout, sys.stderr = Tolerant(sys.stdout, carries_results=True), Tolerant(sys.stderr, carries_results=False)
 
 
-def reader_left() -> bool:
+def reader_closed() -> bool:
     """Whether nobody reads stdout any more. A command that only prints may then end early."""
-    return isinstance(sys.stdout, Tolerant) and sys.stdout.reader_left
+    return isinstance(sys.stdout, Tolerant) and sys.stdout.reader_closed

@@ -22,7 +22,10 @@ def module_of(command: str) -> ModuleType:
 
 
 def printing(execute: Execute, as_text: Callable[[Any, Any], str]) -> Callable[[Request[Any], StopRequest], None]:
-    """`as_text` takes the result and the settings. A result that comes with an error is printed too."""
+    """Build a command's `run`, which prints the result as JSON or with `as_text(result, settings)`.
+
+    A result attached to an error is printed too.
+    """
 
     def run(request: Request[Any], stop: StopRequest) -> None:
         def show(result: Any) -> None:

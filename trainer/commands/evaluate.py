@@ -104,7 +104,7 @@ def _ask(subject: "Subject", machine: "Machine") -> Evaluation:
     from trainer.scoring import measure
 
     settings, formatter, provenance = subject.request.settings, subject.formatter(), subject.result.provenance
-    # A model that no template was ever used with continues the text as it stands.
+    # A base model without any template just continues the raw text.
     is_base = not provenance and not formatter.template and not settings.prompt_template and not settings.system_prompt
     prompt = formatter.prompt_ids(str(settings.prompt), as_text=is_base or provenance.get("plain_text", False))
     answers = {
@@ -126,7 +126,7 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
     )
     if not has_rows:
         if not settings.tasks:
-            cause = "This run held nothing out" if record else "There is nothing to score the model on"
+            cause = "This run has no held-out data" if record else "There is nothing to score the model on"
             raise UsageError(f"{cause}. Give --data, --tasks or --prompt.")
         subject.request.without(
             tuple(sorted(subject.request.typed & {"generate", *DataSettings.model_fields})), "there is no --data"

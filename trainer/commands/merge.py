@@ -8,7 +8,7 @@ from trainer.commands import calling
 from trainer.commands.results import Merged
 from trainer.errors import UsageError
 from trainer.model import outputs
-from trainer.run.folder import refuse_place_of_a_run
+from trainer.run.folder import refuse_run_folder
 from trainer.settings.commands import MergeSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
@@ -20,10 +20,10 @@ def execute(request: Request[MergeSettings], _stop: StopRequest) -> Merged:
         raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
     target = Path(settings.output_dir)
     files.require_writable(target, "--output_dir")
-    refuse_place_of_a_run(target, "--output_dir")
+    refuse_run_folder(target, "--output_dir")
     folder = outputs.ModelFolder(target)
     folder.refuse_occupied()
-    folder.make_way({}, settings.overwrite)
+    folder.handle_existing({}, settings.overwrite)
 
     from trainer.run import merging
 

@@ -38,7 +38,7 @@ def execute(request: Request[PreviewSettings], _stop: StopRequest) -> Preview:
 
 
 def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
-    """Prints each example as it comes, since there may be millions."""
+    """Print examples one at a time, since there may be millions."""
     dataset, shown = _prepare(request)
     examples = dataset.train
     if request.settings.as_json:

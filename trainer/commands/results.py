@@ -22,7 +22,7 @@ class Run(Result):
     step: int
     weights_sha256: str
     loss: float | None  # Of the last step.
-    eval_loss: float | None  # Of the delivered weights, if examples were held out.
+    eval_loss: float | None  # Of the final weights, if examples were held out.
     base_eval_loss: float | None
 
     def __fspath__(self) -> str:
@@ -39,7 +39,7 @@ class Run(Result):
 
 
 class Plan(Result):
-    """What a training command gives with `dry_run`."""
+    """What a training command returns with `dry_run`."""
 
     settings: dict[str, Any]
     steps: int

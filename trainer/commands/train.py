@@ -12,7 +12,7 @@ from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
 from trainer.run import metrics, report
-from trainer.run.folder import Record, RunFolder, refuse_place_of_a_run
+from trainer.run.folder import Record, RunFolder, refuse_run_folder
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -20,13 +20,13 @@ from trainer.signals import StopRequest
 
 
 def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | None:
-    """None in a worker, whose launcher has the result."""
+    """Train, or plan a dry run. Returns None in a worker process: the launcher returns the result."""
     started = time.monotonic()
     processes.die_with_parent()
     request = rules.check_training(request)
     settings = request.settings
     extensions.checksums(settings)  # A missing file is reported before any work.
-    if not settings.needs_gpu:  # Otherwise a missing GPU is the likelier mistake, and is named first.
+    if not settings.needs_gpu:  # With needs_gpu, report a missing GPU first: it is the likelier mistake.
         sources.require_present(settings.data + settings.eval_data)
     if settings.dry_run:
         from trainer.commands import dry_run
@@ -34,7 +34,7 @@ def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | 
         return dry_run.plan_of(request, _workers(request) * settings.nnodes)
     folder = RunFolder(str(settings.output_dir))
     record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
-    is_finished = bool(record and record["status"] == "finished" and _result_is_sound(folder, record))
+    is_finished = bool(record and record["status"] == "finished" and _result_is_intact(folder, record))
     if not is_finished:
         _check_places(settings, folder)
     workers = _workers(request)
@@ -94,17 +94,17 @@ def _as_text(result: Run | Plan, settings: TrainSettings) -> str:
 run = calling.printing(execute, _as_text)
 
 
-def _result_is_sound(folder: RunFolder, record: Record) -> bool:
-    """If it is not, the run resumes from its last checkpoint and delivers the same bits again."""
+def _result_is_intact(folder: RunFolder, record: Record) -> bool:
+    """Check a finished run's result. A damaged one is rebuilt, bit for bit, from the last checkpoint."""
     result = folder.result(record)
-    faults = result.faults()
-    if faults and result.has_sound_weights() and not any(folder.checkpoints.glob("step-*")):
+    problems = result.problems()
+    if problems and result.has_intact_weights() and not any(folder.checkpoints.glob("step-*")):
         raise UsageError(
-            f"{faults[0]}, and no checkpoint is left to write it from. Restore it, or train again with --overwrite."
+            f"{problems[0]}, and no checkpoint is left to write it from. Restore it, or train again with --overwrite."
         )
-    if faults and "RANK" not in os.environ:
-        console.notice(f"The run has finished, but {faults[0]}. Its result is made again.")
-    return not faults
+    if problems and "RANK" not in os.environ:
+        console.notice(f"The run has finished, but {problems[0]}. Rebuilding its result.")
+    return not problems
 
 
 def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
@@ -118,7 +118,7 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
         model_dir = Path(settings.model_dir)
         if folder.path.resolve().is_relative_to(model_dir.resolve()):
             raise UsageError("--model_dir is for the result alone, so it can't hold --output_dir. Choose another.")
-        refuse_place_of_a_run(model_dir, "--model_dir", folder)
+        refuse_run_folder(model_dir, "--model_dir", folder)
         written.setdefault(model_dir, "--model_dir")
     for name in filter(None, (settings.model, settings.tokenizer, *settings.data, *settings.eval_data)):
         source = places.find_input(name)

@@ -21,12 +21,12 @@ Build = Callable[[Path], dict[str, Any]]
 
 
 def code_version() -> str:
-    """Any change to how rows become tokens makes old entries unreachable."""
+    """Checksum the data code, so that any change to it invalidates old entries."""
     return files.checksum(*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__))
 
 
 class Entry:
-    """Cached tokens in use. They are memory-mapped, so whoever writes into the files changes what is trained."""
+    """An open cache entry. Its files are memory-mapped, so a write to them would change the training data."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -42,8 +42,11 @@ class Entry:
             weakref.finalize(self, opened.pop_all().close)
 
     def require_unchanged(self) -> None:
-        """Costs three system calls, unless the files were touched. Deleting them is harmless: they stay mapped."""
-        with suppress(OSError):  # A network mount loses a deleted file.
+        """Raise if the files were overwritten.
+
+        This normally costs three system calls. Deleting them is harmless: they stay mapped.
+        """
+        with suppress(OSError):  # On a network mount, a deleted file can't be read even while open.
             stamps = self._stamp()
             was_written = any(now[:2] != before[:2] for now, before in zip(stamps, self._stamps, strict=True))
             if stamps == self._stamps or (not was_written and self._checksum == _checksum(self._content(), self.meta)):
@@ -73,17 +76,20 @@ def fetch(root: Path, key: str, build: Build) -> tuple[Examples, dict[str, Any]]
 
 
 def open_entry(root: Path, key: str, build: Build) -> Entry:
-    """`build` fills a folder and returns what to remember about it. Of two runs, one builds and the other waits."""
+    """Open a cache entry, building it if needed.
+
+    `build` fills a folder and returns its metadata. A lock makes concurrent runs wait for the one that builds.
+    """
     folder = root / "tokens" / key
-    if entry := _sound_entry(folder):
+    if entry := _valid_entry(folder):
         return entry
     files.require_writable(folder.parent, "--cache_dir")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock"), mode=0o666):
-        if entry := _sound_entry(folder):
+        if entry := _valid_entry(folder):
             return entry
         if folder.exists():
-            console.notice(f"The cached tokens in {folder} are damaged, so they are made again.")
+            console.notice(f"The cached tokens in {folder} are damaged, so they are rebuilt.")
             shutil.rmtree(folder)
         with files.atomic_folder(folder) as partial:
             meta = build(partial)
@@ -96,7 +102,7 @@ def _checksum(content: str, meta: dict[str, Any]) -> str:
     return files.fingerprint([meta, content])
 
 
-def _sound_entry(folder: Path) -> Entry | None:
+def _valid_entry(folder: Path) -> Entry | None:
     try:
         return Entry(folder)
     except (OSError, ValueError, KeyError, TypeError):

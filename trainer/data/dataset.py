@@ -21,7 +21,7 @@ from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
 
-# Raise it when a release turns the same file into other tokens, so that a stopped run can be told why it differs.
+# Increment when a release tokenizes the same file differently, so that a refused resume can say why.
 READER_VERSION = 2
 MOST_NOTES = 10
 LIBRARIES = ("transformers", "tokenizers", "charset-normalizer", "openpyxl")
@@ -39,7 +39,7 @@ NOT_IN_KEY = {
 
 
 class DataError(UsageError):
-    """The files are there, and their rows are refused."""
+    """The data files exist, but their rows are invalid."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Dataset:
     column_names: tuple[str, ...] = ()
 
     def require_unchanged(self) -> None:
-        """Call this before publishing anything that was computed from the examples."""
+        """Raise if the cached tokens changed. Call this before saving anything computed from them."""
         if self.cache_entry:
             self.cache_entry.require_unchanged()
 
@@ -106,10 +106,10 @@ def prepare(
     eval_split: str | None = None,
     usual_splits: tuple[str, ...] = sources.TRAIN_SPLITS,
 ) -> Dataset:
-    """Gives `tokenizer` ChatML if the data turns out to need a template."""
+    """Tokenize the data, or load it from the cache. Sets ChatML on `tokenizer` if chats need a template."""
     train = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
     held_out = sources.find(eval_data, settings, eval_split, sources.EVAL_SPLITS, cache_dir)
-    _refuse_idle_hub_flags(settings, train, held_out, eval_split)
+    _refuse_unused_hub_flags(settings, train, held_out, eval_split)
     sides = {"train": train, "eval": held_out} if held_out else {"train": train}
 
     if settings.prompt_template:  # Read once, so that the key and the tokens agree.
@@ -121,7 +121,7 @@ def prepare(
         except NeedsChatTemplateError:
             tokenizers.adopt_chatml(tokenizer)
             return _encode(folder, sides, tokenizer, settings) | {"adopted_chatml": True}
-        finally:  # The key holds the checksums from before. A change also explains an error, such as half a line.
+        finally:  # The cache key used the earlier checksums. A changed file may also explain a parse error.
             for source in train + held_out:
                 source.require_unchanged()
 
@@ -145,7 +145,7 @@ def prepare(
     return dataset
 
 
-def _refuse_idle_hub_flags(
+def _refuse_unused_hub_flags(
     settings: DataSettings, train: list[Source], held_out: list[Source], eval_split: str | None
 ) -> None:
     checks = (
@@ -204,9 +204,9 @@ def _notes(intake: Intake) -> list[str]:
         notes.append(f"{more:,} more files have such notes.")
     if unread := sorted(intake.shaper.unread)[:50]:
         notes.append(f"These columns are not used: {console.excerpt(', '.join(unread), 400)}")
-    if swallowed := intake.counts.places.get("swallowed"):
+    if merged_rows := intake.counts.places.get("swallowed"):
         notes.append(
-            f"{swallowed[0]}: a quoted cell spans lines that look like whole rows, and they are read as one. "
+            f"{merged_rows[0]}: a quoted cell spans lines that look like whole rows, and they are read as one. "
             'If its quotes are part of the text, put the cell in "quotes" and double the quotes inside.'
         )
     return notes
@@ -214,7 +214,7 @@ def _notes(intake: Intake) -> list[str]:
 
 def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
     names = console.excerpt(", ".join(source.name for source in found), 200)
-    if length := intake.length_that_would_do:
+    if length := intake.min_length_needed:
         return UsageError(
             f"No row of {names} has an answer within max_length {intake.encoder.max_length}. "
             f"The shortest needs --max_length {length}."

@@ -18,7 +18,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Encoded(NamedTuple):
-    """Anything but a passage. It is dropped if `ids` is empty, and `events` then says why."""
+    """An encoded example other than plain text. If `ids` is empty it is dropped, and `events` says why."""
 
     events: list[str]  # Keys of `counts.LABELS`.
     whole_length: int = 0
@@ -39,7 +39,7 @@ Outcome = Encoded | EncodedPassage | BadRowError
 
 
 class Encoder:
-    """Keeps nothing from one example to the next, so that any process can encode any of them."""
+    """Tokenizes examples. It is stateless, so that any worker process can encode any example."""
 
     def __init__(self, formatter: Formatter, settings: DataSettings) -> None:
         assert settings.max_length
@@ -147,7 +147,7 @@ class Encoder:
         self, ids: array, trained: bytearray, rendered: Rendered, whole: int, answer: tuple[int, int], options: int = 0
     ) -> Encoded:
         if trained:
-            trained[0] = 0  # Nothing comes before it to predict it from.
+            trained[0] = 0  # The first token can't be predicted.
         kept = min(len(ids), self.max_length)
         if 1 not in trained[:kept]:
             return _dropped("too_long", rendered, whole) if 1 in trained else _dropped("no_answer", rendered)
@@ -158,7 +158,10 @@ class Encoder:
 
 
 def _prompt_cuts(encoding: Any, rendered: Rendered, excess: int) -> list[tuple[int, int]]:
-    """Up to `excess` tokens off the ends of the prompt's texts. A token that holds any of the template stays."""
+    """Return the token spans to cut: up to `excess` tokens off the ends of the prompt's texts.
+
+    Tokens that overlap the template are kept.
+    """
     cuts = []
     for start, end in rendered.prompt_texts:
         first, stop = _token_span(encoding, start, end)

@@ -60,7 +60,7 @@ Parts = dict[str, Any]
 
 
 def make(shape: str, parts: Parts, answer_format: str | None, unread: set[str]) -> Example:
-    """`unread` collects the names of what is left out."""
+    """Build an example of the given shape. The names of unused fields are added to `unread`."""
     if shape == "passage":
         return parts["passage"]
     if shape == "text":
@@ -92,10 +92,10 @@ def holds_messages(value: Any) -> bool:
 
 
 def _cell(value: Any, name: str) -> Any:
-    """A table holds messages as JSON text, and chat APIs write a text as a list of parts."""
+    """Decode a cell that holds messages as JSON text, or text as a list of content parts."""
     if isinstance(value, str):
         if PRINTED_MESSAGES.match(value):
-            return structured(value, name)  # Refuses it.
+            return structured(value, name)  # Raises, with advice on the format.
         with suppress(BadRowError):
             if LIST_OF_OBJECTS.match(value) and holds_messages(parsed := structured(value, name)):
                 return parsed
@@ -140,7 +140,7 @@ def _pair(parts: Parts, unread: set[str]) -> Chat | Pair:
 
 
 def _answered(prompt: list[Message], output: Any, unread: set[str]) -> list[Message]:
-    """A prompt that is itself messages is context, whoever speaks in it."""
+    """Join prompt messages and an answer. No message of the prompt is trained, not even an assistant's."""
     if holds_messages(output):
         answer = read_messages(output if isinstance(output, list) else [output], "completion", unread)
     else:
@@ -188,7 +188,7 @@ def _position(answer: str, labels: list[str], texts: list[str], answer_format: s
         "index": (answer, [str(index) for index in range(len(texts))]),
         "number": (answer, [str(index + 1) for index in range(len(texts))]),
     }
-    # Options that are labelled with digits have no other index.
+    # With digit labels, a number means the label and not a position.
     usual = ("letter", "text") if labels[0].isdigit() else ("letter", "text", "index")
     tried = {name: readings[name] for name in ((answer_format,) if answer_format else usual)}
     found = {name: among.index(value) for name, (value, among) in tried.items() if value in among}

@@ -41,7 +41,7 @@ class Formatter:
             self.prompt_template = prompts.DEFAULT
 
     def is_plain(self, example: Chat | Pair) -> bool:
-        """Plain text still needs BOS and EOS; a chat template writes its own."""
+        """Whether this is rendered without a chat template, and so still needs BOS and EOS added."""
         return isinstance(example, Pair) and self.prompt_template is not None
 
     def render(self, example: Chat | Pair) -> Rendered:
@@ -62,7 +62,7 @@ class Formatter:
         return rendered
 
     def _learn_template(self, kwargs: str) -> ChatTemplate:
-        """A row's own variables may change the scaffolding, as `enable_thinking` does the generation prompt."""
+        """Probe the template again with a row's own variables, which may change it (as `enable_thinking` does)."""
         try:
             template = tokenizers.chat_template(self.tokenizer, self._today, self.template_kwargs | json.loads(kwargs))
         except UsageError as error:
@@ -71,7 +71,7 @@ class Formatter:
         return template
 
     def prompt_ids(self, question: str, as_text: bool = False) -> list[int]:
-        """The tokens that ask `question` as training did."""
+        """Tokenize `question` in the prompt format used for training."""
         pair, leading = Pair(question, "", ""), self.leading_ids
         if as_text:
             text = question

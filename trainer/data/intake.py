@@ -27,7 +27,7 @@ class Intake:
         self.shaper = Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen)
         self.options = ReadOptions(settings.encoding, settings.sheet)
         self.counts = Counts()
-        self.length_that_would_do: int | None = None
+        self.min_length_needed: int | None = None
         self._waiting: deque[tuple[str, int]] = deque()  # The place and the rows of each example not yet stored.
         self._document = array("i")
 
@@ -63,7 +63,7 @@ class Intake:
                     yield batch
                     batch, characters = [], 0
         except UsageError:
-            yield batch  # A fault in one of these rows comes first in the file.
+            yield batch  # Encode the earlier rows first, so that errors are reported in file order.
             raise
         yield batch
 
@@ -85,7 +85,7 @@ class Intake:
             self.writer.add(example.ids, example.trained, example.answer, example.options)
             self.counts.totals["used"] += rows
         elif length := example.whole_length:
-            self.length_that_would_do = min(self.length_that_would_do or length, length)
+            self.min_length_needed = min(self.min_length_needed or length, length)
 
     def _store_passage(self, passage: EncodedPassage, place: str) -> None:
         """Cut a document into blocks, each with the tokenizer's BOS; the last one ends in EOS."""
@@ -98,7 +98,7 @@ class Intake:
             document += eos
         room, at, before = self.encoder.max_length - len(leading), 0, self.writer.count
         while len(document) - at > (0 if passage.is_last else room + 1):
-            # A block of one token has nothing to predict, so the block before it hands one over.
+            # A last block of one token would have nothing to predict, so move one more token into it.
             size = room - 1 if len(document) - at == room + 1 and not leading and room > 2 else room
             block = leading + document[at : at + size]
             if len(block) > 1:

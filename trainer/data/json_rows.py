@@ -110,7 +110,7 @@ def _lines(file: TextIO) -> Iterator[Row]:
             yield Row(None, number, problem=TOO_LARGE)
             while line and not line.endswith("\n"):
                 line = file.readline(CHUNK)
-        elif text := line.strip().strip("\ufeff\x1a"):  # Files joined end to end keep their marks.
+        elif text := line.strip().strip("\ufeff\x1a"):  # Concatenated files keep their BOMs and EOF marks.
             try:
                 row = Row(parse(text.removesuffix(",")), number)
             except BadRowError as error:
@@ -119,7 +119,7 @@ def _lines(file: TextIO) -> Iterator[Row]:
 
 
 class _Stream:
-    """Reads one value at a time from a sliding window. After a syntax error there is no telling where rows resume."""
+    """Reads one JSON value at a time from a sliding window. A syntax error is fatal: the next row can't be found."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self.file, self.path = file, path

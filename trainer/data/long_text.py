@@ -29,7 +29,7 @@ class Encoding:
 
 
 def encode(backend: Any, text: str, most_tokens: int | None = None, reach: int = 0) -> Encoding:
-    """The tokens of the whole text. With `most_tokens`, it may stop once it is past that and `reach` characters.
+    """Tokenize `text`. With `most_tokens`, stop early once past both that many tokens and `reach` characters.
 
     A window's first and last tokens may be wrong, so windows overlap, and must agree where they are joined.
     """
@@ -41,7 +41,8 @@ def encode(backend: Any, text: str, most_tokens: int | None = None, reach: int =
         last = len(window) if end == len(text) else bisect_left(window.starts, end - OVERLAP)
         is_stuck = end < len(text) and not first < last < len(window)
         if is_stuck or (done and not _agree(whole, window, first)):
-            return _window(backend, text, 0, len(text))  # A run of one character can shift every token in it.
+            # The windows disagree, as a long run of one character can cause. Tokenize in one piece.
+            return _window(backend, text, 0, len(text))
         whole.extend(window, slice(first, last))
         if end == len(text):
             return whole

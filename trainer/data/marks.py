@@ -25,7 +25,7 @@ class Anchor(NamedTuple):
 
 
 def wrap(text: str, message: int, kind: str) -> str:
-    """Marks go inside the outer white space, so that a template trims the same characters."""
+    """Wrap `text` in marks, inside its outer white space, so that a template trims the same characters."""
     core = text.strip()
     if not core:
         return text

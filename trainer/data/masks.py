@@ -62,7 +62,7 @@ def fold_system(template: ChatTemplate, messages: list[Message], events: list[st
 
 
 def _trace(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Message], list[Anchor]]:
-    """Templates that inspect tool results or arguments get a second try with fewer marks."""
+    """Render with marks, to locate each message. Retry with fewer marks for templates that inspect the text."""
     tagged = marks.tag(chat.messages)
     for attempt in range(2):
         if attempt:
@@ -130,7 +130,7 @@ def _check_calls(count: int, anchors: list[Anchor]) -> None:
 
 
 def _tail(template: ChatTemplate, chat: Chat, after: Anchor | None, prompt: bool) -> str:
-    """What follows an anchor when the conversation ends here."""
+    """Return the text rendered after an anchor if the conversation ends with `chat`."""
     text, anchors = marks.untag(template.render(chat.messages, chat.tools, prompt))
     if after is None:
         return text

@@ -1,4 +1,4 @@
-"""Bring the many spellings of a conversation to the one that chat templates take."""
+"""Normalize the many conversation formats to the one that chat templates take."""
 
 import json
 import math
@@ -85,7 +85,7 @@ def _kind(value: Any) -> str:
 
 
 def structured(value: Any, name: str) -> Any:
-    """A table's cell, and many a JSON field, holds its list or object as JSON text."""
+    """Parse a list or object that is stored as JSON text, as in a table cell. Other types pass through."""
     if not isinstance(value, str):
         return value
     if PRINTED_MESSAGES.match(value):
@@ -100,7 +100,7 @@ def structured(value: Any, name: str) -> Any:
 
 
 def is_message(value: Any) -> bool:
-    """As opposed to an object that is itself the answer, and may well have a `role`."""
+    """Whether this is a chat message, rather than a JSON answer that happens to have a `role` key."""
     if not isinstance(value, dict):
         return False
     fields = {str(key).lower(): item for key, item in value.items()}
@@ -109,7 +109,7 @@ def is_message(value: Any) -> bool:
 
 
 def read_messages(value: Any, name: str, unread: set[str] | None = None) -> list[Message]:
-    """`unread` collects the keys that are left out."""
+    """Parse a list of messages. The names of unused keys are added to `unread`."""
     items = structured(value, name)
     if not isinstance(items, list) or not items:
         raise BadRowError(f"`{name}` must be a list of messages, each with a role and content")
@@ -117,7 +117,7 @@ def read_messages(value: Any, name: str, unread: set[str] | None = None) -> list
 
 
 def join_turns(messages: list[Message]) -> list[Message]:
-    """Reasoning, text and calls that are logged one by one are one turn: the model must not stop between them."""
+    """Merge separately logged reasoning, text and tool calls into one turn, so the model doesn't stop between them."""
     joined = messages[:1]
     for message in messages[1:]:
         if message["role"] == "assistant" == joined[-1]["role"] and _continues(joined[-1], message):
@@ -166,8 +166,8 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
     known = ASSISTANT_KEYS if role == "assistant" else MESSAGE_KEYS
     others = {key for key, value in fields.items() if key not in known and value not in ("", [], {})}
     others -= {"label"} if isinstance(fields.get("label"), bool) else set()
-    against = {key for key in item if role == "assistant" and _is_bad_verdict(key, item[key])}
-    others -= {key.lower() for key in against}
+    bad_labels = {key for key in item if role == "assistant" and _is_bad_verdict(key, item[key])}
+    others -= {key.lower() for key in bad_labels}
     if media := others & MEDIA:
         raise BadRowError(f"a message has `{min(media)}`, and only text can be trained. Remove it")
     text, thoughts, call_parts = _content(content, role)
@@ -182,7 +182,7 @@ def read_message(item: Any, unread: set[str] | None = None) -> Message:
         calls = structured(calls, "tool_calls") or []
         if calls := (calls if isinstance(calls, list) else [calls]) + call_parts:
             message["tool_calls"] = list(map(_tool_call, calls))
-        if not _is_trained(fields) or against:
+        if not _is_trained(fields) or bad_labels:
             message["weight"] = 0
         elif not all(map(_is_trained_part, content if isinstance(content, list) else ())):
             raise BadRowError(
@@ -205,16 +205,16 @@ def _is_trained_part(part: Any) -> bool:
 
 
 def _is_trained(fields: dict[str, Any]) -> bool:
-    wishes = set()
+    train_flags = set()
     for key in fields.keys() & {*WEIGHT_KEYS, "masked"}:
         written = as_text(fields[key], key).strip().lower()
         if written not in ("", "0", "0.0", "false", "no", "1", "1.0", "true", "yes"):
             raise BadRowError(f"a message's {key} is {written}. Use 1 to train on it or 0 to keep it as context")
         if written:
-            wishes.add((written in ("1", "1.0", "true", "yes")) != (key == "masked"))
-    if len(wishes) > 1:
+            train_flags.add((written in ("1", "1.0", "true", "yes")) != (key == "masked"))
+    if len(train_flags) > 1:
         raise BadRowError("a message is marked both to be trained and not to be. Keep only its `weight`")
-    return False not in wishes
+    return False not in train_flags
 
 
 def _content(content: Any, role: str) -> tuple[str, str, list[Any]]:
@@ -241,7 +241,7 @@ def _content(content: Any, role: str) -> tuple[str, str, list[Any]]:
 
 
 def _is_part(value: Any) -> bool:
-    """As opposed to an object that a tool returns, or that the model should write as JSON."""
+    """Whether this is a content part, rather than a JSON tool result or a JSON answer."""
     if not isinstance(value, dict):
         return False
     keys = {key for key, item in value.items() if item is not None}

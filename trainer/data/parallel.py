@@ -23,7 +23,7 @@ _work: Callable[[Any], Any]  # Set in each worker.
 
 
 def in_order(work: Callable[[Batch], Result], batches: Iterator[Batch]) -> Generator[Result, None, None]:
-    """As `map`. If `batches` raises, the results before that still come first."""
+    """Like `map`, in parallel. If `batches` raises, the earlier results are yielded first."""
     for _, batch in zip(range(BATCHES_ALONE), batches, strict=False):
         yield work(batch)
     workers = min(processes.usable_cores(), MOST_WORKERS)
@@ -43,7 +43,7 @@ def in_order(work: Callable[[Batch], Result], batches: Iterator[Batch]) -> Gener
 
 
 def _pool(work: Callable[[Any], Any], workers: int) -> ProcessPoolExecutor | None:
-    """Forked, because importing the libraries again would take longer than most files do."""
+    """Return a pool of forked workers, or None. Spawned ones would take too long to import the libraries."""
     if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
         return None
     try:
@@ -57,9 +57,9 @@ def _spread(pool: ProcessPoolExecutor, batches: Iterator[Any], ahead: int) -> It
     while True:
         try:
             waiting.append(pool.submit(_do_work, next(batches)))
-        except Exception as ending:
+        except Exception as error:
             yield from (future.result() for future in waiting)
-            if isinstance(ending, StopIteration):
+            if isinstance(error, StopIteration):
                 return
             raise
         if len(waiting) > ahead:
@@ -69,7 +69,7 @@ def _spread(pool: ProcessPoolExecutor, batches: Iterator[Any], ahead: int) -> It
 def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
-    # Stop requests are the parent's to answer. SIGTERM stays fatal, because a broken pool ends its workers with it.
+    # The parent handles stop signals. SIGTERM stays fatal, because a broken pool ends its workers with it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -32,7 +32,7 @@ class FlatRow:
 
 
 def inputs_of(example: Tokens) -> np.ndarray:
-    """The last trained token, and all that follows it, predicts nothing."""
+    """Return the tokens to feed the model: those before the last trained token, since the rest predict no label."""
     return example.ids[: len(example.trained) - 1 - int(example.trained[::-1].argmax())]
 
 
@@ -44,7 +44,7 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
-    """Each example shares with the one before it, which in sorted order is the most that it shares with any."""
+    """Lay examples out as one row. Each shares a prefix only with the previous one, which is optimal when sorted."""
     ids, positions, keys, sources, targets, owners = [], [], [], [], [], []
     query_edges, key_edges = [0], [0]
     previous = path = np.empty(0, dtype=np.int64)
@@ -79,7 +79,7 @@ class _Span(NamedTuple):
     last: np.ndarray
     sequences: int
     longest: int
-    tokens: int  # Computed, if it stands alone.
+    tokens: int  # Tokens computed if it shares nothing with other units.
     load: float  # The same, with the memory of the keys that it gathers.
 
 
@@ -105,7 +105,7 @@ class Splitter:
             order.sort(key=lambda index: -spans[index].longest)
         elif self.share:
             order.sort(key=lambda index: spans[index].first.astype(">i4").tobytes())
-        return [self._cut(part, spans) for part in self._deal(order, spans, ranks)]
+        return [self._cut(part, spans) for part in self._assign_to_ranks(order, spans, ranks)]
 
     def _common(self, first: np.ndarray, second: np.ndarray) -> int:
         return shared_length(first, second) if self.share and not self.padded else 0
@@ -120,8 +120,11 @@ class Splitter:
         """How many tokens each unit shares with the one before it."""
         return [0, *(self._common(spans[one].last, spans[other].first) for one, other in pairwise(order))][: len(order)]
 
-    def _deal(self, order: list[int], spans: list[_Span], ranks: int) -> list[list[int]]:
-        """Runs of neighbours keep the most sharing; dealing the longest first balances better. Take the quicker."""
+    def _assign_to_ranks(self, order: list[int], spans: list[_Span], ranks: int) -> list[list[int]]:
+        """Split units over ranks by the faster of two plans.
+
+        Contiguous runs keep the most shared prefixes; longest-first assignment balances the load better.
+        """
         if ranks == 1:
             return [order]
 
@@ -133,15 +136,15 @@ class Splitter:
         neighbours = [
             [index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)
         ]
-        loads, dealt_to = [0] * ranks, {}
+        loads, assigned_to = [0] * ranks, {}
         for index in sorted(order, key=lambda index: -spans[index].tokens):
-            dealt_to[index] = rank = loads.index(min(loads))
+            assigned_to[index] = rank = loads.index(min(loads))
             loads[rank] += spans[index].tokens
-        dealt = [[index for index in order if dealt_to[index] == rank] for rank in range(ranks)]
-        return min(neighbours, dealt, key=lambda parts: max(sum(costs(part)) for part in parts))
+        balanced = [[index for index in order if assigned_to[index] == rank] for rank in range(ranks)]
+        return min(neighbours, balanced, key=lambda parts: max(sum(costs(part)) for part in parts))
 
     def _cut(self, order: list[int], spans: list[_Span]) -> list[list[int]]:
-        """The cuts that repeat the fewest shared tokens, and among those the fewest."""
+        """Split into micro-batches, minimizing first the recomputed shared tokens and then the number of batches."""
         ordered, shared = [spans[index] for index in order], self._shared(order, spans)
         best: list[tuple[int, int, float, int]] = [(0, 0, 0, 0)] * (len(order) + 1)
         for start in reversed(range(len(order))):

@@ -20,7 +20,7 @@ BARE = {"prompt_input": "{instruction}\n\n{input}", "prompt_no_input": "{instruc
 
 
 def load(given: str) -> dict[str, str]:
-    """From a file, or from the JSON itself."""
+    """Load a prompt template from a file path or from JSON text."""
     path = places.find_input(given)
     if not path and not given.lstrip().startswith("{"):
         raise UsageError(f"--prompt_template: no file '{given}'. Give the path of a JSON file.")
@@ -50,7 +50,7 @@ def render(template: dict[str, str], pair: Pair) -> str:
 
 
 def pieces(template: dict[str, str], pair: Pair) -> list[tuple[str, bool]]:
-    """The prompt in parts, and for each whether it is the pair's text, not the template's."""
+    """Return the prompt as (text, is_from_row) pieces. The other pieces are the template's own text."""
     parts = [(pair.system, True), ("\n\n", False)] if pair.system else []
     if "output" in template:
         primer, instruction, given = (template.get(key, "") for key in ("primer", "instruction", "input"))

@@ -60,7 +60,7 @@ def read_file(
     encoding, guess = (options.encoding, None) if options.encoding else find_encoding(path)
     options.notes += filter(None, [guess])
     if kind == "text" and not as_text:
-        kind = _disguised(path, is_header, encoding, options.notes) or kind
+        kind = _sniff_format(path, is_header, encoding, options.notes) or kind
     if kind in ("json", "jsonl"):
         return read_json(path, kind == "jsonl", encoding)
     if kind in ("csv", "tsv"):
@@ -68,8 +68,8 @@ def read_file(
     return _read_text(path, encoding)
 
 
-def _disguised(path: Path, is_header: IsHeader, encoding: str, notes: list[str]) -> str | None:
-    """Spreadsheets export tables as .txt, and training on one as prose would be silently wrong."""
+def _sniff_format(path: Path, is_header: IsHeader, encoding: str, notes: list[str]) -> str | None:
+    """Detect a table or JSON Lines in a .txt file, which would otherwise silently train as prose."""
     with open_text(path, encoding) as file:
         head = file.read(1 << 14)
     line = head.partition("\n")[0][:4096]
@@ -140,7 +140,7 @@ def _batches(file: Any, kind: str) -> Iterator[Any]:
 
 
 def _partition(path: Path) -> dict[str, str | None]:
-    """A partitioned data set keeps some columns in its folders' names alone: `system=Be%20brief/part-0.parquet`."""
+    """Read Hive partition columns from the folder names, as in `system=Be%20brief/part-0.parquet`."""
     columns: dict[str, str | None] = {}
     for folder in path.absolute().parents:
         name, is_column, text = folder.name.partition("=")

@@ -1,4 +1,4 @@
-"""What a reader hands on, and the limits on one row."""
+"""The rows that readers yield, and the limits on one row."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ TOO_DEEP = f"the row is nested over the limit of {DEEPEST_ROW} levels. Flatten i
 
 
 class BadRowError(Exception):
-    """The cause and the fix. Whoever catches it adds the place."""
+    """A row can't be used. The message has the cause and the fix; the caller adds the file and line."""
 
 
 class ExcludedRowError(BadRowError):
@@ -23,7 +23,7 @@ class Row(NamedTuple):
     number: int
     unit: str = "line"
     problem: str | None = None
-    event: str | None = None  # A key of `counts.LABELS`: the row is read, and worth a look.
+    event: str | None = None  # A key of `counts.LABELS`, for a row that is used but suspicious.
     size: int = 1  # Rows of the file. A conversation with a message per row has several.
 
 
@@ -65,7 +65,7 @@ def too_deep(value: Any, room: int = DEEPEST_ROW) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls, and JSON exported from it keeps them."""
+    """Drop null fields. Arrow pads each struct with the other rows' keys, and its JSON exports keep them."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

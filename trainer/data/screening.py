@@ -1,4 +1,4 @@
-"""Look at the columns that a row's shape leaves unread: some mean that the row must not be trained as it is."""
+"""Check a row's unused columns for reasons not to train on it: a bad rating, a preference pair, or media."""
 
 import shlex
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.data.messages import MEDIA, as_text_or_json
 from trainer.data.rows import BadRowError, ExcludedRowError, column_key
-from trainer.data.verdicts import VERDICT_COLUMNS, is_bad, is_bad_mark, is_mark
+from trainer.data.verdicts import VERDICT_COLUMNS, is_bad, is_bad_rating, is_binary_rating
 from trainer.errors import UsageError
 
 PREFERENCES = {
@@ -30,10 +30,11 @@ class Screen:
             if not (column and is_pair):
                 raise UsageError(f"--drop_rows can't read '{entry}'. Write COLUMN=VALUE, such as label=false.")
             self.dropped.setdefault(column_key(column), set()).add(value.lower())
-        self._suspects: dict[str, str | None] = {}  # A column's refusal, or None once it has held something else.
+        # By column: a pending error, or None once a value shows that it isn't a binary rating.
+        self._suspects: dict[str, str | None] = {}
 
     def watched(self, names: Iterable[str]) -> dict[str, str]:
-        """The names that call for a look at each row, by their `column_key`."""
+        """Return the columns that must be checked in each row, keyed by `column_key`."""
         return {key: name for name in names if (key := column_key(name)) in WATCHED or key in self.dropped}
 
     def check_dropped(self, row: dict[str, Any], watched: dict[str, str]) -> None:
@@ -42,7 +43,7 @@ class Screen:
                 raise ExcludedRowError
 
     def check_preferences(self, row: dict[str, Any], watched: dict[str, str], read: Iterable[str], place: str) -> None:
-        """`read` are the columns that the row would be trained from."""
+        """Refuse a preference pair, unless the chosen answer is among `read`, the columns to train on."""
         for key in watched.keys() & PREFERENCES.keys():
             rejected, chosen = watched[key], _chosen_beside(key, row)
             if chosen and row[rejected] not in (None, "") and all(row[name] != row[chosen] for name in read):
@@ -57,15 +58,15 @@ class Screen:
             if key in MEDIA and row[name] not in (None, "", [], "[]", {}):
                 raise BadRowError(
                     f"the row has `{name}`, and only text can be trained. Remove such rows, or give "
-                    f"--ignore_columns {shlex.quote(name)} if the text stands alone"
+                    f"--ignore_columns {shlex.quote(name)} if the text makes sense without it"
                 )
             if key not in VERDICT_COLUMNS or _chosen_beside(key, row) or not (value := _written(row[name])):
                 continue
             if is_bad(key, value):
                 raise UsageError(_bad_answer(place, name, value))
-            if not is_mark(key, value):
+            if not is_binary_rating(key, value):
                 self._suspects[key] = None
-            elif is_bad_mark(key, value):
+            elif is_bad_rating(key, value):
                 self._suspects.setdefault(key, _bad_answer(place, name, value))
 
     def end_source(self) -> None:
@@ -75,7 +76,7 @@ class Screen:
 
 
 def _chosen_beside(key: str, row: dict[str, Any]) -> str | None:
-    """The column of the better answer, if `key` is that of a pair's worse one."""
+    """If `key` is a preference pair's rejected column, return the matching chosen column."""
     return next((name for name in row if column_key(name) == PREFERENCES[key]), None) if key in PREFERENCES else None
 
 
@@ -85,7 +86,7 @@ def _written(value: Any) -> str:
 
 def _bad_answer(place: str, column: str, value: str) -> str:
     return (
-        f"{place}: `{column}` is {value}, which marks a bad answer, and this command would teach it. Learning from "
+        f"{place}: `{column}` is {value}, which marks a bad answer, and this command would train on it. Learning from "
         "good and bad answers takes `kto`, which this release doesn't have. To keep only the good rows, give "
         f"--drop_rows {shlex.quote(f'{column}={value}')} (or, if the column says nothing about the answer, "
         f"--ignore_columns {shlex.quote(column)})"

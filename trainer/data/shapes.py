@@ -88,7 +88,7 @@ class Shaper:
             if shape:
                 yield from turns.interrupt()
             elif not isinstance(problem, ExcludedRowError):
-                turns.lose(row)
+                turns.add_unreadable(row)
             try:
                 example = problem or examples.make(shape, parts, self.answer_format, self.unread)
             except BadRowError as error:
@@ -139,7 +139,7 @@ class Shaper:
             return fuller  # A pair with an empty answer, and a text column beside it, is still a pair.
         if not shape and (output := self._meanings(names)[1].get("output")) and holds_messages(value[output]):
             self.read_columns.add(output.strip().lower())
-            return "chat", {"messages": output}  # An answer that brings its own prompt.
+            return "chat", {"messages": output}  # The answer column holds the whole conversation.
         is_spare_answer = shape == "chat" and "output" in columns and "output" not in self.renamed.values()
         if is_spare_answer and _ends_in_answer(value[columns["messages"]]):
             return shape, {meaning: name for meaning, name in columns.items() if meaning != "output"}
@@ -164,7 +164,8 @@ class Shaper:
         mapped = [name for name in row if name.strip().lower() in self.renamed]
         self.screen.check_preferences(row, unread, [*columns.values(), *mapped], place)
         if shape not in ("", "text") or "<image>" in str(row.get(columns.get("text", ""))):
-            self.screen.check_unread(row, unread, place)  # A document's label is its class, not a verdict.
+            # Skipped for plain text, where a label is a class and not a rating.
+            self.screen.check_unread(row, unread, place)
 
     def _is_ignored(self, name: str) -> bool:
         return bool(self.screen.ignored) and column_key(name) in self.screen.ignored
@@ -178,7 +179,7 @@ class Shaper:
         return self._layouts[names]
 
     def _meanings(self, names: tuple[str, ...]) -> tuple[dict[str, str], dict[str, str]]:
-        """The column of each meaning, and those among them that --columns gives."""
+        """Map each field to its column. Also return the part of that mapping that comes from --columns."""
         folded = {name.strip().lower(): name for name in names if not self._is_ignored(name)}
         asked = {meaning: folded[name] for name, meaning in self.renamed.items() if name in folded}
         spelled = {column_key(name): name for key, name in folded.items() if key not in self.renamed}
@@ -197,12 +198,12 @@ class Shaper:
     def _absent(self, column: str, names: tuple[str, ...]) -> str:
         listing = ", ".join(name[:40] for name in names[:20])
         if any(name.strip().lower() == column for name in names):
-            return f"--columns maps '{self._typed[column]}', which no row's shape reads. The columns: {listing}."
+            return f"--columns maps '{self._typed[column]}', which no row's format uses. The columns: {listing}."
         close = nearest(column, {name.lower() for name in names})
         return f"--columns names '{self._typed[column]}', and there is no such column. The columns: {listing}.{close}"
 
     def _unknown(self, names: tuple[str, ...]) -> str:
-        """It ends in a flag to paste, so no full stop follows."""
+        """Describe unrecognised columns. No final full stop, since it may end in a flag to copy."""
         if absent := set(self.renamed) - {name.strip().lower() for name in names}:
             problem = self._absent(min(absent), names)
         else:

@@ -34,7 +34,7 @@ class Source:
         return "dataset" if self.dataset is not None else readers.format_of(Path(self.name))
 
     def require_unchanged(self) -> None:
-        """Since it was found. The stamps also show a change that was undone."""
+        """Raise if the files changed since they were found. Their stat results also reveal a change that was undone."""
         with suppress(OSError):
             if not self.stamps or (
                 _stamps(*self.stamps) == self.stamps and files.checksum(*self.stamps) == self.checksum
@@ -55,7 +55,7 @@ def _stamps(*paths: Path) -> dict[Path, tuple[int, ...]]:
 
 
 def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Spellings that mean the same from any working directory."""
+    """Make local paths and globs absolute, so that they work from any working directory."""
 
     def spell(name: str) -> str:
         if path := places.find_input(name):
@@ -88,7 +88,7 @@ def find(
 
 
 def require_present(names: tuple[str, ...]) -> None:
-    """A quick look, before any library loads."""
+    """Fail early on missing data, before the slow imports."""
     for name in names:
         if not (places.find_input(name) or _is_hub_id(name) or any(_glob(root, name) for root in places.input_roots())):
             raise _missing(name)
@@ -133,7 +133,7 @@ def _saved(folder: Path, split: str | None, usual: tuple[str, ...]) -> Source:
     try:
         loaded = datasets.load_from_disk(str(folder))
     except Exception as error:
-        raise UsageError(f"{folder} is not a whole saved data set ({first_line(error)}). Save it again.") from None
+        raise UsageError(f"{folder} is not a complete saved data set ({first_line(error)}). Save it again.") from None
     if isinstance(loaded, datasets.DatasetDict):
         return _dataset(str(folder), loaded, split, usual)
     if split:
@@ -152,16 +152,16 @@ def _hub(name: str, settings: DataSettings, split: str | None, usual: tuple[str,
         )
     except (FileNotFoundError, ValueError) as error:
         raise UsageError(
-            f"'{name}' is no local file, and the hub says: {first_line(error)} Check the name, dataset_config and "
+            f"'{name}' is not a local file, and the hub says: {first_line(error)} Check the name, dataset_config and "
             "dataset_revision; a private or gated data set needs HF_TOKEN."
         ) from None
     except Exception as error:
-        raise CommandError(f"'{name}' is no local file, and the hub didn't give it: {first_line(error)}") from None
+        raise CommandError(f"'{name}' is not a local file, and the download failed: {first_line(error)}") from None
     return replace(_dataset(name, loaded, split, usual), commit=commit and f"{name}={commit}")
 
 
 def _commit(name: str, settings: DataSettings) -> str | None:
-    """The one that the run is pinned to, or else the one that `dataset_revision` names today."""
+    """Return the data set's pinned commit, or else the one that `dataset_revision` points to now."""
     from huggingface_hub import HfApi
 
     if pinned := dict(entry.partition("=")[::2] for entry in settings.dataset_commits).get(name):

@@ -42,7 +42,8 @@ def read_table(
                 cells = next(reader, None)
             except csv.Error as error:
                 cause = TOO_LARGE if "field limit" in str(error) else f"a quote is out of place ({error}); {QUOTING}"
-                if skipped + 1 + reader.line_num > number:  # It swallowed later lines, which could not be counted.
+                # The open quote consumed later lines, so their rows can't be counted.
+                if skipped + 1 + reader.line_num > number:
                     raise UsageError(f"{path}, line {number}: {cause}.") from None
                 yield Row(None, number, problem=cause)
                 continue
@@ -69,7 +70,8 @@ def _holds_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
     if len(cells) < 2 or 2 * len(whole) <= max(2, len(lines)):
         return False
     inside = "\n".join(cell for cell in cells if "\n" in cell)
-    return spaced or delimiter == "\t" or bool(re.search(re.escape(delimiter) + r"\S", inside))  # Prose has a space.
+    # In prose, a space follows a comma.
+    return spaced or delimiter == "\t" or bool(re.search(re.escape(delimiter) + r"\S", inside))
 
 
 def table_row(header: list[str], cells: list[str], number: int) -> Row:
@@ -104,7 +106,7 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def locate_header(tables: dict[str, list[list[str]]], is_header: IsHeader) -> tuple[str, int]:
-    """Among ways to split the first lines: the first line that names known columns, else the first with several."""
+    """Return the delimiter and line number of the header: the first line with known columns, else with several."""
     splits = [
         (number, key, cells) for key, rows in tables.items() for number, cells in enumerate(rows) if _width(cells)
     ]
@@ -124,7 +126,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _is_data(rows: list[list[str]], number: int, cells: list[str], is_header: IsHeader) -> bool:
-    """Whether a line that holds a word such as `text` stands in a table that began above it."""
+    """Whether a header-like line (it has a cell such as `text`) is really a data row of a table that began above."""
 
     def is_as_wide(row: list[str]) -> bool:
         return len(row) >= len(cells) and _width(row) >= min(2, _width(cells))
@@ -144,7 +146,7 @@ def _is_data(rows: list[list[str]], number: int, cells: list[str], is_header: Is
 
 
 def looks_like_table(head: str, is_header: IsHeader) -> bool:
-    """For a text file: its first line names known columns, or any columns that the next lines fill."""
+    """Whether a text file's first line names known columns, or is a header as wide as the next lines."""
     lines = head.splitlines()[:HEADER_WITHIN]
     for delimiter in DELIMITERS:
         rows = [row for row in _split(lines, delimiter) if row]

@@ -1,4 +1,4 @@
-"""A chat template, and what rendering a few probe conversations teaches about its scaffolding."""
+"""A chat template. Its turn delimiters are found by rendering a few probe conversations."""
 
 import json
 import re
@@ -22,7 +22,7 @@ PROBE_TOOL = {
 
 @lru_cache
 def _compile(source: str) -> Any:
-    """In transformers' sandbox. Its public renderer turns a callable into text, so it could not fix the date."""
+    """Compile in transformers' Jinja sandbox. Its public renderer can't be used: it has no way to pin the date."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     template = _compile_jinja_template("").environment.from_string(source)
@@ -101,7 +101,7 @@ class ChatTemplate:
         return shown
 
     def common(self, first: str, second: str) -> str:
-        """The longest common beginning that splits no word and no control token."""
+        """Return the longest common prefix that splits no word and no control token."""
         length = 0
         for left, right in zip(self._unit.finditer(first), self._unit.finditer(second), strict=False):
             if left[0] != right[0]:
@@ -116,10 +116,11 @@ class ChatTemplate:
             return False
 
     def _gaps(self, count: int, prompt: bool = False) -> list[str]:
-        """The scaffolding after each of the first `count` probe messages."""
+        """Return the template's own text after each of the first `count` probe messages."""
         text, anchors = marks.untag(self.render(marks.tag(PROBE[:count]), prompt=prompt))
         in_order = [anchor.message for anchor in anchors] == [index for index in range(count) for _ in range(2)]
-        if not in_order or "'type': 'text'" in text:  # Or it printed the list of parts itself.
+        # The second test catches a template that prints a list of parts verbatim.
+        if not in_order or "'type': 'text'" in text:
             raise BadRowError("it doesn't write each message of a plain chat once and in order")
         edges = [anchor.at for anchor in anchors[1:]] + [len(text)]
         return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

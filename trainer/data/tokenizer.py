@@ -37,7 +37,7 @@ def set_template(tokenizer: Any, given: str) -> None:
         tokenizer.chat_template = read_small_text(named[given])
     else:
         raise UsageError(
-            f"--chat_template '{given}' is no file and no known name.{nearest(given, ['chatml', *named])} "
+            f"--chat_template '{given}' is not a file or a known name.{nearest(given, ['chatml', *named])} "
             "Give a .jinja file, chatml, or the name of one of TRL's templates, such as llama3 or qwen2_5."
         )
 
@@ -68,7 +68,7 @@ def chat_template(tokenizer: Any, today: date, kwargs: dict[str, Any] | None = N
 
 
 def usable_template(tokenizer: Any) -> ChatTemplate | None:
-    """For callers that need no loss mask, and so must not refuse a template for lack of one."""
+    """Return the chat template, or None if it is missing or gives no loss mask. For callers that need no mask."""
     try:
         return chat_template(tokenizer, date.today())
     except UsageError:

@@ -19,7 +19,7 @@ class _Conversation:
     numbers: list[int | None] = field(default_factory=list)  # Each message's place by the `turn` column.
     problem: BadRowError | None = None
 
-    def spoil(self, row: Row, error: BadRowError) -> None:
+    def invalidate(self, row: Row, error: BadRowError) -> None:
         if not self.problem:
             lacking = BadRowError(f"its conversation lacks the unreadable {row.unit} {row.number}")
             self.problem = error if isinstance(error, ExcludedRowError) else lacking
@@ -34,7 +34,7 @@ class _Conversation:
         yield self.first._replace(size=len(self.messages)), chat
 
     def _in_order(self) -> list[Message]:
-        """A question and its answer may share a number, so only distinct numbers can put rows back in order."""
+        """Sort messages by turn number. Repeated numbers are accepted only if the rows are already in order."""
         numbers = [number for number in self.numbers if number is not None]
         if len(numbers) < len(self.messages) or numbers == sorted(numbers):
             return self.messages
@@ -48,7 +48,7 @@ class _Conversation:
 
 
 class Turns:
-    """For one file. Conversations with ids may be interleaved, as in a log, so they are whole only at its end."""
+    """Groups one file's rows. Conversations with ids may be interleaved, so they are complete only at its end."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, _Conversation] = {}
@@ -59,7 +59,7 @@ class Turns:
         self._next_lacks_a_row = False
 
     def add(self, row: Row, parts: dict[str, Any], error: BadRowError | None = None) -> Iterator[Outcome]:
-        """`error` is a reason to leave the row out, which its conversation then shares."""
+        """Add one message row. If `error` is given, the row and its whole conversation are dropped."""
         role = str(parts["role"]).strip().lower()
         identity, number = parts.pop("conversation_id", None), _whole_number(parts.pop("turn", None))
         conversation = self._conversation_of(row, identity, role == "system", number)
@@ -70,25 +70,28 @@ class Turns:
                 raise error
             message = read_message(parts)
         except BadRowError as found:
-            conversation.spoil(row, found)
+            conversation.invalidate(row, found)
             yield row, found
         else:
             starts_with_answer = not conversation.messages and message["role"] == "assistant"
             if self._last_lost and (
                 self._next_lacks_a_row or starts_with_answer or conversation.lost_rows < self._lost_rows
             ):
-                conversation.spoil(self._last_lost, BadRowError())
+                conversation.invalidate(self._last_lost, BadRowError())
             conversation.messages.append(message)
             conversation.numbers.append(number)
         conversation.lost_rows, self._latest, self._next_lacks_a_row = self._lost_rows, conversation, False
 
-    def lose(self, row: Row) -> None:
-        """A row whose conversation is unknown spoils any that it lies within, and the neighbour that it fits."""
+    def add_unreadable(self, row: Row) -> None:
+        """Record an unreadable row.
+
+        Its conversation is unknown, so drop any that spans it, and the adjacent one that it most likely belongs to.
+        """
         self._lost_rows += 1
         self._last_lost = row
         latest = self._latest
         if latest and latest.messages and latest.messages[-1]["role"] != "assistant":
-            latest.spoil(row, BadRowError())
+            latest.invalidate(row, BadRowError())
         else:
             self._next_lacks_a_row = True
 
@@ -109,7 +112,7 @@ class Turns:
         found = self._by_id.get(key) if key else self._latest
         if key and found and number is not None and number not in found.numbers:
             return found
-        # Without an id a system message starts a conversation, and so it does where joined files reuse an id.
+        # A system message starts a new conversation if there is no id, or if concatenated files reuse an id.
         if found is None or (is_system and (not key or found is not self._latest)):
             found = _Conversation(Row(None, row.number, row.unit), self._lost_rows)
             self._waiting.append(found)

@@ -80,12 +80,15 @@ def _rows(lines: Iterator[Cells], is_header: IsHeader, path: Path, notes: list[s
             continue
         row = table_row(header, (texts + [""] * len(header))[: len(header)], number)._replace(unit="row")
         if any(text.strip() for text in texts[len(header) :]):
-            row = row._replace(problem="a cell stands to the right of the header's last name. Name its column")
+            row = row._replace(problem="a cell is to the right of the last named column. Name its column")
         yield row._replace(problem=next(iter(problems), row.problem))
 
 
 def _cells(sheet: Any, content: bytes) -> Iterator[Cells]:
-    """openpyxl gives formulas or their results, and only both together show a formula that was never computed."""
+    """Yield each row's texts and errors.
+
+    Formulas and results load separately; both are needed to spot a formula that was never computed.
+    """
 
     def computed_rows() -> Iterator[tuple[int, Any]]:
         yield from enumerate(_load(content, data_only=True)[sheet.title].iter_rows())

@@ -28,7 +28,7 @@ def own_batches(split: list[list[list[int]]], ranks: Ranks) -> list[list[int]]:
 def score(
     scorer: Scorer, examples: Examples, splitter: Splitter, ranks: Ranks, between: Callable[[], None]
 ) -> np.ndarray:
-    """For each example: its summed loss, its rightly guessed tokens, and its trained tokens."""
+    """Return, for each example, its summed loss, its correctly predicted tokens and its trained tokens."""
     scores = torch.zeros(len(examples), 2, dtype=torch.float64)
     was_training = scorer.training
     scorer.eval()
@@ -39,7 +39,8 @@ def score(
                 between()
                 if chosen:
                     scores[[start + index for index in chosen]] = scorer([chunk[index] for index in chosen], True)
-                elif hasattr(scorer, "reshard"):  # The others need this rank's shards.
+                # FSDP: the other ranks wait for this one's shards, so run a dummy batch.
+                elif hasattr(scorer, "reshard"):
                     scorer(FILLER, True)
     finally:
         scorer.train(was_training)

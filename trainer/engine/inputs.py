@@ -27,7 +27,7 @@ DEFAULT_MAX_LENGTH = 2048
 
 
 def with_absolute_paths(request: Request[T]) -> Request[T]:
-    """The record must mean the same from any working directory."""
+    """Make the settings' paths absolute, so that the run's record works from any working directory."""
     settings = request.settings
     changes: dict[str, Any] = {
         "data": sources.absolute(settings.data),
@@ -66,7 +66,7 @@ def fit_length(request: Request[D], config: Any) -> Request[D]:
 
 
 def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple[Request[T], Dataset, list[int]]:
-    """Also returns the embedding rows that the base can't have learned, which must train even under an adapter."""
+    """Tokenize the data. Also return the embedding rows of new tokens, which must train even with an adapter."""
     request = fit_length(request, config)
     settings = request.settings
     own = settings.tokenizer in (None, settings.model)
@@ -86,7 +86,7 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
         request = request.without(("eval_samples",), "the data is plain text")
     if settings.val_set_size >= max(2, len(dataset.train) / 2) and "val_set_size" in request.from_recipe:
         console.notice(
-            f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples; a tenth is."
+            f"The recipe would hold out {settings.val_set_size:g} of {len(dataset.train)} examples; holding out 10%."
         )
         request = request.changed(val_set_size=0.1)
     if request.settings.val_set_size:
@@ -113,7 +113,7 @@ def _commits(dataset: Dataset) -> tuple[str, ...]:
 
 @contextmanager
 def explaining_older_reader(record: Record | None) -> Iterator[None]:
-    """Data that an earlier release trained on may be refused by this one."""
+    """Add advice to a data error if the run was started by a release that read data differently."""
     try:
         yield
     except datasets.DataError as error:
@@ -126,7 +126,7 @@ def explaining_older_reader(record: Record | None) -> Iterator[None]:
 
 
 def check_positions(longest: int, config: Any) -> None:
-    """Learned positions end at the model's limit. Rotary ones go on, though the model has never seen them."""
+    """Check lengths against the model's limit: an error with learned positions, only a note with RoPE."""
     limit = structure.position_limit(config)
     if limit and longest > limit:
         problem = f"The longest example has {longest} tokens, and the model was made for {limit}."
@@ -140,7 +140,7 @@ def _uses_chatml(tokenizer: Any) -> bool:
 
 
 def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
-    """Refuse the flags that this data gives nothing to do."""
+    """Refuse flags that have no effect on this data."""
     request = _check_reading(request, dataset)
     settings, formatter = request.settings, dataset.formatter
     request = check_template_kwargs(request, formatter, dataset.shapes)
@@ -184,10 +184,10 @@ def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
         request = request.without(("answer_format",), "the data has no multiple-choice rows")
     pinned = {entry.partition("=")[0] for entry in _commits(dataset)}
     if "dataset_commits" in request.typed and (
-        idle := {entry.partition("=")[0] for entry in settings.dataset_commits} - pinned
+        unused := {entry.partition("=")[0] for entry in settings.dataset_commits} - pinned
     ):
         raise UsageError(
-            f"--dataset_commits can't take effect: the data has no hub data set {min(idle)}. Write NAME=COMMIT."
+            f"--dataset_commits can't take effect: the data has no hub data set {min(unused)}. Write NAME=COMMIT."
         )
     for flag in ("drop_rows", "ignore_columns"):
         for column in (entry.partition("=")[0].strip() for entry in getattr(settings, flag)):

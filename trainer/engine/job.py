@@ -84,7 +84,8 @@ class Job:
 def splitter(route: Route, config: Any, max_length: int | None, tokens: int, most_examples: int | None) -> Splitter:
     switch = structure.rope_switch(config)
     if route.rule is None or (switch and (max_length or 0) > switch):
-        most_examples = 1  # Full logits must stay small; and a long example would change its neighbours' angles.
+        # Full logits must stay small, and with LongRoPE a long example would change the others' angles.
+        most_examples = 1
     return Splitter(tokens, most_examples, route.share, route.backend == PADDED)
 
 
@@ -115,7 +116,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
 
 
 def _batch(request: Request[TrainSettings], ranks: int) -> Request[TrainSettings]:
-    """Examples are dealt to ranks and micro-batches by their tokens, so any global batch is met exactly."""
+    """Resolve the batch settings. Examples are split by token count, so any global batch size works exactly."""
     settings = request.settings
     total, accumulation = settings.global_batch_size, settings.gradient_accumulation_steps
     if total is None:

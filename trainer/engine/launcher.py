@@ -21,7 +21,7 @@ LAUNCHED = "TUNECRATE_LAUNCHED"
 
 
 class WorkersEndedError(CommandError):
-    """The workers have said why already."""
+    """The workers failed or stopped, and have already printed the reason."""
 
     def __init__(self, exit_code: int) -> None:
         super().__init__("")
@@ -33,7 +33,7 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
 
     each_environment = environments(settings, workers)
     stop.defer()
-    # torch would answer a signal by killing the workers 30 s later. It gets one that nobody sends.
+    # torch kills the workers 30 s after a signal that it handles, so let it handle only an unused one.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGUSR2"
     with tempfile.TemporaryDirectory() as logs:
         context: Any = start_processes(
@@ -50,7 +50,7 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
             for process in children:
                 process.kill()
                 process.wait()
-    # A worker that a stop signal caught before it had its handlers has lost nothing.
+    # A worker killed by a stop signal before it set its handlers has lost no work.
     codes = [Stopped.exit_code if -code in STOP_SIGNALS else code for code in codes]
     if any(code < 0 for code in codes) and not {2, 3} & set(codes):
         number = next(-code for code in codes if code < 0)
@@ -60,8 +60,8 @@ def launch(argv: tuple[str, ...], settings: MachineSettings, workers: int, stop:
 
 
 def _watch(children: list[Any], stop: StopRequest) -> list[int]:
-    """The exit codes of the workers that ended by themselves."""
-    told, deadline = False, None
+    """Wait for the workers, forwarding stop requests. Return the exit codes of those that exited."""
+    signalled, deadline = False, None
     while True:
         codes = [code for process in children if (code := process.poll()) is not None]
         if len(codes) == len(children) or (deadline and time.monotonic() > deadline):
@@ -69,8 +69,8 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
         stopped = [code for code in codes if code == Stopped.exit_code or -code in STOP_SIGNALS]
         if not deadline and any(code not in (0, *stopped) for code in codes):
             deadline = time.monotonic() + FAILURE_GRACE_SECONDS
-        if not told and (stop.reason or stopped):
-            told = True
+        if not signalled and (stop.reason or stopped):
+            signalled = True
             for process in children:
                 with suppress(ProcessLookupError):
                     process.send_signal(signal.SIGTERM)

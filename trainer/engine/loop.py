@@ -65,7 +65,7 @@ class Loop:
 
     def _take_steps(self) -> None:
         progress, steps = self.progress, self.job.sampler.steps
-        self._evaluate_if_due()  # A stop may have cut this one short.
+        self._evaluate_if_due()  # The previous start may have stopped during this evaluation.
         while progress.step < steps:
             line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
             progress.step += 1
@@ -76,7 +76,7 @@ class Loop:
         self.check_stop()
 
     def changed_input(self) -> CommandError | None:
-        """As this rank sees it. Nothing may be published that was computed from files that have changed."""
+        """Return an error if this rank sees changed model or token files. Nothing computed from them may be saved."""
         try:
             self.base.require_unchanged()
             self.job.dataset.require_unchanged()
@@ -85,7 +85,7 @@ class Loop:
         return None
 
     def check_inputs(self) -> None:
-        """Every rank calls this and gets the error of any, since nodes may have their own copies of the files."""
+        """Raise on all ranks if any rank's inputs changed. Nodes may have their own copies of the files."""
         if error := next(filter(None, self.ranks.gather(self.changed_input())), None):
             raise error
 
@@ -93,13 +93,13 @@ class Loop:
         """The mean cross-entropy and the accuracy."""
         scorer = self.stepper.scorer
         splitter = self.job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
-        loss, right, tokens = evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop).sum(0)
-        return float(loss / tokens), float(right / tokens)
+        loss, correct, tokens = evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop).sum(0)
+        return float(loss / tokens), float(correct / tokens)
 
     def check_stop(self) -> None:
-        """Between micro-batches. Every rank calls it equally often, and all get the same answer."""
+        """Raise Stopped on all ranks if any must stop. It is a collective: every rank must call it equally often."""
         settings, step, reason = self.settings, self.progress.step, self.stop.reason
-        # The run's own limits wait for one step, so that starting again always gets somewhere.
+        # max_runtime and stop_at_step apply only after one step, so that every restart makes progress.
         if not reason and self._first_step < step < self.job.sampler.steps:
             if settings.max_runtime and self.journal.runtime() >= settings.max_runtime:
                 reason = "max_runtime"
@@ -146,11 +146,11 @@ class Loop:
         return found
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
-        def leave_if_asked() -> None:
+        def raise_if_stopping() -> None:
             if self.stop.reason:
                 raise Stopped
 
-        generator = Generator(self.stepper.scorer, self.job.tokenizer, self.job.stop_ids, leave_if_asked)
+        generator = Generator(self.stepper.scorer, self.job.tokenizer, self.job.stop_ids, raise_if_stopping)
         try:
             answers = [answer.text for answer in generator.answer(prompts, max_new_tokens)]
         except Stopped:  # Ranks may be at different tokens, so they agree on it below.
@@ -165,7 +165,7 @@ class Loop:
         if every and self.progress.step % every == 0:
             return True
         is_time = 0 < settings.save_minutes * 60 <= time.monotonic() - self._saved_at
-        # Saving reports a failed save or a changed input, so that no more steps are wasted.
+        # After a failed save or a changed input, save now: that raises the error before more steps are wasted.
         return self.ranks.any(is_time or self.checkpoints.has_failed or bool(self.changed_input()))
 
     def _save(self, wait: bool = False) -> None:
@@ -209,7 +209,7 @@ class Loop:
                 f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again."
             )
         self.stepper.method.load_state_dict(self.checkpoints.open(best, "weights"))
-        console.say(f"Delivering the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
+        console.say(f"Using the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
 
 
 def _part(tensors: dict[str, torch.Tensor]) -> Part:

@@ -39,7 +39,7 @@ class Machine:
         return self.device.type == "cuda"
 
     def memory(self) -> int:
-        """What this worker may use: the total, not what is free now, so that a plan repeats."""
+        """Return this worker's memory. It is the total, not what is free now, so that plans are reproducible."""
         if self.has_gpu:
             return sum(torch.cuda.get_device_properties(device).total_memory for device in self.devices)
         return host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -67,7 +67,7 @@ def devices_for(settings: ComputeSettings, spread: bool = False) -> list[torch.d
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """Refuses a card that this build of torch can't run on."""
+    """Return a card's compute capability, and refuse one that this build of torch can't use."""
     try:
         found = torch.cuda.get_device_capability(device)
     except RuntimeError as error:
@@ -86,7 +86,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 def select(device: torch.device) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read once, at cuBLAS's first use.
     if device.type == "cuda":
-        # Micro-batches differ in length, so freed blocks seldom fit the next one. Segments that grow leave no gaps.
+        # Micro-batches differ in length, which fragments memory. Expandable segments avoid that.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         capability(device)
@@ -94,18 +94,18 @@ def select(device: torch.device) -> None:
 
 
 def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) -> tuple[Request[C], Machine]:
-    """Step a recipe's GPU settings down to what is here, and refuse flags that can't be met."""
+    """Choose the device and precision. Drop a recipe's unsupported GPU settings, and refuse unsupported flags."""
     gpus, devices = visible_gpus(request.settings), devices_for(request.settings, spread)
     if not assume_gpu:
         select(devices[0])
     modern = assume_gpu or (bool(gpus) and min(map(capability, devices)) >= (8, 0))
     if not gpus and not assume_gpu:
-        halves = tuple(
+        half_precision_flags = tuple(
             name for name in ("bf16", "fp16") if name not in request.typed and getattr(request.settings, name)
         )
         flash = request.settings.attn_implementation in ("flash_attention_2", "varlen")
         kernels = ("attn_implementation",) * flash + ("kernels",) * bool(getattr(request.settings, "kernels", None))
-        request = request.without((*halves, "tf32", *kernels), "there is no GPU")
+        request = request.without((*half_precision_flags, "tf32", *kernels), "there is no GPU")
     elif not modern:
         request = request.without(
             ("bf16", "tf32") if request.settings.bf16 else ("tf32",), "this GPU lacks it (try --fp16)"
@@ -133,7 +133,7 @@ def configure(machine: Machine, settings: ComputeSettings) -> None:
 def no_gpu(need: str) -> UsageError:
     return UsageError(
         f"No GPU is visible, and {need}. With Docker, add --gpus all; in Kubernetes, ask for nvidia.com/gpu. "
-        "To run on the CPU, give a small --model, or insist with --use_cpu."
+        "To run on the CPU, give a small --model, or force it with --use_cpu."
     )
 
 

@@ -17,7 +17,7 @@ from trainer.settings.groups import OptimizerSettings
 
 @dataclass
 class LossScale:
-    """fp16's dynamic scale, with the constants of torch's GradScaler. As plain numbers it folds into clipping."""
+    """Dynamic loss scale for fp16, with GradScaler's constants. Unscaling is folded into gradient clipping."""
 
     value: float = 2.0**16
     clean_steps: int = 0
@@ -44,8 +44,8 @@ class Optimizer:
             settings,
         )
         warmup = settings.warmup_steps or math.ceil(round(settings.warmup_ratio * steps, 9))
-        stand_in = torch.optim.SGD([torch.zeros(1)], lr=max(settings.learning_rate, 2e-7))
-        self._factor = get_scheduler(settings.lr_scheduler_type, stand_in, warmup, steps).lr_lambdas[0]
+        dummy_optimizer = torch.optim.SGD([torch.zeros(1)], lr=max(settings.learning_rate, 2e-7))
+        self._factor = get_scheduler(settings.lr_scheduler_type, dummy_optimizer, warmup, steps).lr_lambdas[0]
 
     def rate(self, step: int) -> float:
         return self.settings.learning_rate * self._factor(step - 1)
@@ -94,7 +94,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, saved: Saved) -> None:
-        """torch's own method would cast 8-bit moments to the parameter's type."""
+        """Load the state by hand, because torch's `load_state_dict` would cast 8-bit moments to the parameter's type."""
         self.inner.state.clear()
         for entry in saved.names:
             name, _, key = entry.rpartition("/")

@@ -17,13 +17,16 @@ from trainer.shards import whole as whole
 
 
 def route_before_sharding(model: Any, settings: TrainSettings, machine: Machine, insist: bool) -> Route:
-    """No GPU holds the whole model, so it is tried on the CPU, from its files, and only its attention on the card."""
+    """Choose the route before sharding.
+
+    The model may not fit one GPU, so it is probed on the CPU, memory-mapped, and only its attention kernel on the GPU.
+    """
     stored = model.get_input_embeddings().weight.dtype
     return probe.choose_route(model, settings, machine.device, machine.dtype, insist, on_cpu_as=stored)
 
 
 def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ranks: Ranks) -> None:
-    """Block by block, so that a rank never holds more than its shards and one block."""
+    """Shard block by block, so that a rank never holds more than its shards and one full block."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -45,7 +48,7 @@ def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ra
 
 
 def reshard(scorer: Scorer) -> None:
-    """A forward pass without a backward one leaves parameters gathered."""
+    """Free the gathered parameters, which FSDP keeps after a forward pass without a backward one."""
     for module in scorer.modules():
         if hasattr(type(module), "reshard"):
             module.reshard()  # type: ignore[operator]

@@ -35,7 +35,7 @@ class Stepper:
         self.objective = self.job.objective()
 
     def take(self, step: int, loss_scale: LossScale | None, between: Callable[[], None]) -> dict[str, Any]:
-        """Returns the step's metrics. If `between` raises, the step is dropped and nothing has changed."""
+        """Take a step and return its metrics. `between` runs before each micro-batch; if it raises, nothing changes."""
         started, units = time.perf_counter(), self.objective.units(step)
         denominator, scale = self.objective.denominator(units), loss_scale.value if loss_scale else 1.0
         self.optimizer.forget(self.method.begin_step(step))
@@ -84,7 +84,7 @@ class Stepper:
     def _accumulate(self, step: int, units: list[Unit], weight: float, between: Callable[[], None]) -> list[float]:
         """This rank's sums of the loss and of each metric."""
         sharded = bool(self.job.settings.fsdp)
-        # Read once, so that the host never waits in between.
+        # Sum on the device and read once at the end, to avoid a host sync per micro-batch.
         sums = torch.zeros(1 + len(self.objective.metrics), device=self.scorer.device)
         split = self.splitter.split_units([unit.sequences for unit in units], self.ranks.size)
         for number, chosen in enumerate(evaluation.own_batches(split, self.ranks)):

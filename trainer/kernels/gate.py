@@ -11,13 +11,13 @@ WIDEST_TILE = 512  # MLP widths are multiples of a small power of two, so a narr
 
 @triton.jit
 def _activation(x, GELU: tl.constexpr):
-    """Its value and its slope. SiLU and GELU's tanh form are both x * sigmoid(inner)."""
+    """Return the activation and its derivative. SiLU and GELU's tanh form are both x * sigmoid(inner)."""
     if GELU:
-        inner, inner_slope = x * (1.5957691216 + 0.0713548163 * x * x), 1.5957691216 + 0.2140644489 * x * x
+        inner, inner_derivative = x * (1.5957691216 + 0.0713548163 * x * x), 1.5957691216 + 0.2140644489 * x * x
     else:
-        inner, inner_slope = x, 1.0
+        inner, inner_derivative = x, 1.0
     sigmoid = tl.sigmoid(inner)
-    return x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_slope
+    return x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_derivative
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -35,10 +35,10 @@ def _gate_forward(
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    value, _ = _activation(tl.load(gate_ptr + row * gate_stride + column, inside).to(tl.float32), GELU)
-    up = tl.load(up_ptr + row * up_stride + column, inside).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + column, value * up, inside)
+    mask = (row < rows) & (column < WIDTH)
+    value, _ = _activation(tl.load(gate_ptr + row * gate_stride + column, mask).to(tl.float32), GELU)
+    up = tl.load(up_ptr + row * up_stride + column, mask).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + column, value * up, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -58,12 +58,12 @@ def _gate_backward(
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    offset, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
-    value, slope = _activation(tl.load(gate_ptr + row * gate_stride + column, inside).to(tl.float32), GELU)
-    up = tl.load(up_ptr + row * up_stride + column, inside).to(tl.float32)
-    upstream = tl.load(upstream_ptr + offset, inside).to(tl.float32)
-    tl.store(grad_gate_ptr + offset, upstream * up * slope, inside)
-    tl.store(grad_up_ptr + offset, upstream * value, inside)
+    offset, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    value, derivative = _activation(tl.load(gate_ptr + row * gate_stride + column, mask).to(tl.float32), GELU)
+    up = tl.load(up_ptr + row * up_stride + column, mask).to(tl.float32)
+    upstream = tl.load(upstream_ptr + offset, mask).to(tl.float32)
+    tl.store(grad_gate_ptr + offset, upstream * up * derivative, mask)
+    tl.store(grad_up_ptr + offset, upstream * value, mask)
 
 
 def _launch(kernel: triton.JITFunction, gate: Tensor, up: Tensor, dense: tuple[Tensor, ...], gelu: bool) -> None:

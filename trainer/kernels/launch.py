@@ -17,12 +17,12 @@ def tile(width: int, widest: int | None = None) -> dict[str, int]:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """Two dimensions, the last one dense. A slice of a wider matrix stays a view."""
+    """Reshape to 2-D with a contiguous last dimension. A slice of a wider matrix stays a view."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """On the card of the first argument. Triton itself would use the current card, wherever the tensors are."""
+    """Launch a kernel on its first argument's device. Triton would use the current one, wherever the tensors are."""
     with torch.cuda.device(arguments[0].get_device()):
         kernel[grid](*arguments, **constants)

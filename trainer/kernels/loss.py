@@ -33,26 +33,26 @@ def _cross_entropy(
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     targets = tl.load(targets_ptr + row, row < rows, other=0)
-    largest = tl.full((ROWS, 1), float("-inf"), tl.float32)
-    sum_exp, chosen = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    max_logit = tl.full((ROWS, 1), float("-inf"), tl.float32)
+    sum_exp, target_logit = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, VOCABULARY, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         raw = tl.load(logits_ptr + row * VOCABULARY + column, (row < rows) & (column < VOCABULARY), other=0.0)
         logits = tl.where(column < VOCABULARY, _final_logits(raw, SCALE, SOFTCAP), float("-inf"))
-        chosen += tl.sum(tl.where(column == targets, logits, 0.0), 1)[:, None]
-        previous, largest = largest, tl.maximum(largest, tl.max(logits, 1)[:, None])
-        sum_exp = sum_exp * tl.exp(previous - largest) + tl.sum(tl.exp(logits - largest), 1)[:, None]
-    tl.store(losses_ptr + row, tl.log(sum_exp) + (largest - chosen), row < rows)
+        target_logit += tl.sum(tl.where(column == targets, logits, 0.0), 1)[:, None]
+        previous, max_logit = max_logit, tl.maximum(max_logit, tl.max(logits, 1)[:, None])
+        sum_exp = sum_exp * tl.exp(previous - max_logit) + tl.sum(tl.exp(logits - max_logit), 1)[:, None]
+    tl.store(losses_ptr + row, tl.log(sum_exp) + (max_logit - target_logit), row < rows)
     tl.debug_barrier()  # No thread may overwrite a logit that another has yet to read.
     for start in range(0, VOCABULARY, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        place, inside = logits_ptr + row * VOCABULARY + column, (row < rows) & (column < VOCABULARY)
-        logits = _final_logits(tl.load(place, inside, other=0.0), SCALE, SOFTCAP)
-        gradient = tl.exp(logits - largest) / sum_exp - tl.where(column == targets, 1.0, 0.0)
+        pointers, mask = logits_ptr + row * VOCABULARY + column, (row < rows) & (column < VOCABULARY)
+        logits = _final_logits(tl.load(pointers, mask, other=0.0), SCALE, SOFTCAP)
+        gradient = tl.exp(logits - max_logit) / sum_exp - tl.where(column == targets, 1.0, 0.0)
         if SOFTCAP > 0:
             gradient *= 1.0 - (logits / SOFTCAP) * (logits / SOFTCAP)
         tl.debug_barrier()  # In a small tile, several threads hold the same element.
-        tl.store(place, gradient * gradient_scale, inside)
+        tl.store(pointers, gradient * gradient_scale, mask)
 
 
 def cross_entropy(

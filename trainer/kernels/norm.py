@@ -1,4 +1,4 @@
-"""RMSNorm. The backward pass needs only the input: each program holds whole rows, and measures them again."""
+"""RMSNorm. The backward pass needs only the input: each program holds whole rows, and recomputes their RMS."""
 
 import torch
 import triton
@@ -24,15 +24,15 @@ def _norm_forward(
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    offset, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
-    x = tl.load(x_ptr + offset, inside, other=0.0).to(tl.float32)
+    offset, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    x = tl.load(x_ptr + offset, mask, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, column < WIDTH, other=0.0).to(tl.float32)
-    unit = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
+    normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
     if ZERO_CENTERED:
         weight += 1.0
     else:  # Llama rounds before it applies the weight, and Gemma only after.
-        unit = unit.to(x_ptr.dtype.element_ty).to(tl.float32)
-    tl.store(out_ptr + offset, unit * weight, inside)
+        normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(out_ptr + offset, normed * weight, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -58,15 +58,15 @@ def _norm_backward(
     grad_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for number in range(TILES):
         row = (program * TILES + number) * ROWS + tl.arange(0, ROWS)[:, None]
-        offset, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
-        x = tl.load(x_ptr + offset, inside, other=0.0).to(tl.float32)
-        upstream = tl.load(upstream_ptr + offset, inside, other=0.0).to(tl.float32)
-        factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
-        unit, grad_unit = x * factor, upstream * weight
-        along = tl.sum(grad_unit * unit, 1)[:, None] / WIDTH
-        tl.store(grad_x_ptr + offset, (grad_unit - unit * along) * factor, inside)
+        offset, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        x = tl.load(x_ptr + offset, mask, other=0.0).to(tl.float32)
+        upstream = tl.load(upstream_ptr + offset, mask, other=0.0).to(tl.float32)
+        inv_rms = tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
+        normed, grad_normed = x * inv_rms, upstream * weight
+        projection = tl.sum(grad_normed * normed, 1)[:, None] / WIDTH
+        tl.store(grad_x_ptr + offset, (grad_normed - normed * projection) * inv_rms, mask)
         if WEIGHT_TRAINS:
-            grad_weight += tl.where(inside, upstream * unit, 0.0)
+            grad_weight += tl.where(mask, upstream * normed, 0.0)
     if WEIGHT_TRAINS:
         tl.store(grad_weight_ptr + program * WIDTH + column, tl.sum(grad_weight, 0)[None, :], column < WIDTH)
 

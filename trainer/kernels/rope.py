@@ -27,12 +27,12 @@ def _rotate(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column, token = tl.arange(0, COLUMNS)[None, :], row // HEADS
     source = x_ptr + token * token_stride + row % HEADS * head_stride + column
-    target, inside = out_ptr + row * HEAD_SIZE + column, (row < rows) & (column < HALF)
-    cos = tl.load(cos_ptr + token * 2 * HALF + column, inside).to(tl.float32)
-    sin = tl.load(sin_ptr + token * 2 * HALF + column, inside).to(tl.float32) * direction
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    tl.store(target, first * cos - second * sin, inside)
-    tl.store(target + HALF, second * cos + first * sin, inside)
+    target, mask = out_ptr + row * HEAD_SIZE + column, (row < rows) & (column < HALF)
+    cos = tl.load(cos_ptr + token * 2 * HALF + column, mask).to(tl.float32)
+    sin = tl.load(sin_ptr + token * 2 * HALF + column, mask).to(tl.float32) * direction
+    first, second = tl.load(source, mask).to(tl.float32), tl.load(source + HALF, mask).to(tl.float32)
+    tl.store(target, first * cos - second * sin, mask)
+    tl.store(target + HALF, second * cos + first * sin, mask)
     for start in tl.static_range(2 * HALF, HEAD_SIZE, COLUMNS):
         passing = (row < rows) & (start + column < HEAD_SIZE)
         tl.store(target + start, tl.load(source + start, passing), passing)

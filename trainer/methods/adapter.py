@@ -36,7 +36,8 @@ class Adapter(Method):
         base = (structure.count(skeleton) - linear) * width + linear * QUANTIZED_BYTES.get(
             settings.quantize or "", width
         )
-        plain = settings.model_copy(update={"use_dora": False})  # DoRA measures the weights, and a skeleton has none.
+        # DoRA reads the weights' norms, and a meta model has no values.
+        plain = settings.model_copy(update={"use_dora": False})
         adapters.attach(skeleton, plain, setup.token_rows, use_lean=settings.fused_layers and not settings.use_dora)
         trainable = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
         head, embeddings = map(_is_saved_whole, (skeleton.get_output_embeddings(), skeleton.get_input_embeddings()))
@@ -91,14 +92,14 @@ class Adapter(Method):
     def _read_back(self, path: Path, written: dict[str, torch.Tensor]) -> None:
         stored = tensor_files.read(path)
         if any(not tensor.isfinite().all() for tensor in written.values()):
-            raise TrainingError("The adapter has values that are not finite, so it is not delivered.")
+            raise TrainingError("The adapter has values that are not finite, so it is not saved.")
         complete = len(stored) >= len(self.parameters) and stored.keys() == written.keys()
         if not complete or any(not torch.equal(stored[name], tensor) for name, tensor in written.items()):
             raise CommandError(f"{path} doesn't read back as it was written. Check the disk, then run this again.")
         learned = (tensor for name, tensor in stored.items() if "lora_B" in name or "lora_embedding_A" in name)
         if not any(tensor.any() for tensor in learned):
             raise TrainingError(
-                "The adapter is still all zero, so it would change nothing and is not delivered. The learning rate "
+                "The adapter is still all zero, so it would change nothing and is not saved. The learning rate "
                 "was zero at every step, or fp16 skipped them all: train for longer, with --overwrite."
             )
 

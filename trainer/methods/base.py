@@ -35,11 +35,11 @@ class Weights:
     active: int  # Those that train in this step.
     frozen_bytes: float
     head_trains: bool
-    head_is_narrow: bool = False
+    head_is_narrow: bool = False  # The frozen head stays in 16 bits while the model computes in fp32.
     embeddings_train: bool = False
-    trained_share: float = 0.0  # Of the own weights of the blocks that the backward pass crosses.
-    depth: float = 1.0  # The share of the blocks that it crosses.
-    frozen_in_fp32: int = 0  # In the blocks. Autocast copies them as it does the trained ones.
+    trained_share: float = 0.0  # The trained share of the base weights in the blocks that backward passes through.
+    depth: float = 1.0  # The share of the blocks that backward passes through.
+    frozen_in_fp32: int = 0  # Frozen fp32 parameters in the blocks. Autocast copies them like the trained ones.
     buffered: int = 0  # Parameters whose casts and gradients have buffers for the whole run.
     without_state: int = 0  # Parameters that get their optimizer state only in this step's update.
     bytes_on_disk: int = 0  # What a checkpoint holds besides the active weights and their state.
@@ -55,7 +55,7 @@ class Method:
 
     @classmethod
     def trains(cls, name: str) -> bool:
-        """`name` is a parameter's, such as model.layers.0.mlp.up_proj.weight."""
+        """Whether to train the parameter with this name, such as model.layers.0.mlp.up_proj.weight."""
         return True
 
     @classmethod
@@ -69,7 +69,7 @@ class Method:
 
     @classmethod
     def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
-        """One for each kind of step. `skeleton` has shapes and no values, and may be changed."""
+        """Estimate the weights held, for each kind of step. `skeleton` is a meta-device model, and may be changed."""
         cls._freeze_the_rest(skeleton)
         blocks = structure.blocks(skeleton).values()
         trained, trained_in_blocks = _count_trained(skeleton), sum(map(_count_trained, blocks))
@@ -117,7 +117,7 @@ class Method:
         self.collect()
 
     def collect(self) -> None:
-        """Sharding replaces the parameters, so this runs again after it."""
+        """Collect the trainable parameters. This runs again after sharding, which replaces them."""
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
 
     def rate_group(self, name: str) -> str:
@@ -132,7 +132,7 @@ class Method:
         return []
 
     def accumulating(self) -> AbstractContextManager[None]:
-        """Surrounds a step's forward and backward passes. The gradients are complete once it is left."""
+        """A context around a step's forward and backward passes. The gradients are complete when it exits."""
         return nullcontext()
 
     def metrics(self, step: int) -> dict[str, float]:
@@ -151,7 +151,7 @@ class Method:
             shards.local(value).copy_(saved.read(name, shards.local_rows(value)))
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
-        """Every rank calls this, and the one with a folder writes."""
+        """Write the trained model. Every rank must call this; only the one given a folder writes."""
         tensors = export.stored_tensors(self.model)
         export.write_weights(folder, self.model, tensors, lambda name: shards.whole(tensors[name]), dtype)
 

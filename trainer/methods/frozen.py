@@ -50,7 +50,7 @@ class Packed:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Keeps nothing for the backward pass: the weight is unpacked again, and its own gradient is never needed."""
+    """A matmul with a frozen weight. It saves no tensors: backward unpacks the weight again."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: "RotatingLinear") -> Tensor:
@@ -102,6 +102,9 @@ class NarrowHead(nn.Module):
 
 
 def ends_can_stay_narrow(model: Any, stored: torch.dtype, compute: torch.dtype) -> bool:
-    """An embedding class that scales its output would do so in the narrow type."""
+    """Whether frozen embeddings and head can stay in 16 bits while the model computes in fp32.
+
+    Subclasses can't: one that scales its output would do so in 16 bits.
+    """
     plain = type(model.get_input_embeddings()) is nn.Embedding and type(model.get_output_embeddings()) is nn.Linear
     return plain and stored.itemsize < compute.itemsize

@@ -14,7 +14,7 @@ from trainer.settings.groups import RotationSettings
 
 DEFAULT_SHARE = 0.1
 DEFAULT_INTERVAL = 50
-FOLLOWED_ROTATIONS = 50  # The plan takes a longer run to fill its budget, and to reach the lowest layer.
+MAX_SIMULATED_ROTATIONS = 50  # For longer runs, the plan assumes a full budget and backward through every layer.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Turn:
 
 def turns(sizes: list[int], settings: RotationSettings, seed: int, steps: int | None) -> set[Turn]:
     budget, length = budget_of(settings), settings.reshuffle_steps or 1
-    if not steps or steps > FOLLOWED_ROTATIONS * length:
+    if not steps or steps > MAX_SIMULATED_ROTATIONS * length:
         return {Turn(min(budget, sum(sizes)))}
     rotations, found = Rotations(sizes, budget, settings.churn_percent, seed), set()
     for interval, start in enumerate(range(0, steps, length)):

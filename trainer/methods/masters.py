@@ -12,8 +12,10 @@ from trainer.run.folder import MASTER_FILES
 
 
 class Masters:
-    """A group that has never trained is read from the base's own files. A file, once written, never changes:
-    a newer version replaces its name, so a checkpoint can hold it by a hard link.
+    """Stores fp32 master weights on disk.
+
+    A group that has never trained is read from the base's files. Files are replaced and never edited, so a checkpoint
+    can hard-link them.
     """
 
     def __init__(self, folder: Path, originals: dict[str, Tensor], ranks: Ranks) -> None:
@@ -42,7 +44,7 @@ class Masters:
         self.stored[group] = StoredFile(path, self.ranks.on_leader(store))
 
     def adopt(self, linked: list[StoredFile]) -> None:
-        """Become what a checkpoint holds."""
+        """Replace the stored groups with those of a checkpoint."""
 
         def link() -> None:
             ownership.remove_named(self.folder, MASTER_FILES)

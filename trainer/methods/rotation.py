@@ -36,15 +36,15 @@ class Rotation(Method):
         settings, sizes = setup.settings, [group.size for group in groups.find(skeleton)]
         rotating, rest = sum(sizes), structure.count(skeleton) - sum(sizes)
         rest_trains = settings.train_non_linear_layers
-        is_narrow = not rest_trains and ends_can_stay_narrow(skeleton, stored, setup.dtype)
-        rest_bytes = 0 if rest_trains else rest * (stored if is_narrow else setup.dtype).itemsize
+        stays_in_16_bits = not rest_trains and ends_can_stay_narrow(skeleton, stored, setup.dtype)
+        rest_bytes = 0 if rest_trains else rest * (stored if stays_in_16_bits else setup.dtype).itemsize
         return [
             Weights(
                 rotating + rest * rest_trains,
                 turn.active + rest * rest_trains,
                 frozen_bytes=(rotating - turn.active) * BYTES[settings.quantize] + rest_bytes,
                 head_trains=rest_trains,
-                head_is_narrow=is_narrow,
+                head_is_narrow=stays_in_16_bits,
                 embeddings_train=rest_trains,
                 trained_share=min(0.999, turn.active / rotating / turn.depth),
                 depth=turn.depth,
@@ -99,7 +99,7 @@ class Rotation(Method):
             self._freeze(number)
 
     def finish_setup(self, dtype: torch.dtype, is_sharded: bool) -> None:
-        """`parameters` also has the groups that are frozen for now, so it is not collected again."""
+        """Do nothing: `parameters` includes the currently frozen groups, which `collect` would drop."""
 
     def _spread(self, devices: list[torch.device]) -> list[int]:
         blocks = list(structure.blocks(self.model).values())
@@ -116,28 +116,28 @@ class Rotation(Method):
         return cards
 
     def _place_the_rest(self, devices: list[torch.device], cards: list[int]) -> int:
-        """Embeddings, head, norms and buffers. Returns how many of those parameters train."""
+        """Move embeddings, head, norms and buffers to their devices. Return how many of those parameters train."""
         model, trains = self.model, self.settings.train_non_linear_layers
-        homes = {f"{name}.": devices[card] for name, card in zip(structure.blocks(model), cards, strict=True)}
+        block_devices = {f"{name}.": devices[card] for name, card in zip(structure.blocks(model), cards, strict=True)}
 
-        def home(name: str) -> torch.device:
-            return next((device for prefix, device in homes.items() if name.startswith(prefix)), devices[0])
+        def device_of(name: str) -> torch.device:
+            return next((device for prefix, device in block_devices.items() if name.startswith(prefix)), devices[0])
 
         for name, buffer in model.named_buffers():
-            buffer.data = buffer.data.to(home(name))
-        narrow = [] if trains else self._keep_ends_narrow()
+            buffer.data = buffer.data.to(device_of(name))
+        kept_in_16_bits = [] if trains else self._keep_embeddings_in_16_bits()
         rest = {name: value for name, value in self.parameters.items() if name not in self._group_of}
         for name, value in rest.items():
-            dtype = value.dtype if id(value) in narrow else torch.float32 if trains else self.dtype
-            value.data = value.data.to(home(name), dtype, copy=True)
+            dtype = value.dtype if id(value) in kept_in_16_bits else torch.float32 if trains else self.dtype
+            value.data = value.data.to(device_of(name), dtype, copy=True)
             value.requires_grad_(trains)
             self.masters.release(name)
             if not trains:
                 del self.parameters[name]
         return sum(value.numel() for value in rest.values()) if trains else 0
 
-    def _keep_ends_narrow(self) -> list[int]:
-        """Frozen embeddings that were stored in 16 bits gain nothing from being held in 32."""
+    def _keep_embeddings_in_16_bits(self) -> list[int]:
+        """Keep frozen 16-bit embeddings and head as stored, since fp32 adds nothing. Return their weights' ids."""
         model = self.model
         if not ends_can_stay_narrow(model, model.get_input_embeddings().weight.dtype, self.dtype):
             return []

@@ -39,7 +39,7 @@ class Rotations:
         now = len(self._intervals)
         before = self._intervals[-1] if now else {}
         active = list(before)[math.ceil(round(self.churn * len(before), 9)) :]
-        while not self._admit(active):  # The groups that still wait are larger than the room that was made.
+        while not self._admit(active):  # No waiting group fits yet, so retire another active one.
             del active[0]
         while len(active) < len(self.sizes) and self._admit(active):
             pass
@@ -64,7 +64,7 @@ class Rotations:
 
 
 def place(sizes: Sequence[int], memories: Sequence[int], reserved: int = 0) -> list[int]:
-    """A card for each layer: consecutive runs, in proportion to the cards' memory. Card 0 also holds `reserved`."""
+    """Assign consecutive layers to cards, in proportion to their memory. Card 0 also holds `reserved`."""
     total = sum(sizes) + reserved
     borders = np.cumsum(memories) / sum(memories) * total
     middles = reserved + np.cumsum(sizes) - np.array(sizes) / 2

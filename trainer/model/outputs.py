@@ -36,7 +36,7 @@ class ModelFolder(Output):
         return {}
 
     def is_replaceable(self, name: str) -> bool:
-        """Weights are replaced only on request or when unreadable (see `faults`), so they need not be read here."""
+        """Weights are replaced only on request or when unreadable (see `problems`), so they need not be read here."""
         return _is_weights(name) or _is_unreadable(self.path / name)
 
     def refuse_occupied(self) -> None:
@@ -59,9 +59,9 @@ class ModelFolder(Output):
             {name: checksum or files.checksum(self.path / name) for name, checksum in weights.items()}
         )
 
-    def faults(self) -> list[str]:
+    def problems(self) -> list[str]:
         """The files that are missing or cut short. One that is whole but different may be the user's work."""
-        listing, faults = self.listing(), []
+        listing, problems = self.listing(), []
         if not listing.files or not listing.complete:
             return [f"{self.path} is {'incomplete' if self.path.exists() else 'missing'}"]
         # The listing would be another result's, had one been written over the run's.
@@ -70,17 +70,17 @@ class ModelFolder(Output):
             if name in self.optional:
                 continue
             if not path.is_file():
-                faults.append(f"{path} is missing")
+                problems.append(f"{path} is missing")
             elif _is_unreadable(path):
-                faults.append(f"{path} is damaged")
+                problems.append(f"{path} is damaged")
             elif checksum and files.checksum(path) != checksum:
                 raise UsageError(
                     f"{path} has changed since tunecrate wrote it, so this is no longer the run's result. "
                     "Move or delete that file, and the same command writes the original again."
                 )
-        return faults
+        return problems
 
-    def has_sound_weights(self) -> bool:
+    def has_intact_weights(self) -> bool:
         weights = [self.path / name for name in self.listing().files if _is_weights(name)]
         return bool(weights) and all(path.is_file() and not _is_unreadable(path) for path in weights)
 

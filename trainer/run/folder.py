@@ -26,7 +26,7 @@ TRACKER_FILES = r"(wandb|mlflow|tensorboard)\.(json|lock)"
 TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 
 
-def refuse_place_of_a_run(target: Path, flag: str, own: "RunFolder | None" = None) -> None:
+def refuse_run_folder(target: Path, flag: str, own: "RunFolder | None" = None) -> None:
     """A model put there would pass for a run's result, or be in its way. `own` is the run that is about to write it."""
     place = target.resolve()
     for run in map(RunFolder, (place, *place.parents)):
@@ -50,7 +50,7 @@ class RunFolder:
         self.merged = self.path / "merged"
         self.masters = self.path / "masters"
         self.trackers = self.path / "trackers"
-        self.farewell = self.path / ".stopped"
+        self.stop_marker = self.farewell = self.path / ".stopped"  # `farewell` is the released name.
         self._lock = self.path / ".lock"
         self._held_lock: os.stat_result | None = None
         self._has_written = False

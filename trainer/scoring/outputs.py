@@ -28,7 +28,7 @@ class EvalFolder(Output):
                 return dict.fromkeys([SCORES, *[PREDICTIONS] * ("predictions" in scores)])
         return {}
 
-    def make_way(self, new: Checksums, overwrite: bool) -> None:
+    def handle_existing(self, new: Checksums, overwrite: bool) -> None:
         """Earlier files move to numbered names, so that a script always finds the latest under the usual ones."""
         old = self.ours()
         if overwrite or not old or old == new:

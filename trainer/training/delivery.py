@@ -77,7 +77,7 @@ def claim_merged(settings: TrainSettings, folder: RunFolder) -> None:
     if settings.save_merged_model:
         merged = ModelFolder(folder.merged)
         merged.refuse_conflicts()
-        merged.make_way({}, settings.overwrite or folder.owns_merged())
+        merged.handle_existing({}, settings.overwrite or folder.owns_merged())
 
 
 def _model_dir(settings: TrainSettings, folder: RunFolder) -> ModelFolder | None:
@@ -119,10 +119,10 @@ def write_copies(
     """The merged model and `model_dir`, where they are asked for. `note` adds facts to the run's record."""
 
     def is_due(copy: ModelFolder) -> bool:
-        faults = copy.faults() if only_missing else []
-        if faults and copy.path.exists():
-            console.notice(f"{faults[0]}, so that copy of the result is written again.")
-        return bool(faults) or not only_missing
+        problems = copy.problems() if only_missing else []
+        if problems and copy.path.exists():
+            console.notice(f"{problems[0]}, so that copy of the result is written again.")
+        return bool(problems) or not only_missing
 
     source, target = _final(settings, folder), _model_dir(settings, folder)
     if settings.save_merged_model and is_due(source):

@@ -38,7 +38,7 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
     machines.select(device)
     try:
         with rank_groups.joined(device) as ranks, ExitStack() as held:
-            stop.farewell = folder.farewell if ranks.size > 1 else None
+            stop.stop_marker = folder.stop_marker if ranks.size > 1 else None
             record, replaceable = ranks.on_leader(lambda: _claim(request, folder, ranks, held))
             if ranks.any(not folder.path.is_dir()):
                 raise UsageError(f"Not every node sees {folder.path}. Put --output_dir on a volume that they share.")
@@ -49,7 +49,7 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
                 raise
     except LostPeerError:
         with suppress(OSError):
-            if folder.farewell.stat().st_mtime >= began - 1:
+            if folder.stop_marker.stat().st_mtime >= began - 1:
                 raise Stopped("Another rank was stopped at once. The same command resumes.") from None
         raise
     except (RuntimeError, MemoryError) as error:
