@@ -36,7 +36,7 @@ def isolated(work: Callable[..., T], *arguments: Any, tuned: bool = False) -> T:
 
 
 def status(field: str) -> int:
-    """Bytes, from Linux's account of this process: VmRSS, VmHWM or RssAnon."""
+    """Read a size in bytes from /proc/self/status: VmRSS, VmHWM or RssAnon."""
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
@@ -77,7 +77,7 @@ def tunecrate(command: str, **flags: Any) -> str:
 
 
 def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_memory: bool = True) -> Any:
-    """What takes the steps of a real run, without the run's folder."""
+    """Build a real run's Stepper, without a run folder."""
     from trainer.engine import job as jobs
     from trainer.engine import machine as machines
     from trainer.ranks import Ranks
@@ -96,7 +96,7 @@ def stepper(command: str, flags: dict[str, Any], masters: Path = Path(), keep_me
 
 
 def show(rows: Sequence[Sequence[Any]]) -> None:
-    """As a Markdown table."""
+    """Print rows as a Markdown table."""
     header, *body = ([str(cell) for cell in row] for row in rows)
     print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)) + "\n", flush=True)
 

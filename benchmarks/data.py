@@ -19,12 +19,12 @@ MODEL = f"{common.SMALL_MODEL}-Instruct"
 
 
 def write(path: Path, count: int) -> Path:
-    chance = random.Random(0)
+    rng = random.Random(0)
     with path.open("w") as file:
         for number in range(count):
             question, answer = (
-                f"{number}: {workloads.prose(chance, 15)}",
-                workloads.prose(chance, chance.randint(5, 45)),
+                f"{number}: {workloads.prose(rng, 15)}",
+                workloads.prose(rng, rng.randint(5, 45)),
             )
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             file.write(json.dumps({"messages": turns}) + "\n")
@@ -40,7 +40,7 @@ def workers_memory() -> int:
 
 
 def cost(work: Callable[[], object]) -> tuple[float, int]:
-    """Seconds; and this process's growth, plus what its workers don't share with it."""
+    """Return the seconds taken, and this process's peak memory growth plus its workers' private memory."""
     before, started = common.status("VmHWM"), time.perf_counter()
     with common.sampled(workers_memory, every=2) as samples:
         work()

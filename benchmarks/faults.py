@@ -24,11 +24,11 @@ COMMANDS = {
     "int8": ["--lora_dropout=0.1"],
     "dyntrain": ["--quantize", "--max_instant_params=0.016", "--reshuffle_steps=3", "--churn_percent=50"],
 }
-# SIGPIPE stands for the readers of stdout and stderr leaving, which the run must outlive.
+# SIGPIPE stands for closing the readers of stdout and stderr, which the run must survive.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE)
-USERS_FILE = "copy/.env"  # In --model_dir, which therefore exists, and takes the result file by file.
+USERS_FILE = "copy/.env"  # A user's file in --model_dir, so that the result is moved in file by file.
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "shutil.rmtree")
-# A trial aims at one of these, by a part of the path that is about to be touched, or else at a random time.
+# A trial signals in one of these phases, recognised by part of a file's path, or at a random time.
 PHASES = {"save": ".partial/", "pruning": ".removed", "export": ".model.partial", "copy": "/copy", "record": "run.json"}
 
 
@@ -43,7 +43,7 @@ class Trial:
 
 
 def close_pipes() -> None:
-    """From here on, stdout and stderr are a pipe whose reader has left."""
+    """Replace stdout and stderr with a pipe whose read end is closed."""
     reader, writer = os.pipe()
     os.close(reader)
     for stream in (1, 2):
@@ -56,7 +56,7 @@ def _close_pipes_after(seconds: float) -> None:
     timer.start()
 
 
-def _aim(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
+def _signal_at_file_operation(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
     """Signal this process just before its `count`th file operation on a matching path, and log each one."""
     descriptor, seen = os.open(notes, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), [0]
 
@@ -66,7 +66,7 @@ def _aim(folder: Path, part: str, count: int, number: int, notes: Path) -> None:
             os.write(descriptor, f"{time.time()} {paths}\n".encode())
             seen[0] += 1
             if seen[0] == count:
-                if number in (signal.SIGPIPE, signal.SIGHUP):  # A hangup takes the terminal with it.
+                if number in (signal.SIGPIPE, signal.SIGHUP):  # A real hangup also closes the terminal.
                     close_pipes()
                 os.kill(os.getpid(), number)
 
@@ -88,13 +88,13 @@ def outcome(folder: Path) -> tuple[str, list[Any]]:
     return json.loads((folder / "run.json").read_text())["weights_sha256"], [*logged, copied]
 
 
-def _damage(folder: Path, chance: random.Random) -> bool:
+def _damage(folder: Path, rng: random.Random) -> bool:
     checkpoints = sorted((folder / "checkpoints").glob("step-*"), key=lambda path: int(path.name[5:]))
     if not checkpoints:
         return False
-    victim = chance.choice(sorted(checkpoints[-1].iterdir()))
-    data, kind = bytearray(victim.read_bytes()), chance.choice(("flip", "cut", "remove"))
-    data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+    victim = rng.choice(sorted(checkpoints[-1].iterdir()))
+    data, kind = bytearray(victim.read_bytes()), rng.choice(("flip", "cut", "remove"))
+    data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
     victim.unlink() if kind == "remove" else victim.write_bytes(data if kind == "flip" else data[: len(data) // 2])
     return True
 
@@ -116,10 +116,10 @@ class Bench:
         return forked.start(argv, folder.with_suffix(".log"), prepare=partial(_prepare, prepare))
 
     def unbroken(self, command: str) -> tuple[Any, float, list[str]]:
-        """Its outcome, its duration, and the file operations that it made."""
+        """Run without interruption. Return the outcome, the duration and the file operations."""
         if command not in self._unbroken:
             folder, notes = self.root / command, self.root / "notes"
-            process = self._start(command, folder, partial(_aim, folder, "", 0, 0, notes))
+            process = self._start(command, folder, partial(_signal_at_file_operation, folder, "", 0, 0, notes))
             started = time.time()
             if forked.wait(process):
                 raise RuntimeError(folder.with_suffix(".log").read_text())
@@ -127,26 +127,30 @@ class Bench:
         return self._unbroken[command]
 
     def trial(self, seed: int) -> Trial:
-        chance, command = random.Random(seed), list(COMMANDS)[seed % len(COMMANDS)]
+        rng, command = random.Random(seed), list(COMMANDS)[seed % len(COMMANDS)]
         expected, duration, operations = self.unbroken(command)
-        number, phase = SIGNALS[seed % len(SIGNALS)], chance.choice([*PHASES, "any time", "any time"])
+        number, phase = SIGNALS[seed % len(SIGNALS)], rng.choice([*PHASES, "any time", "any time"])
         folder, notes = self.root / f"trial-{seed}", self.root / "notes"
         if phase in PHASES:
-            count = chance.randint(1, sum(PHASES[phase] in operation for operation in operations))
-            code = forked.wait(self._start(command, folder, partial(_aim, folder, PHASES[phase], count, number, notes)))
+            count = rng.randint(1, sum(PHASES[phase] in operation for operation in operations))
+            code = forked.wait(
+                self._start(
+                    command, folder, partial(_signal_at_file_operation, folder, PHASES[phase], count, number, notes)
+                )
+            )
             signalled = float(notes.read_text().splitlines()[count - 1].split()[0])
         elif number == signal.SIGPIPE:
-            delay = chance.uniform(0.05, 0.75) * duration
+            delay = rng.uniform(0.05, 0.75) * duration
             code, signalled = forked.wait(self._start(command, folder, partial(_close_pipes_after, delay))), 0.0
         else:
             process = self._start(command, folder)
-            time.sleep(chance.uniform(0.05, 0.75) * duration)
+            time.sleep(rng.uniform(0.05, 0.75) * duration)
             signalled = time.time()
             if process.exitcode is None:
                 os.kill(process.pid, number)
             code = forked.wait(process)
         seconds = time.time() - signalled if code == 75 else None
-        damaged = chance.random() < 0.35 and _damage(folder, chance)
+        damaged = rng.random() < 0.35 and _damage(folder, rng)
         problem = None
         if code not in (0, {signal.SIGKILL: -number, signal.SIGPIPE: 0}.get(number, 75)):
             problem = f"the signalled run exited {code}"

@@ -39,7 +39,7 @@ def _main(argv: list[str], log: Path, environment: dict[str, str], prepare: Call
 def start(
     argv: list[str], log: Path, environment: dict[str, str] | None = None, prepare: Callable[[], None] | None = None
 ) -> BaseProcess:
-    """`prepare` runs in the new process first."""
+    """Start a command in a forked process, which calls `prepare` first."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     passed = {name: value for name, value in os.environ.items() if name.startswith("TUNECRATE_")} | (environment or {})
@@ -58,8 +58,8 @@ def wait(process: BaseProcess, seconds: float = 180) -> int:
 
 def run_ranks(argv: list[str], log: Path, port: int, exits: int = 0) -> None:
     """Two ranks of one run, on loopback. Both must exit with `exits`."""
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    meeting |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    ranks = [start(argv, log, meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    rendezvous |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    ranks = [start(argv, log, rendezvous | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
     if (codes := list(map(wait, ranks))) != [exits] * 2:
         raise RuntimeError(f"The ranks exited {codes}:\n{log.read_text()[-3000:]}")

@@ -47,10 +47,10 @@ def save_model(folder: Path, name: str) -> Path:
 
 def save_rows(path: Path, tokens: int, shared: int = 0) -> Path:
     """One step of four rows of uneven length. A quarter of each has no labels, and nor has the `shared` start."""
-    chance, rows = random.Random(0), []
-    start = chance.choices(range(6, 256), k=shared)
+    rng, rows = random.Random(0), []
+    start = rng.choices(range(6, 256), k=shared)
     for tenths in (1, 2, 3, 4):
-        ids = start + chance.choices(range(6, 256), k=tokens * tenths // 10)
+        ids = start + rng.choices(range(6, 256), k=tokens * tenths // 10)
         prompt = shared + (len(ids) - shared) // 4
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return tiny.write_rows(path, rows)

@@ -20,9 +20,9 @@ Steps = list[dict[str, float]]
 def make_rows(shape: str, workload: str, examples: int) -> list[Row]:
     from trainer.doctor import samples
 
-    chance, divisor = random.Random(0), TINY_DIVISOR**2 if shape == "tiny" else 1
+    rng, divisor = random.Random(0), TINY_DIVISOR**2 if shape == "tiny" else 1
     lengths = [
-        (chance.randint(20, 100), min(900, 20 + int(chance.expovariate(1 / 150)))) if "chats" in workload else (0, 2048)
+        (rng.randint(20, 100), min(900, 20 + int(rng.expovariate(1 / 150)))) if "chats" in workload else (0, 2048)
         for _ in range(examples * (WARM_UP_STEPS + TIMED_STEPS))
     ]
     return samples.rows(shape, [(prompt // divisor, max(2, answer // divisor)) for prompt, answer in lengths])
@@ -98,12 +98,12 @@ def compare(model: str, workload: str, options: argparse.Namespace) -> None:
     try:
         theirs = common.isolated(sft_trainer, model, rows, examples, sizes, options)
         ways |= {f"SFTTrainer ({name})": steps for name, steps in theirs.items()}
-    finally:  # A failure of theirs must not lose our figure: time on a card is paid for.
+    finally:  # Print our result even if SFTTrainer fails, since GPU time is costly.
         show(f"{options.shape}, {options.quantize or '16 bits'}, {workload}", ways, rows[examples * WARM_UP_STEPS :])
 
 
 def show(title: str, ways: dict[str, Steps], timed_rows: list[Row]) -> None:
-    """`ways` has tunecrate first."""
+    """Print the comparison. The first entry of `ways` must be tunecrate."""
     tokens = sum(len(row["input_ids"]) for row in timed_rows)
     speeds = [tokens / sum(step["seconds"] for step in steps[WARM_UP_STEPS:]) for steps in ways.values()]
     table = [(title, "Tokens/s", "Against SFTTrainer's best", "Peak memory", "Last loss")]

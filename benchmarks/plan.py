@@ -20,9 +20,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=common.SMALL_MODEL)
     parser.add_argument("--only", nargs="+", choices=COMMANDS, default=COMMANDS)
-    options, chance = parser.parse_args(), random.Random(0)
+    options, rng = parser.parse_args(), random.Random(0)
     rows = [
-        {"prompt": workloads.prose(chance, 30), "completion": workloads.prose(chance, chance.randint(50, 250))}
+        {"prompt": workloads.prose(rng, 30), "completion": workloads.prose(rng, rng.randint(50, 250))}
         for _ in range(16)
     ]
     table: list[tuple[str, ...]] = [("Command", "Examples a step", "Planned", "Measured", "Error")]

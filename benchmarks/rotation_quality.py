@@ -1,4 +1,4 @@
-"""How much of full training's fall in held-out loss `dyntrain` and `lora` reach in equal steps, and how fast."""
+"""How much of full training's held-out loss reduction `dyntrain` and `lora` reach in equal steps, and how fast."""
 
 import argparse
 import json

@@ -68,7 +68,7 @@ def tokens_of(model: str, flags: dict[str, Any]) -> list[Row]:
 
 
 def finalists(model: str, rows: list[Row]) -> list[dict[str, Any]]:
-    """A short trial is too noisy to name one winner, so the best few of SFTTrainer's settings all go the distance."""
+    """Return SFTTrainer's best few settings, to time in full. A short trial is too noisy to pick just one."""
     tried = common.isolated(contenders.sft_trainer, model, rows[:SEARCH_EXAMPLES], SEARCHED)
     ranked = sorted(range(len(SEARCHED)), key=lambda index: tried[index]["seconds"])
     return [SEARCHED[index] for index in ranked[:FINALISTS]]
@@ -79,7 +79,7 @@ def median_seconds(runs: list[dict[str, float]]) -> float:
 
 
 def measure(name: str, options: argparse.Namespace, rows: list[Row], flags: dict[str, Any]) -> tuple[Runs, float]:
-    """Each way keeps a process of its own, and they take turns, so that a drifting machine treats them alike."""
+    """Time each contender in its own process. They take turns, so that drift in machine speed affects all alike."""
     model, techniques = options.model, TECHNIQUES if name in options.techniques else {}
     settings = finalists(model, rows)
     runs: Runs = {way: [] for way in (FASTEST, "plain loop", *techniques, "tunecrate", NEXT_STEP)}

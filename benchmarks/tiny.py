@@ -68,17 +68,17 @@ def save_model(
     return folder
 
 
-def sentence(chance: random.Random, longest: int = 12) -> str:
-    return " ".join(chance.choices(WORDS, k=chance.randint(1, longest)))
+def sentence(rng: random.Random, longest: int = 12) -> str:
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, longest)))
 
 
 def chats(count: int, seed: int = 0) -> list[dict[str, Any]]:
     """Of uneven lengths; most share a system message."""
-    chance, rows = random.Random(seed), []
+    rng, rows = random.Random(seed), []
     for _ in range(count):
-        system = [{"role": "system", "content": " ".join(WORDS)}] * (chance.random() < 0.7)
-        roles = ("user", "assistant") * chance.randint(1, 2)
-        rows.append({"messages": system + [{"role": role, "content": sentence(chance)} for role in roles]})
+        system = [{"role": "system", "content": " ".join(WORDS)}] * (rng.random() < 0.7)
+        roles = ("user", "assistant") * rng.randint(1, 2)
+        rows.append({"messages": system + [{"role": role, "content": sentence(rng)} for role in roles]})
     return rows
 
 

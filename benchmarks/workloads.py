@@ -36,25 +36,22 @@ WORDS = [
 ]
 
 
-def prose(chance: random.Random, words: int) -> str:
-    return " ".join(chance.choices(WORDS, k=words)).capitalize() + "."
+def prose(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(WORDS, k=words)).capitalize() + "."
 
 
 def write(name: str, source: Path | None, examples: int, tokenizer: Any, folder: Path) -> dict[str, Any]:
     """Writes `examples` examples, and returns the settings that read them."""
-    chance, path = random.Random(0), folder / f"{name}-{examples}.jsonl"
+    rng, path = random.Random(0), folder / f"{name}-{examples}.jsonl"
     if name == "text":
-        text = source.read_text()[: examples * BLOCK * 8] if source else prose(chance, examples * BLOCK)
+        text = source.read_text()[: examples * BLOCK * 8] if source else prose(rng, examples * BLOCK)
         ids = tokenizer(text)["input_ids"][: examples * BLOCK - 2]
         return {"data": write_rows(path, [{"text": tokenizer.decode(ids)}]), "max_length": BLOCK}
     if name == "chats":
-        made_up = [
-            {"instruction": prose(chance, 20), "output": prose(chance, chance.randint(10, 300))}
-            for _ in range(examples)
-        ]
+        made_up = [{"instruction": prose(rng, 20), "output": prose(rng, rng.randint(10, 300))} for _ in range(examples)]
         return {"data": write_rows(path, json.loads(source.read_text())[:examples] if source else made_up)}
     made_up = [
-        {"question": prose(chance, chance.randint(30, 80)), "answer": f"{prose(chance, 90)} #### 42"}
+        {"question": prose(rng, rng.randint(30, 80)), "answer": f"{prose(rng, 90)} #### 42"}
         for _ in range(examples + 8)
     ]
     rows = [json.loads(line) for line in source.read_text().splitlines()] if source else made_up

@@ -32,17 +32,17 @@ NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 ROWS = {"train": 240, "held_out": 32}
 
 
-def booking(chance: random.Random, part: str) -> dict[str, str]:
-    name, day = chance.choice(NAMES[part].split()), chance.choice(DAYS)
-    guests, hour, minute = chance.randint(2, 9), chance.randint(5, 9), chance.choice(("00", "00", "15", "30", "45"))
+def booking(rng: random.Random, part: str) -> dict[str, str]:
+    name, day = rng.choice(NAMES[part].split()), rng.choice(DAYS)
+    guests, hour, minute = rng.randint(2, 9), rng.randint(5, 9), rng.choice(("00", "00", "15", "30", "45"))
     time = f"{hour} pm" if minute == "00" else f"{hour}:{minute} pm"
-    said = chance.choice((guests, NUMBERS[guests - 2]))
-    prompt = chance.choice(PATTERNS[part]).format(name=name, day=day, time=time, guests=said)
+    said = rng.choice((guests, NUMBERS[guests - 2]))
+    prompt = rng.choice(PATTERNS[part]).format(name=name, day=day, time=time, guests=said)
     answer = {"name": name, "guests": guests, "day": day[:3].lower(), "time": f"{hour}:{minute} pm"}
     return {"prompt": prompt[0].upper() + prompt[1:], "completion": json.dumps(answer)}
 
 
 if __name__ == "__main__":
-    chance = random.Random(0)
+    rng = random.Random(0)
     for part, count in ROWS.items():
-        (FOLDER / f"{part}.jsonl").write_text("".join(json.dumps(booking(chance, part)) + "\n" for _ in range(count)))
+        (FOLDER / f"{part}.jsonl").write_text("".join(json.dumps(booking(rng, part)) + "\n" for _ in range(count)))

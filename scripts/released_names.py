@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def parameters(function: Any) -> list[list[Any]] | None:
-    """Each one's name, kind and default. A default that isn't a plain value is only said to exist."""
+    """List each parameter's name, kind and default. A default that isn't a plain value is recorded as "..."."""
     try:
         found = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip(simulated_gpu.obstacle() or "`pytest -m gpu` runs this on a simulated GPU")
+        pytest.skip(simulated_gpu.unavailable_reason() or "`pytest -m gpu` runs this on a simulated GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,7 +49,7 @@ def quick_kernels(request, monkeypatch):
 
 @pytest.fixture
 def cards(monkeypatch):
-    """Asks for a machine. A simulated one becomes it, and on a real one that falls short the test is skipped."""
+    """Request certain GPUs. The simulator is configured to match; on real GPUs that fall short, the test is skipped."""
 
     def require(count=1, capability=None, gib=None):
         if simulated_gpu.is_installed():
@@ -89,7 +89,7 @@ def chats(tmp_path_factory):
 
 @pytest.fixture
 def tunecrate(capsys):
-    """Run a command in this process, and insist on its exit code."""
+    """Run a command in this process, and assert its exit code."""
 
     def call(*arguments, exits=0, **flags):
         capsys.readouterr()

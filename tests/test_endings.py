@@ -139,7 +139,7 @@ def test_a_run_that_loses_its_folder_writes_no_more(train, after_step, tmp_path,
         ("dyntrain", 2e4, "ruined"),
     ],
 )
-def test_an_untrained_or_ruined_model_is_not_delivered(train, model_of, command, rate, verdict):
+def test_an_untrained_or_ruined_model_is_not_saved(train, model_of, command, rate, verdict):
     run = train(command, model=model_of(dtype="bfloat16"), learning_rate=rate, max_steps=1, exits=3)
     assert verdict in run.err
     assert (run.record["status"], (run.path / "model").exists()) == ("failed", False)

@@ -48,7 +48,12 @@ WAYS = [
 ]
 
 
-INTERPRETED = {0, 1, 5, 8}  # Between them: both 16-bit types, an fp32 stream, two cards, and every kernel's variants.
+INTERPRETED = {
+    0,
+    1,
+    5,
+    8,
+}  # Between them: both 16-bit types, an fp32 residual stream, two cards, and every kernel's variants.
 
 
 def case(number, way):
@@ -149,7 +154,7 @@ def test_flash_attn_gets_16_bits_from_dora_over_nf4(train, model_of, monkeypatch
     assert run.losses == pytest.approx(train("lora", use_cpu=True, **flags).losses, abs=0.02)
 
 
-def test_narrow_values_pass_the_trial_under_fsdp(start, cards, model_of, chats):
+def test_smaller_value_heads_pass_the_trial_under_fsdp(start, cards, model_of, chats):
     cards(2)
     run = start("sft", "run", model=model_of("deepseek_v3"), data=chats, max_steps=1, global_batch_size=2, **FSDP)
     assert run.record["attention"] == attention.candidates(torch.device("cuda"), torch.bfloat16)[0]

@@ -418,10 +418,10 @@ KINDS = {
 
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(list(KINDS)), max_size=9), st.randoms())
-def test_rows_read_are_rows_trained_plus_rows_dropped_in_every_format(kinds, chance):
+def test_rows_read_are_rows_trained_plus_rows_dropped_in_every_format(kinds, rng):
     groups = [KINDS[kind](number) for number, kind in enumerate(["pair", *kinds])]
     order = [number for number, (rows, _) in enumerate(groups) for _ in rows]
-    chance.shuffle(order)
+    rng.shuffle(order)
     queues = [iter(rows) for rows, _ in groups]
     rows = [next(queues[number]) for number in order]
     rows = [dict.fromkeys(("prompt", "completion", *(name for row in rows for name in row))) | row for row in rows]

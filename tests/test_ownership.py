@@ -40,7 +40,7 @@ def survived(planted):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_command_removes_or_changes_a_file_that_it_didnt_write(model, chats, tmp_path, capsys, seed):
-    chance, planted = random.Random(seed), {}
+    rng, planted = random.Random(seed), {}
     training = {"model": model, "data": chats, "output_dir": tmp_path / "run", "model_dir": tmp_path / "copy"}
     training |= {"max_steps": 3, "global_batch_size": 2, "learning_rate": 1e-2, "save_steps": 1, "save_total_limit": 1}
     lora = words("lora", save_merged_model=True, **training)
@@ -53,7 +53,7 @@ def test_no_command_removes_or_changes_a_file_that_it_didnt_write(model, chats, 
         [[*rotate, "--overwrite"]],
         [words("sft", overwrite=True, **training)],
     ]
-    chance.shuffle(replacing)
+    rng.shuffle(replacing)
 
     def plant_new(*paths):
         new = plant(tmp_path, *(path for path in paths if not (tmp_path / path).exists()))
@@ -64,11 +64,11 @@ def test_no_command_removes_or_changes_a_file_that_it_didnt_write(model, chats, 
     for argv in (lora, merge, score):
         assert cli.main(argv) == 0
     for argv in itertools.chain(*replacing):
-        plant_new(*(f"{folder}/{chance.choice(NAMES)}" for folder in FOLDERS if chance.random() < 0.6))
-        if (card := tmp_path / chance.choice(("copy", "merged", "run/model")) / "README.md").exists():
+        plant_new(*(f"{folder}/{rng.choice(NAMES)}" for folder in FOLDERS if rng.random() < 0.6))
+        if (card := tmp_path / rng.choice(("copy", "merged", "run/model")) / "README.md").exists():
             planted |= plant(card.parent, card.name)
-        folder = chance.choice(list(OUR_NAMES))
-        clashes = plant_new(f"{folder}/{chance.choice(OUR_NAMES[folder])}")
+        folder = rng.choice(list(OUR_NAMES))
+        clashes = plant_new(f"{folder}/{rng.choice(OUR_NAMES[folder])}")
         code = cli.main(argv)
         assert survived(planted), argv
         for path in clashes:

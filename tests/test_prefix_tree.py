@@ -75,8 +75,8 @@ def test_each_prefix_is_computed_once_and_each_example_goes_to_one_rank(examples
 
 
 def test_ranks_get_about_equal_tokens():
-    chance = np.random.RandomState(0)
-    examples = [Tokens(chance.randint(0, 999, length), np.arange(length) > 0) for length in chance.randint(5, 400, 32)]
+    rng = np.random.RandomState(0)
+    examples = [Tokens(rng.randint(0, 999, length), np.arange(length) > 0) for length in rng.randint(5, 400, 32)]
     loads = [
         sum(len(examples[index].ids) for batch in rank for index in batch)
         for rank in prefix_tree.Splitter(512).split(examples, 4)

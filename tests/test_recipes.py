@@ -182,7 +182,7 @@ def test_gemma_keeps_its_four_numeric_properties_in_bf16(tmp_path, mapped):
 
 
 @pytest.mark.skipif(not (ROOT / "deploy").exists(), reason="the image holds no manifests")
-def test_the_job_retries_only_what_a_retry_can_mend():
+def test_the_job_retries_only_what_a_retry_can_fix():
     """Schema validation passes any text for these enums."""
     job = yaml.safe_load((ROOT / "deploy/job/job.yaml").read_text())["spec"]
     rules, pod = job["podFailurePolicy"]["rules"], job["template"]["spec"]

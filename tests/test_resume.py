@@ -90,7 +90,7 @@ def test_nohup_keeps_a_run_going(process, tmp_path):
     assert Run(tmp_path / "run").record["status"] == "finished"
 
 
-def test_a_second_interrupt_leaves_at_once(process, tunecrate, tmp_path):
+def test_a_second_interrupt_exits_at_once(process, tunecrate, tmp_path):
     assert forked.wait(process("run", partial(signal_at, 6, [signal.SIGINT] * 2, False))) == 75
     assert Run(tmp_path / "run").checkpoints == [3]
     assert tunecrate("verify", tmp_path / "run", json=True).json["ok"]
@@ -242,7 +242,7 @@ def test_finished_moved_and_overwritten_runs(train, chats, tmp_path):
     assert len(run.again(overwrite=True, max_steps=2).losses) == 2
     assert (run.checkpoints, (run.path / "notes.txt").read_text()) == ([2], "mine")
     (run.path / "run.json").unlink()
-    assert "not a run's to replace" in run.again(overwrite=True, exits=2).err
+    assert "won't replace it" in run.again(overwrite=True, exits=2).err
 
 
 def test_data_that_a_newer_release_reads_differently_is_named_as_such(train):

@@ -58,7 +58,7 @@ def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path_factory, pieces
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("padding", range(3))
-def test_a_large_file_is_judged_where_it_stops_being_ascii(tmp_path, encoding, padding):
+def test_encoding_is_detected_where_a_large_file_stops_being_ascii(tmp_path, encoding, padding):
     text = "plain words\n" * 9000 + "a" * padding + "Le café est très près de la gare, à côté.\n" * 4000
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     with decoding.open_text(tmp_path / "a.txt") as file:

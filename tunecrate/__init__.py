@@ -104,7 +104,7 @@ def verify(run: Place, **flags: Unpack[VerifyFlags]) -> Verification:
 
 
 def doctor(**flags: Unpack[DoctorFlags]) -> Diagnosis:
-    """Try this machine. A failed check raises `CheckError`."""
+    """Test this machine. A failed check raises `CheckError`."""
     return call("doctor", flags, Diagnosis)
 
 

@@ -1,7 +1,7 @@
 """Run a command in a child process, and turn how it ends into a result or an exception.
 
-The same bits need a CUDA context, a random state and torch settings that nothing else touches, and a run that is
-stopped twice exits at once. None of that can be done inside a notebook's own process.
+Bit-for-bit results need a CUDA context, random state and torch settings that nothing else touches, and a second
+Ctrl+C exits immediately. Neither is possible inside a notebook's own process.
 """
 
 import json
@@ -29,15 +29,18 @@ def call(command: str, flags: Mapping[str, Any], kind: Callable[[Any], Any] = la
     with tempfile.TemporaryFile() as answer, tempfile.NamedTemporaryFile() as message:
         code = _run(words, answer.fileno(), message.name)
         answer.seek(0)
-        text, said = answer.read(), Path(message.name).read_text(errors="replace").strip().removeprefix("error: ")
+        text, error_message = (
+            answer.read(),
+            Path(message.name).read_text(errors="replace").strip().removeprefix("error: "),
+        )
     result = json.loads(text) if text and code in (0, CheckError.exit_code) else None
     if code == 0:
         return kind(result)
-    raise _error(code, said).carrying(None if result is None else kind(result))
+    raise _error(code, error_message).carrying(None if result is None else kind(result))
 
 
 def _error(code: int, message: str) -> CommandError:
-    if -code in STOP_SIGNALS:  # It came before the child had its handlers.
+    if -code in STOP_SIGNALS:  # The signal came before the child set its handlers.
         return Stopped(f"Stopped by {signal.Signals(-code).name} before any work was done.")
     if code < 0:
         return CommandError(f"The process was killed by {signal.Signals(-code).name}. The same call resumes.")
@@ -75,7 +78,10 @@ def _run(words: list[str], answer: int, message_file: str) -> int:
 
 @contextmanager
 def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[None]:
-    """Only the main thread can take signals. If one kills this process instead, the child gets SIGTERM."""
+    """Forward stop signals to the child.
+
+    Off the main thread that is impossible, and the child gets SIGTERM when this process dies.
+    """
     received: list[int] = []
 
     def forward(number: int, _frame: object) -> None:
@@ -90,5 +96,5 @@ def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    if received and child.returncode == 0:  # It came too late for the command, so it is the caller's.
+    if received and child.returncode == 0:  # The command had already finished, so pass the signal to the caller.
         signal.raise_signal(received[0])

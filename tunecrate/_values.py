@@ -25,7 +25,7 @@ Data = Place | Sequence[Place] | Iterable[Mapping[str, Any]] | DataFrame
 
 
 def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
-    """None stands for a flag that isn't given."""
+    """Convert keyword arguments to command-line flags. A value of None is left out."""
     _, names = arguments.known_flags(command)
     if unknown := [name for name in flags if name not in names]:
         raise UsageError("\n".join(arguments.unknown_flag(name, names, command) for name in unknown))
@@ -78,7 +78,7 @@ def _rows(data: Any, flag: str) -> Iterator[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """For what JSON has no form of: numpy's and torch's values, and dates."""
+    """Convert values that JSON can't encode: numpy and torch values, and dates."""
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if hasattr(value, "tolist"):
@@ -87,7 +87,10 @@ def _plain(value: Any) -> Any:
 
 
 def _store(rows: Iterator[Any], flag: str, folder: Path) -> Path:
-    """Named by its content, so that the same rows resume the same run, and `evaluate` and `verify` find them later."""
+    """Write rows to a file named by its checksum.
+
+    The same rows then resume the same run, and `evaluate` and `verify` can find them later.
+    """
     files.require_writable(folder, "--cache_dir")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

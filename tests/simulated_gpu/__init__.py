@@ -27,7 +27,7 @@ def setting(name: str) -> str:
     return os.environ.get(name, DEFAULTS[name])
 
 
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Why this machine can't simulate a GPU, if it can't."""
     if sys.platform != "linux" or not metadata.version("torch").endswith("+cpu"):
         return "the simulated GPU needs torch's CPU build for Linux"

@@ -18,7 +18,7 @@ parser.add_argument(
 )
 parser.add_argument("arguments", nargs="+", help="for Python, after --")
 chosen = vars(parser.parse_args())
-if reason := simulated_gpu.obstacle():
+if reason := simulated_gpu.unavailable_reason():
     parser.error(reason)
 arguments = chosen.pop("arguments")
 settings = {name: value for name, value in chosen.items() if value}

@@ -1,4 +1,4 @@
-"""gloo plays NCCL, with NCCL's rule that each rank uses its own card."""
+"""gloo stands in for NCCL, with NCCL's rule that each rank uses its own card."""
 
 import os
 import warnings

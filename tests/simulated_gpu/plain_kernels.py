@@ -1,4 +1,4 @@
-"""The fused kernels, played by the plain layers: the same results in the same memory, much sooner than interpreted."""
+"""Plain layers in place of the fused kernels: the same results and memory, much faster than the interpreter."""
 
 import functools
 from collections.abc import Callable

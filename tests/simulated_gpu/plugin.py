@@ -19,8 +19,8 @@ def pytest_load_initial_conftests(early_config):
     only_gpu = chosen.markexpr.split()[:1] == ["gpu"] or (files and all(name.startswith("test_gpu") for name in files))
     if not only_gpu or "torch" in sys.modules:
         return
-    if not (obstacle := simulated_gpu.obstacle()):
+    if not (reason := simulated_gpu.unavailable_reason()):
         os.environ["OMP_NUM_THREADS"] = "1"
         simulated_gpu.install()
     elif os.environ.get("CI") and not Path("/dev/nvidiactl").exists():
-        raise pytest.UsageError(f"Every GPU test would be skipped: {obstacle}.")
+        raise pytest.UsageError(f"Every GPU test would be skipped: {reason}.")

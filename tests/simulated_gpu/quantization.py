@@ -1,4 +1,4 @@
-"""bitsandbytes' CUDA kernels, played by its CPU ones."""
+"""bitsandbytes' CUDA kernels, simulated by its CPU ones."""
 
 from functools import partial
 

@@ -16,7 +16,7 @@ from trainer.settings.groups import AdapterSettings
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 ADAPTER_KEY = re.compile(r"lora_|trainable_tokens_delta|modules_to_save")
-# These leave the base as it was, so the stored adapter overwrites all that they do.
+# These initializations don't change the base's weights, so loading the adapter fully overrides them.
 HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -26,16 +26,16 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
     targets = _matching(model, settings.lora_target_modules, adaptable, "lora_target_modules")
     whole = _matching(model, settings.lora_modules_to_save, (nn.Module,), "lora_modules_to_save")
     tied = structure.is_tied(model)
-    ends = [
+    embeddings_and_head = [
         structure.name_of(model, module) for module in (model.get_input_embeddings(), model.get_output_embeddings())
     ]
-    if token_rows and set(ends) & targets:
+    if token_rows and set(embeddings_and_head) & targets:
         raise UsageError(
             "Added tokens train rows of the embeddings and the head, so those can't be LoRA targets too. "
             "Move them to --lora_modules_to_save."
         )
-    covered = ends if tied and set(ends) & whole else whole
-    rows = {name: token_rows for name in ends[: 1 if tied else 2] if token_rows and name not in covered}
+    covered = embeddings_and_head if tied and set(embeddings_and_head) & whole else whole
+    rows = {name: token_rows for name in embeddings_and_head[: 1 if tied else 2] if token_rows and name not in covered}
     names = set(settings.lora_target_modules)
     if "all-linear" in names:
         targets -= {name for name in targets for kept in whole if f"{name}.".startswith(f"{kept}.")}
@@ -47,7 +47,7 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
         target_modules=_short_names(model, targets) if "all-linear" in names else sorted(names),
         modules_to_save=list(settings.lora_modules_to_save) or None,
         trainable_token_indices=(token_rows if tied else rows) if rows else None,
-        ensure_weight_tying=tied and bool(set(ends) & whole),
+        ensure_weight_tying=tied and bool(set(embeddings_and_head) & whole),
         fan_in_fan_out=any(isinstance(model.get_submodule(name), structure.LINEAR[1]) for name in targets),
         use_dora=settings.use_dora,
         use_rslora=settings.use_rslora,
@@ -90,7 +90,7 @@ def _matching(model: Any, names: tuple[str, ...], kinds: tuple[type, ...], flag:
 
 
 def _short_names(model: nn.Module, targets: set[str]) -> list[str]:
-    """Last names, as people write them, unless those would match more than `targets`."""
+    """Shorten module names to their last part (q_proj), unless those would match more than `targets`."""
     short = {name.rpartition(".")[2] for name in targets}
     matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
     return sorted(short if matched == targets else targets)
@@ -123,12 +123,12 @@ def _plain_name(key: str) -> str:
 
 
 def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) -> None:
-    """Grow the base as it was grown for training."""
-    ends = {
-        f"{structure.name_of(model, end)}.weight"
-        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+    """Resize the base's embeddings as they were resized for training."""
+    embeddings_and_head = {
+        f"{structure.name_of(model, layer)}.weight"
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings())
     }
-    stored = [len(tensor) for key, tensor in weights.items() if _plain_name(key) in ends]
+    stored = [len(tensor) for key, tensor in weights.items() if _plain_name(key) in embeddings_and_head]
     if stored and stored[0] < model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(stored[0])
     elif stored or any("trainable_tokens_delta" in key for key in weights):
@@ -136,16 +136,17 @@ def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) 
 
 
 def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -> Any:
-    """Every stored tensor must find its place, and every place its tensor."""
+    """Load a stored adapter onto `model`, and refuse any missing or unexpected tensor."""
     config = read_config(source)
     if getattr(config, "init_lora_weights", None) in HARMLESS_INITS:
         config.init_lora_weights = True
     replaced = {_plain_name(key) for key in weights}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in replaced:
-            parameter.data = parameter.data.clone()  # A view of the base's file must stay as the file is.
+            # Copy it, so that loading doesn't write into the memory-mapped base.
+            parameter.data = parameter.data.clone()
     mismatch = f"The adapter {source.name} doesn't fit the base {model.name_or_path}"
-    mend = "Name the model that it was trained on."
+    advice = "Name the model that it was trained on."
     config.base_model_name_or_path = model.name_or_path
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -153,15 +154,15 @@ def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -
             wrapped = get_peft_model(model, config)
             outcome = set_peft_model_state_dict(wrapped, dict(weights))
         except (ValueError, RuntimeError, KeyError, IndexError) as error:
-            raise UsageError(f"{mismatch}: {' '.join(str(error).split())[:300]} {mend}") from None
+            raise UsageError(f"{mismatch}: {' '.join(str(error).split())[:300]} {advice}") from None
     parameters = dict(wrapped.named_parameters(remove_duplicate=False))
     absent = [key for key in outcome.missing_keys if ADAPTER_KEY.search(key) and "base_layer" not in key]
     loaded = {id(parameter) for name, parameter in parameters.items() if name not in set(absent)}
     missing = [key for key in absent if id(parameters.get(key)) not in loaded]
     if extra := outcome.unexpected_keys:
-        raise UsageError(f"{mismatch}: {len(extra)} tensors have no place, such as {extra[0]}. {mend}")
+        raise UsageError(f"{mismatch}: {len(extra)} tensors are unexpected, such as {extra[0]}. {advice}")
     if missing:
-        raise UsageError(f"{mismatch}: it lacks {len(missing)} tensors, such as {missing[0]}. {mend}")
+        raise UsageError(f"{mismatch}: it lacks {len(missing)} tensors, such as {missing[0]}. {advice}")
     if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
         raise UsageError(
             f"The adapter {source.name} has values that are not finite, in {broken[0]}. Use an earlier one."

@@ -20,7 +20,7 @@ from trainer.model.products import compute_dtype
 from trainer.model.transfer import send
 
 NAME = "tunecrate"
-# The CPU's kernel skips hidden keys only in blocks of 512, so on short segments half of its work is wasted.
+# The CPU kernel skips masked keys only in blocks of 512, so on short segments half of its work is wasted.
 TILE, LONGEST_TILED = 64, 1024
 CAPPED_TILE = 256  # Soft-capping has no fused kernel in torch, so a GPU holds the scores of this many queries.
 MASK_ALIGNMENT = 16  # CUDA's kernel copies a mask, in every layer, unless its rows start at multiples of this.
@@ -77,7 +77,7 @@ class Layout:
         return self._kept[field, device]
 
     def bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-        """Causal from the bottom right: the queries are the last of the keys."""
+        """Return an additive causal mask, aligned bottom right: the queries are the last of the keys."""
         key = (queries, keys, window, like.device, like.dtype)
         if key not in self._kept:
             mask = like.new_full((queries, keys + -keys % MASK_ALIGNMENT), -torch.inf)
@@ -121,7 +121,7 @@ def attend(
 
 def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | None:
     if "sliding_window" not in extra and getattr(getattr(module, "config", None), "sliding_window", None):
-        raise UnsupportedAttentionError("its sliding window is known only to its mask")
+        raise UnsupportedAttentionError("it applies its sliding window only through the attention mask")
     window = extra.pop("sliding_window", None)
     return window if window and window < longest else None
 
@@ -129,7 +129,7 @@ def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | Non
 def _tiles(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, capped: bool
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each segment, whole or in runs of queries that have only the keys up to their end."""
+    """Yield (q, k, v) for each segment. Long ones are tiled by query, each tile with the keys up to its end."""
     segments = query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths)
     for q, k, v in zip(*segments, strict=True):
         if not query.is_cuda and len(q) >= 2 * TILE and len(k) <= LONGEST_TILED:
@@ -151,7 +151,7 @@ def _ungrouped(states: Tensor, heads: int) -> Tensor:
 
 def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     if query.is_cuda and not options.softcap:
-        # Of CUDA's kernels only flash groups heads, and without it torch would fall back to keeping every score.
+        # On CUDA only flash supports GQA. Without it, torch would fall back to the math kernel and keep every score.
         key, value = _ungrouped(key, query.shape[1]), _ungrouped(value, query.shape[1])
     outputs = []
     for tile in _tiles(query, key, value, layout, bool(options.softcap)):
@@ -186,13 +186,13 @@ def _capped(q: Tensor, k: Tensor, v: Tensor, bias: Any, options: Options) -> Ten
     return weights @ _ungrouped(v, q.shape[1])
 
 
-def _as_wide_as(value: Tensor, key: Tensor) -> Tensor:
-    """The flash kernels take one head size, and DeepSeek's values are narrower than its keys."""
+def _pad_head_size(value: Tensor, key: Tensor) -> Tensor:
+    """Pad values to the keys' head size. Flash kernels take one size, and DeepSeek's values are smaller."""
     missing = key.shape[-1] - value.shape[-1]
     return functional.pad(value, (0, missing)) if missing > 0 else value
 
 
-def _narrowed(output: Tensor, value: Tensor) -> Tensor:
+def _unpad_head_size(output: Tensor, value: Tensor) -> Tensor:
     return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]]
 
 
@@ -209,7 +209,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: O
     output = flash_attn_varlen_func(
         query,
         key,
-        _as_wide_as(value, key),
+        _pad_head_size(value, key),
         *_edges(layout, query.device),
         dropout_p=options.dropout,
         softmax_scale=options.scale,
@@ -218,7 +218,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: O
         softcap=options.softcap or 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
-    return _narrowed(output, value)
+    return _unpad_head_size(output, value)
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -229,9 +229,9 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: 
     given: dict[str, Any] = {"scale": options.scale, "window_size": (options.window - 1 if options.window else -1, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 groups heads without being asked.
         given["enable_gqa"] = query.shape[1] != key.shape[1]
-    output = varlen_attn(query, key, _as_wide_as(value, key), *_edges(layout, query.device), **given)
+    output = varlen_attn(query, key, _pad_head_size(value, key), *_edges(layout, query.device), **given)
     assert isinstance(output, Tensor)
-    return _narrowed(output, value)
+    return _unpad_head_size(output, value)
 
 
 BACKENDS = {"flash_attention_2": _flash, "varlen": _varlen, "sdpa": _per_segment}

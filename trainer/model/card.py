@@ -1,4 +1,4 @@
-"""What a result says about itself: a model card for people, and its provenance for `eval` and `merge`."""
+"""Write a result's model card, and the provenance file that `eval` and `merge` read."""
 
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
     if not Path(base).is_absolute():
         header["base_model"] = base
     package, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
-    # Indented blocks show their text as it is, whatever is in it.
+    # Markdown shows an indented block verbatim, so the values need no escaping.
     facts = "".join(
         f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines()
     )
@@ -49,7 +49,7 @@ def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
 
 
 def read(source: ModelSource, typed: Any = None) -> dict[str, Any]:
-    """Empty for a model made elsewhere. `typed` is as for `redaction.restore`."""
+    """Read the provenance, which is empty for a model made elsewhere. `typed` is as for `redaction.restore`."""
     path = source.file(PROVENANCE) if source.is_local else None
     try:
         return redaction.restore(files.read_json(path), typed) if path else {}
@@ -58,7 +58,7 @@ def read(source: ModelSource, typed: Any = None) -> dict[str, Any]:
 
 
 def refuse_occupied(target: Path, flag: str) -> None:
-    """Only a result of ours may be replaced."""
+    """Raise if `target` holds files that tunecrate didn't write."""
     from trainer.model.outputs import ModelFolder  # It imports this module.
 
     ModelFolder(target, flag).refuse_occupied()

@@ -52,7 +52,8 @@ def write_weights(
 
     layout, own_names = revert_weight_conversion(model, blanks), {id(like): name for name, like in blanks.items()}
     fetch: Callable[[str], Tensor] = lambda name: checked(own_names[id(layout[name])])  # noqa: E731
-    if any(id(like) not in own_names for like in layout.values()):  # Stored in other pieces, as fused experts are.
+    # The file layout differs from the module's, as with fused experts.
+    if any(id(like) not in own_names for like in layout.values()):
         layout = revert_weight_conversion(model, {name: checked(name).to("cpu", blanks[name].dtype) for name in blanks})
         fetch = layout.__getitem__
     shards = _shards(layout)

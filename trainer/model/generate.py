@@ -14,7 +14,7 @@ from trainer.model.scorer import Scorer
 
 @contextmanager
 def plain_decoding(model: Any) -> Iterator[None]:
-    """`generate` fills every unset option from the model's own config. For a while, that holds only token ids."""
+    """Temporarily reduce the model's generation config to token ids: `generate` fills unset options from it."""
     own = model.generation_config
     model.generation_config = GenerationConfig(
         bos_token_id=own.bos_token_id, eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id
@@ -83,7 +83,7 @@ class Generator:
         if room <= 0:
             return [Answer("", False)]
 
-        def never(ids: torch.Tensor, _scores: Any, **_: Any) -> torch.Tensor:
+        def check_stop(ids: torch.Tensor, _scores: Any, **_: Any) -> torch.Tensor:
             self.between_tokens()
             return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
@@ -93,7 +93,7 @@ class Generator:
             max_new_tokens=room,
             eos_token_id=self.stop_ids or None,
             pad_token_id=padding,
-            stopping_criteria=[never],
+            stopping_criteria=[check_stop],
             use_cache=True,
             **options,
         )

@@ -1,4 +1,4 @@
-"""The loss from hidden states, only at labels and in pieces, so that full logits never exist."""
+"""Compute the loss from hidden states, in chunks and only at labels, without materializing the full logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +51,7 @@ def rows_at_once(vocabulary: int, device_type: str) -> int:
 
 
 def chunk_rows(labels: int, vocabulary: int, device_type: str, fused: bool = False) -> int:
-    """The rows of each of the fewest equal chunks."""
+    """Return the chunk size that splits `labels` rows into the fewest equal chunks."""
     most = rows_at_once(vocabulary, device_type) * (FUSED_CHUNKS_AT_ONCE if fused else 1)
     return -(-labels // -(-labels // most))
 
@@ -62,7 +62,7 @@ def _chunks(hidden: Tensor, targets: Tensor, vocabulary: int, fused: bool = Fals
 
 
 def _logits(states: Tensor, matrix: Tensor, bias: Tensor | None, ids: list[int], rows: Any) -> Tensor:
-    """`rows` take the place of the matrix's rows `ids`."""
+    """Compute logits, with the trained `rows` replacing the matrix's rows `ids`."""
     logits = functional.linear(states, matrix, bias)
     for tokens, own in token_rows.runs(ids):
         logits[:, tokens] = functional.linear(states, rows[own], None if bias is None else bias[tokens])
@@ -80,21 +80,21 @@ def _dtype(head: Any) -> torch.dtype:
 
 
 def plain_layer(head: Any) -> Any:
-    """The linear layer that is all that `head` computes, apart from any trained token rows; or None."""
+    """Return the head's linear layer, or None if the head computes more than that and any trained token rows."""
     if isinstance(head, ModulesToSaveWrapper) and not head.disable_adapters:
         head = head.modules_to_save[head.active_adapters[0]]
     head = token_rows.of(head)[0]
     return head if type(head) is nn.Linear or getattr(head, "is_plain_linear", False) else None
 
 
-def _beside(head: Any, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+def _to_head_device(head: Any, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
     """The inputs on the head's device, and the size of its vocabulary."""
     weight = token_rows.of(head)[0].weight
     return hidden.to(weight.device), targets.to(weight.device), len(weight)
 
 
 def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
-    hidden, targets, vocabulary = _beside(head, hidden, targets)
+    hidden, targets, vocabulary = _to_head_device(head, hidden, targets)
     if layer := plain_layer(head):
         _, ids, rows = token_rows.of(head)
         if hidden.is_cuda or ids or any(parameter.requires_grad for parameter in layer.parameters()):
@@ -105,8 +105,8 @@ def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fus
 
 
 def token_losses(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
-    """A trained head's gradient depends on each token's weight in the loss, so its logits are computed twice."""
-    hidden, targets, vocabulary = _beside(head, hidden, targets)
+    """Return each token's loss. A trained head recomputes its logits in backward, once the tokens' weights are known."""
+    hidden, targets, vocabulary = _to_head_device(head, hidden, targets)
     if (layer := plain_layer(head)) and not (
         token_rows.of(head)[1] or any(part.requires_grad for part in layer.parameters())
     ):
@@ -130,7 +130,7 @@ def fused_loss(weight: Tensor, bias: Tensor | None, rule: LogitRule, hidden: Ten
 
 @torch.no_grad()
 def token_scores(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
-    pieces = _chunks(*_beside(head, hidden, targets))
+    pieces = _chunks(*_to_head_device(head, hidden, targets))
     return torch.cat([scores_of(rule(_project(head, piece)), wanted) for piece, wanted in pieces])
 
 
@@ -140,7 +140,7 @@ def scores_of(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class _LossWithGradient(torch.autograd.Function):
-    """Takes the gradients while the logits are at hand, which spares computing those a second time."""
+    """Computes the gradients in forward, while the logits exist, so that backward need not recompute them."""
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -157,18 +157,18 @@ def _cross_entropy(raw: Tensor, targets: Tensor, rule: LogitRule, gradient_scale
 
         return loss.cross_entropy(raw, targets, rule.scale, rule.softcap, gradient_scale)
     logits, own = rule(raw), targets[:, None]
-    slope = rule.cap_slope(logits)
+    cap_derivative = rule.cap_slope(logits)
     logits -= logits.amax(1, keepdim=True)
-    chosen = logits.gather(1, own)
+    target_logit = logits.gather(1, own)
     sum_exp = logits.exp_().sum(1, keepdim=True)
     gradient = logits.mul_(gradient_scale / sum_exp)
     gradient.scatter_(1, own, gradient.gather(1, own) - gradient_scale)
-    raw.copy_(gradient if slope is None else gradient.mul_(slope))
-    return (sum_exp.log() - chosen).squeeze(1)
+    raw.copy_(gradient if cap_derivative is None else gradient.mul_(cap_derivative))
+    return (sum_exp.log() - target_logit).squeeze(1)
 
 
 class _LossByRows(_LossWithGradient):
-    """Some positions at a time: two products for a frozen head, and a third for one that trains."""
+    """Cross-entropy in chunks of positions: two matmuls for a frozen head, and three for a trained one."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -200,12 +200,12 @@ class _LossByRows(_LossWithGradient):
                 add_product(grad_hidden[start:end], scores, weight, factor)
             if grad_weight is not None:
                 add_product(grad_weight, scores.T, states, factor)
-            del scores  # Or two chunks' logits would be alive at once.
+            del scores  # Free now, or two chunks' logits would be in memory at once.
         return torch.cat(losses).sum() if summed else torch.cat(losses)
 
 
 class _LossByVocabulary(_LossWithGradient):
-    """For a frozen head on a CPU: some of the vocabulary at a time, rescaling the sums when a larger logit turns up."""
+    """Cross-entropy in chunks of the vocabulary, with an online softmax. For a frozen head on a CPU."""
 
     @staticmethod
     def forward(
@@ -213,21 +213,25 @@ class _LossByVocabulary(_LossWithGradient):
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         states, grad_hidden = hidden.to(dtype), torch.zeros_like(hidden, dtype=torch.float32)
-        largest, sum_exp, chosen = (grad_hidden.new_full((len(targets), 1), value) for value in (-torch.inf, 0, 0))
+        max_logit, sum_exp, target_logit = (
+            grad_hidden.new_full((len(targets), 1), value) for value in (-torch.inf, 0, 0)
+        )
         for start in range(0, len(weight), CACHED_VOCABULARY_CHUNK):
             piece = slice(start, start + CACHED_VOCABULARY_CHUNK)
             matrix = weight[piece].to(dtype)
             logits = rule(functional.linear(states, matrix, None if bias is None else bias[piece].to(dtype)))
-            slope = rule.cap_slope(logits)
+            cap_derivative = rule.cap_slope(logits)
             rows = ((piece.start <= targets) & (targets < piece.stop)).nonzero().squeeze(1)
             own = rows, targets[rows] - start
-            chosen[rows, 0] = logits[own]
-            previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
-            rescale, exp_logits = (previous - largest).exp_(), logits.sub_(largest).exp_()
+            target_logit[rows, 0] = logits[own]
+            previous, max_logit = max_logit, torch.maximum(max_logit, logits.amax(1, keepdim=True))
+            rescale, exp_logits = (previous - max_logit).exp_(), logits.sub_(max_logit).exp_()
             exp_logits[own] = 0  # The target's share is added last, where it can't cancel against a rounded sum.
             sum_exp.mul_(rescale).add_(exp_logits.sum(1, keepdim=True))
-            grad_hidden.mul_(rescale).add_((exp_logits if slope is None else exp_logits.mul_(slope)).to(dtype) @ matrix)
-        whole, slope = sum_exp + (chosen - largest).exp(), rule.cap_slope(chosen)
-        grad_hidden -= (sum_exp if slope is None else sum_exp * slope) * weight[targets].to(dtype)
-        ctx.gradients = (grad_hidden.mul_(rule.scale / whole).to(hidden.dtype),)
-        return (whole.log() + (largest - chosen)).sum()
+            grad_hidden.mul_(rescale).add_(
+                (exp_logits if cap_derivative is None else exp_logits.mul_(cap_derivative)).to(dtype) @ matrix
+            )
+        total_exp, cap_derivative = sum_exp + (target_logit - max_logit).exp(), rule.cap_slope(target_logit)
+        grad_hidden -= (sum_exp if cap_derivative is None else sum_exp * cap_derivative) * weight[targets].to(dtype)
+        ctx.gradients = (grad_hidden.mul_(rule.scale / total_exp).to(hidden.dtype),)
+        return (total_exp.log() + (max_logit - target_logit)).sum()

@@ -60,7 +60,7 @@ class LeanMLP(LeanLayer):
 
 
 class LeanAttention(LeanLayer):
-    """Takes over the original's state, and leaves all but flat rows to the original's code."""
+    """Shares the original layer's state. Only flat rows take the lean path; other inputs use the original code."""
 
     kernel = "rope"
 
@@ -100,7 +100,10 @@ class LeanAttention(LeanLayer):
 
 
 def _computes_as(module: nn.Module, model: type, method: str = "forward") -> bool:
-    """transformers copies these layers from model to model. Equal code is proof that a copy is unchanged."""
+    """Whether the module's method has the same bytecode as `model`'s.
+
+    transformers copies these layers from model to model, sometimes with changes.
+    """
     ours, theirs = (getattr(getattr(kind, method, None), "__code__", None) for kind in (type(module), model))
     same = ours and all(getattr(ours, part) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
     return bool(same)
@@ -115,7 +118,7 @@ def _activation_of(mlp: Any) -> str:
 
 
 def replacement(module: nn.Module) -> nn.Module | None:
-    if "forward" in vars(module):  # accelerate moves tensors between GPUs from there.
+    if "forward" in vars(module):  # accelerate's hook replaces `forward` to move tensors between GPUs.
         return None
     if (_computes_as(module, LlamaRMSNorm) or _is_gemma_norm(module)) and module.weight.ndim == 1:
         return LeanNorm(module)
@@ -129,7 +132,7 @@ def replacement(module: nn.Module) -> nn.Module | None:
 
 
 def slim(model: nn.Module, spared_classes: Collection[str] = ()) -> None:
-    """Replace every layer that has a lean form."""
+    """Replace layers in place with their lean (faster, lower-memory) versions, except those of `spared_classes`."""
     for name, module in list(model.named_modules()):
         if type(module).__name__ not in spared_classes and (lean := replacement(module)):
             owner, _, attribute = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""LoRA layers that compute what peft's do, in fewer products and without keeping an input that can be remade."""
+"""LoRA layers that match peft's, with fewer matmuls and without saving inputs that can be recomputed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +17,11 @@ QUANTIZED = ("Linear4bit", "Linear8bitLt")
 
 
 def remakeable(output: Tensor, make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
-    """An adapter that reads `output` then keeps the ingredients, which are kept anyway, in its place."""
-    output.remake = make, tuple(ingredient.detach() for ingredient in ingredients)  # type: ignore[attr-defined]
+    """Mark `output` as recomputable by `make(*ingredients)`.
+
+    An adapter that reads it then saves the ingredients for backward, which are saved anyway, instead of `output`.
+    """
+    output.remake = make, tuple(tensor.detach() for tensor in ingredients)  # type: ignore[attr-defined]
     return output
 
 
@@ -77,34 +80,34 @@ class _LoraProducts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, d: Tensor | None, layers: Sequence[Any], *matrices: Tensor) -> tuple[Tensor, ...]:
-        buffers, seen = layers[0].prepared, x if d is None else d
+        buffers, lora_input = layers[0].prepared, x if d is None else d
         ctx.buffers = buffers if buffers and buffers.can_stack(layers) else None
         if ctx.buffers:
             a, each_b = buffers.views(buffers.values, layers)
         else:
             a = torch.cat(matrices[: len(layers)]).to(x.dtype)
             each_b = [b.to(x.dtype) for b in matrices[len(layers) :]]
-        rows, narrow, outputs = x.flatten(0, -2), seen.flatten(0, -2) @ a.T, []
-        for layer, b, own in zip(layers, each_b, narrow.chunk(len(layers), 1), strict=True):
+        rows, low_rank, outputs = x.flatten(0, -2), lora_input.flatten(0, -2) @ a.T, []
+        for layer, b, own in zip(layers, each_b, low_rank.chunk(len(layers), 1), strict=True):
             output = layer.base_layer(rows).addmm_(own, b.T, alpha=layer.scaling[ADAPTER])
             # Autograd would forbid the model to change a view in place.
             outputs.append(output.view(*x.shape[:-1], len(b)).detach())
-        ctx.make, ingredients = getattr(seen, "remake", (Tensor.detach, (seen,)))
-        ctx.save_for_backward(a, narrow, *each_b, *ingredients)
+        ctx.make, recompute_inputs = getattr(lora_input, "remake", (Tensor.detach, (lora_input,)))
+        ctx.save_for_backward(a, low_rank, *each_b, *recompute_inputs)
         ctx.layers, ctx.dropped = layers, d is not None
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        (a, narrow, *rest), layers, count = ctx.saved_tensors, ctx.layers, len(upstreams)
-        each_b, ingredients = rest[:count], rest[count:]
+        (a, low_rank, *rest), layers, count = ctx.saved_tensors, ctx.layers, len(upstreams)
+        each_b, recompute_inputs = rest[:count], rest[count:]
         if ctx.buffers:
             grad_a, grad_each_b = ctx.buffers.views(ctx.buffers.gradients, layers)
             ctx.buffers.used.update(layers)
         else:
             grad_a, *grad_each_b = (torch.zeros_like(matrix, dtype=torch.float32) for matrix in (a, *each_b))
-        grad_x, grad_d, grad_narrow = None, None, torch.empty_like(narrow)
-        columns = narrow.chunk(count, 1), grad_narrow.chunk(count, 1)
+        grad_x, grad_d, grad_low_rank = None, None, torch.empty_like(low_rank)
+        columns = low_rank.chunk(count, 1), grad_low_rank.chunk(count, 1)
         parts = zip(layers, upstreams, each_b, grad_each_b, *columns, strict=True)
         for layer, upstream, b, grad_b, own, grad_own in parts:
             rows, scale = upstream.reshape(-1, len(b)), layer.scaling[ADAPTER]
@@ -113,12 +116,12 @@ class _LoraProducts(torch.autograd.Function):
             if ctx.needs_input_grad[0]:
                 frozen = _frozen_matrix(layer.base_layer, rows.dtype)
                 grad_x = rows @ frozen if grad_x is None else grad_x.addmm_(rows, frozen)
-                del frozen  # Or two dequantized matrices would be alive at once.
-        seen = ctx.make(*ingredients)
-        add_product(grad_a, grad_narrow.T, seen.flatten(0, -2))
+                del frozen  # Free now, or two dequantized matrices would be in memory at once.
+        lora_input = ctx.make(*recompute_inputs)
+        add_product(grad_a, grad_low_rank.T, lora_input.flatten(0, -2))
         if grad_x is not None:
-            grad_d = (grad_narrow @ a).view(seen.shape) if ctx.dropped else None
-            grad_x = (grad_x if ctx.dropped else grad_x.addmm_(grad_narrow, a)).view(seen.shape)
+            grad_d = (grad_low_rank @ a).view(lora_input.shape) if ctx.dropped else None
+            grad_x = (grad_x if ctx.dropped else grad_x.addmm_(grad_low_rank, a)).view(lora_input.shape)
         return grad_x, grad_d, None, *([None] * 2 * count if ctx.buffers else (*grad_a.chunk(count), *grad_each_b))
 
 
@@ -181,7 +184,7 @@ class StepBuffers:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """The adapters must not change inside. On leaving, their `grad` becomes the sum of the passes inside."""
+        """Use the buffers for one step, in which the adapters must not change. On exit, `grad` holds the step's total."""
         for buffers in self._buffers:
             buffers.open()
         try:

@@ -16,7 +16,7 @@ from trainer.model.source import ModelSource
 
 
 def stored_dtype(source: ModelSource) -> torch.dtype:
-    """What the files hold, which configs often misstate."""
+    """Return the main dtype of the weight files, which configs often misstate."""
     with source.loading("weights"):
         totals = tensor_files.bytes_by_dtype(source.weight_files())
     floats = [dtype for dtype in totals if dtype.is_floating_point]
@@ -24,7 +24,7 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
 
 
 def plain_config(source: ModelSource) -> Any:
-    """Refuses a model that can't be trained or merged into, before any weight is read."""
+    """Load the config, and refuse a model that can't be trained or merged into, before any weight is read."""
     config = source.config()
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{source.name} is stored quantized. Give its 16-bit original, with --quantize if need be.")
@@ -37,7 +37,7 @@ def plain_config(source: ModelSource) -> Any:
 
 
 def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
-    """Parameters have shapes and no values; buffers are real."""
+    """Build the model with its parameters on the meta device. Buffers are real."""
     config = plain_config(source)
     try:
         with init_empty_weights(include_buffers=False), no_hub_kernels():
@@ -80,9 +80,7 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
             f"{wrong[0]}. They would start from random values. Copy or download the model again."
         )
     if unused := sorted(found["unexpected_keys"]):
-        console.notice(
-            f"{len(unused)} stored tensors have no place in the model and are left out, such as {unused[0]}."
-        )
+        console.notice(f"{len(unused)} stored tensors are not used by the model and are left out, such as {unused[0]}.")
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
@@ -90,25 +88,25 @@ def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, qu
             module.register_forward_hook(_forget_input)
             module.register_forward_hook(_keep_scales_on_weight)
     if device == "auto":
-        _settle_on_cards(model)
+        _finish_device_map(model)
     return model
 
 
-def _settle_on_cards(model: Any) -> None:
+def _finish_device_map(model: Any) -> None:
     placed = getattr(model, "hf_device_map", {})
     if spilled := [name for name, place in placed.items() if place in ("cpu", "disk")]:
         raise TrainingError(
             f"Out of memory: the GPUs have no room for {spilled[0] or 'the model'}. Add cards, or use --quantize nf4."
         )
     for block in structure.blocks(model).values():
-        # The block's own hook moves its inputs. Those of its layers would only keep them from being lean.
+        # The block's hook moves its inputs. Remove its layers' hooks, which would prevent lean replacements.
         if hasattr(block, "_hf_hook") and len({value.device for value in block.parameters()}) == 1:
             for layer in list(block.modules())[1:]:
                 vars(remove_hook_from_module(layer)).pop("forward", None)
 
 
 def _forget_input(_layer: Any, _inputs: Any, output: Any) -> None:
-    """bitsandbytes keeps the input where recomputation can't drop it, though a frozen layer never reads it."""
+    """Free the input that bitsandbytes keeps outside activation checkpointing. A frozen layer never reads it."""
     for name, nothing in (("A", None), ("tensors", (None, None, None))):  # On a CPU, and on a GPU.
         if hasattr(output.grad_fn, name):
             setattr(output.grad_fn, name, nothing)
@@ -124,7 +122,7 @@ def _device_map(device: torch.device | str) -> Any:
 
 
 def mapped(source: ModelSource, compute: torch.dtype) -> Any:
-    """Weights stay in their files, in their stored type. Constants such as Gemma's scale are made for `compute`."""
+    """Load with memory-mapped weights, in their stored type. Constants such as Gemma's scale use `compute`."""
     model = load(source, stored_dtype(source), "cpu")
     stored = model.state_dict().keys()
     for name, buffer in skeleton(source, compute).named_buffers():
@@ -135,7 +133,7 @@ def mapped(source: ModelSource, compute: torch.dtype) -> Any:
 
 
 def grow_vocabulary(model: Any, size: int) -> None:
-    """New rows start near the mean of the old, so that they disturb no prediction, and apart from each other."""
+    """Grow the embeddings. New rows start at the old rows' mean, to keep predictions, plus noise to differ."""
     known = model.get_input_embeddings().weight.shape[0]
     if size <= known:
         return

@@ -20,7 +20,7 @@ class ModelFolder(Output):
     optional = (card.README,)
 
     def __init__(self, path: Path, flag: str = "--output_dir", recorded: Checksums | None = None) -> None:
-        """`recorded`: the checksums that a run's record has of this folder."""
+        """`recorded` holds this folder's checksums from the run's record, if there is one."""
         super().__init__(path, flag)
         self._recorded = recorded
 
@@ -40,7 +40,7 @@ class ModelFolder(Output):
         return _is_weights(name) or _is_unreadable(self.path / name)
 
     def refuse_occupied(self) -> None:
-        """A first result goes only where no other files are in view. It may have company later."""
+        """Refuse a first write to a folder with other visible files. Files added after that are allowed."""
         if self.path.is_dir() and not self.listing().files and not (self.path / self._listing_name).exists():
             others = sorted(path.name for path in self.path.glob("[!.]*") if path.name != "lost+found")
             if others:
@@ -51,7 +51,7 @@ class ModelFolder(Output):
         self.refuse_conflicts()
 
     def identity(self) -> str | None:
-        """Tells one result from another by the weights that were written, even if they are damaged now."""
+        """Return a fingerprint of the weights as they were written, even if they are damaged now."""
         if not self.holds_result():
             return None
         weights = {name: checksum for name, checksum in self.listing().files.items() if _is_weights(name)}
@@ -60,11 +60,11 @@ class ModelFolder(Output):
         )
 
     def problems(self) -> list[str]:
-        """The files that are missing or cut short. One that is whole but different may be the user's work."""
+        """Describe each missing or truncated file. Raise if a readable file has changed: the user may have edited it."""
         listing, problems = self.listing(), []
         if not listing.files or not listing.complete:
             return [f"{self.path} is {'incomplete' if self.path.exists() else 'missing'}"]
-        # The listing would be another result's, had one been written over the run's.
+        # Prefer the run's record: if another result was written here, the listing describes that one.
         for name, checksum in (self._recorded or listing.files).items():
             path = self.path / name
             if name in self.optional:

@@ -26,23 +26,23 @@ class _PlainNorm:
     epsilon: float
     zero_centered: bool
 
-    def _factor(self, x: Tensor) -> Tensor:
+    def _inv_rms(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         return length.square_().div_(x.shape[-1]).add_(self.epsilon).rsqrt_()
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        unit = x * self._factor(x)  # The factor is fp32, and so is this product.
+        normed = x * self._inv_rms(x)  # The inverse RMS is fp32, and so is this product.
         if self.zero_centered:
-            return unit.mul_(1 + weight.float()).to(x.dtype)
-        return unit.to(x.dtype).mul_(weight) if weight.dtype == x.dtype else unit.to(x.dtype) * weight
+            return normed.mul_(1 + weight.float()).to(x.dtype)
+        return normed.to(x.dtype).mul_(weight) if weight.dtype == x.dtype else normed.to(x.dtype) * weight
 
     def backward(self, wanted: tuple[bool, ...], upstream: Tensor, x: Tensor, weight: Tensor) -> Any:
-        factor = self._factor(x)
-        unit, grad_unit = x * factor, (upstream * (1 + weight.float() if self.zero_centered else weight)).float()
-        grad_weight = (upstream * unit).flatten(0, -2).sum(0) if wanted[1] else None
+        inv_rms = self._inv_rms(x)
+        normed, grad_normed = x * inv_rms, (upstream * (1 + weight.float() if self.zero_centered else weight)).float()
+        grad_weight = (upstream * normed).flatten(0, -2).sum(0) if wanted[1] else None
         with torch.autocast(x.device.type, enabled=False):
-            along = torch.linalg.vecdot(grad_unit, unit).unsqueeze(-1)
-        return grad_unit.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(factor).to(x.dtype), grad_weight
+            projection = torch.linalg.vecdot(grad_normed, normed).unsqueeze(-1)
+        return grad_normed.addcmul_(normed, projection, value=-1 / x.shape[-1]).mul_(inv_rms).to(x.dtype), grad_weight
 
 
 class _FusedNorm(_PlainNorm):
@@ -97,7 +97,7 @@ def _apply(formula: Any, *inputs: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, zero_centered: bool, fused: bool) -> Tensor:
-    """`zero_centered`: the scale is 1 + weight, as in Gemma."""
+    """RMSNorm. With `zero_centered`, the scale is 1 + weight, as in Gemma."""
     return _apply((_FusedNorm if fused and x.is_cuda else _PlainNorm)(epsilon, zero_centered), x, weight)
 
 

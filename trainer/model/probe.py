@@ -1,4 +1,4 @@
-"""Choose how to run a model by trying it: a fast path is taken only if it gives the model's own answers."""
+"""Choose how to run a model by testing it: a fast path is used only if it matches the model's own outputs."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,9 +27,9 @@ def choose_route(
     insist: bool,
     on_cpu_as: torch.dtype | None = None,
 ) -> Route:
-    """Leaves the model set up for the route. With `insist`, a back end that was asked for and fails is an error.
+    """Choose a route and set the model up for it. With `insist`, raise if the requested back end fails.
 
-    `on_cpu_as`: the model is not on `device` yet, but on the CPU in this type.
+    Pass `on_cpu_as` if the model is still on the CPU, in that dtype, and not yet on `device`.
     """
     model.eval()
     place = (torch.device("cpu"), on_cpu_as) if on_cpu_as else (device, dtype)
@@ -40,8 +40,8 @@ def choose_route(
     asked = settings.attn_implementation
     if asked == PADDED:
         return padded
-    obstacle = _obstacle(model) if padded.rule else "it makes its logits in its own way, so they are computed in full"
-    if not obstacle:
+    problem = _unsupported_reason(model) if padded.rule else "it has custom logit code, so full logits are computed"
+    if not problem:
         with torch.no_grad(), reference.autocast():
             expected = torch.cat([reference.hidden(reference.batch([example])) for example in examples])
         available = attention.candidates(device, dtype)
@@ -50,18 +50,18 @@ def choose_route(
             attention.select(model, attention.NAME)
             scorer = Scorer(model, replace(route, backend="sdpa") if on_cpu_as else route, *place)
             batch = scorer.batch(examples)
-            obstacle = _flaw(scorer, batch, len(examples[0].ids) - 1, expected, bool(settings.quantize))
+            problem = _check_flat_row(scorer, batch, len(examples[0].ids) - 1, expected, bool(settings.quantize))
             if device.type == "cuda" or on_cpu_as:
                 for call in batch.inputs["flat_layout"].kinds_of_call:
-                    obstacle = obstacle or Trials(device, dtype).attention(backend, call)
-            if not obstacle:
+                    problem = problem or Trials(device, dtype).attention(backend, call)
+            if not problem:
                 return route
             attention.select(model, padded.stock_attention)
             if backend != "sdpa" and not insist:
-                console.notice(f"{backend} attention is not used: {obstacle}.")
+                console.notice(f"{backend} attention is not used: {problem}.")
     if asked and insist:
-        raise UsageError(f"--attn_implementation {asked} can't take effect: {obstacle}. Leave it out.")
-    console.notice(f"This model takes the padded path, without shared prefixes: {obstacle}.")
+        raise UsageError(f"--attn_implementation {asked} can't take effect: {problem}. Leave it out.")
+    console.notice(f"This model takes the padded path, without shared prefixes: {problem}.")
     return padded
 
 
@@ -80,7 +80,7 @@ def _logit_rule(scorer: Scorer, example: Tokens) -> LogitRule | None:
         return None
 
     def amplify(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:
-        # Large logits show a soft cap that small ones would pass unchanged.
+        # Scale the logits up: a soft cap barely changes small ones, and would go unnoticed.
         seen.append((output.float() * (20 / output.float().abs().max().clamp(min=1e-9))).to(output.dtype))
         return seen[-1].clone()
 
@@ -99,14 +99,17 @@ def _logit_rule(scorer: Scorer, example: Tokens) -> LogitRule | None:
     return next((rule for rule in rules if torch.allclose(rule(raw), logits, tolerance, tolerance)), None)
 
 
-def _obstacle(model: Any) -> str | None:
+def _unsupported_reason(model: Any) -> str | None:
     if other := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - PLAIN_LAYERS:
         return f"it has {min(other)} layers"
     return None if model._can_set_attn_implementation() else "its attention can't be replaced"
 
 
-def _flaw(scorer: Scorer, batch: Batch, unrelated: int, expected: Tensor, quantized: bool) -> str | None:
-    """The batch's first `unrelated` tokens belong to an example that shares nothing with the others."""
+def _check_flat_row(scorer: Scorer, batch: Batch, unrelated: int, expected: Tensor, quantized: bool) -> str | None:
+    """Return why a flat row is wrong for this model, or None.
+
+    The batch's first `unrelated` tokens belong to an example that shares nothing with the others.
+    """
     embedded = []
 
     def watch(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Scorer(nn.Module):
         return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
 
     def forward(self, examples: Sequence[Tokens], per_example: bool = False, per_token: bool = False) -> Tensor:
-        """The summed loss; or each token's loss; or each example's summed loss and count of right guesses."""
+        """The summed loss; or each token's loss; or each example's summed loss and count of correct tokens."""
         batch = self.batch(examples)
         self.computed_tokens += batch.inputs["input_ids"].numel()
         rule = self.route.rule
@@ -78,10 +78,10 @@ class Scorer(nn.Module):
     def hidden(self, batch: Batch) -> Tensor:
         """What the head would receive at each position that predicts a trained token."""
 
-        def leave(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        def capture_head_input(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             raise _HeadReachedError(arguments[0])
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(leave):
+        with self.model.get_output_embeddings().register_forward_pre_hook(capture_head_input):
             try:
                 self.model(**batch.inputs)
             except _HeadReachedError as reached:

@@ -54,7 +54,7 @@ class ModelSource:
                 return None
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be. Empty if the weights aren't safetensors."""
+        """Return the safetensors files, downloading them if needed. The list is empty for other formats."""
         if single := self.file(WEIGHTS):
             return [single]
         index = self.file(WEIGHTS_INDEX)
@@ -65,7 +65,7 @@ class ModelSource:
         return [path for path in shards.values() if path]
 
     def checksum(self) -> str | None:
-        """Of a local model. A hub model's commit does the same job."""
+        """Checksum a local model's files. Returns None for a hub model, which its commit identifies."""
         if not self.is_local:
             return None
         folder = Path(self.name)
@@ -79,8 +79,8 @@ class ModelSource:
         if not self.file("config.json"):
             if self.file("adapter_config.json"):
                 raise UsageError(f"{self.name} is an adapter. Fold it into its base with `tunecrate merge` first.")
-            mend = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."
-            raise UsageError(f"{self.name} has no config.json. {mend}")
+            advice = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."
+            raise UsageError(f"{self.name} has no config.json. {advice}")
         with self.loading("config"):
             return AutoConfig.from_pretrained(self.name, **self.options)
 
@@ -104,14 +104,14 @@ class ModelSource:
                 raise UsageError(
                     f"{self.name} brings its own code. If you trust it, add --trust_remote_code."
                 ) from None
-            passing = isinstance(error, OSError) and (not self.is_local or error.errno)
-            mend = " Name another with --tokenizer." if part == "tokenizer" and not passing else ""
-            kind = CommandError if passing else UsageError
-            raise kind(f"Can't load the {part} of {self.name}: {first_line(error).rstrip('.')}.{mend}") from None
+            is_transient = isinstance(error, OSError) and (not self.is_local or error.errno)
+            advice = " Name another with --tokenizer." if part == "tokenizer" and not is_transient else ""
+            kind = CommandError if is_transient else UsageError
+            raise kind(f"Can't load the {part} of {self.name}: {first_line(error).rstrip('.')}.{advice}") from None
 
 
 def locate(name: str, settings: ModelSettings, revision: str | None = None, marker: str = "config.json") -> ModelSource:
-    """`marker` is a small file whose download shows which commit `revision` is."""
+    """Find a local or hub model, and pin its commit. `marker` is a small file to download to learn that commit."""
     cache_dir = str(Path(settings.cache_dir, "hub")) if settings.cache_dir else None
     if path := local_folder(name):
         if revision:
@@ -132,7 +132,7 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
 
 
 def _only_the_cache_has(name: str, marker: str, cache_dir: str | None, revision: str | None) -> bool:
-    """Without a network, the libraries would retry for minutes, file by file, before they turn to the cache."""
+    """Whether the model is cached and the hub is unreachable. The libraries would retry each file for minutes."""
     from huggingface_hub import constants, get_session, try_to_load_from_cache
 
     with _hub_errors(name):
@@ -170,7 +170,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise UsageError(f"{name} has no such revision. Check --revision.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UsageError(
-            f"'{name}' is no folder here and no model on the hub. Check it; a private one needs HF_TOKEN."
+            f"'{name}' is not a local folder or a hub model. Check the name; a private one needs HF_TOKEN."
         ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
@@ -178,4 +178,4 @@ def _hub_errors(name: str) -> Iterator[None]:
             raise UsageError(
                 f"The hub refuses '{name}'. Check the name; a gated or private model needs HF_TOKEN."
             ) from None
-        raise CommandError(f"'{name}' is no folder here, isn't in the cache, and the hub can't be reached.") from None
+        raise CommandError(f"'{name}' is not a local folder or in the cache, and the hub can't be reached.") from None

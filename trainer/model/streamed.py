@@ -14,7 +14,7 @@ from trainer.model.tensor_files import ELEMENTS_AT_ONCE, MappedFiles
 
 @contextmanager
 def float_copies(module: nn.Module, mapped: MappedFiles, rows: Tensor | None = None) -> Iterator[None]:
-    """For a while, the module's parameters are private fp32 copies. With `rows`, no other row may be read."""
+    """Temporarily replace the module's parameters with fp32 copies. With `rows`, only those rows are valid."""
     originals = [(parameter, parameter.data) for parameter in module.parameters() if parameter.is_floating_point()]
     for parameter, data in originals:
         if rows is None:
@@ -46,7 +46,7 @@ class _HeadInPieces(nn.Module):
 
 @torch.no_grad()
 def logits(model: Any, ids: Tensor) -> Tensor:
-    """Of one row of `ids`. The model is of no further use afterwards."""
+    """Return the logits for one row of `ids`. This modifies the model, which can't be used afterwards."""
     mapped, embeddings, head = MappedFiles(), model.get_input_embeddings(), model.get_output_embeddings()
     units = [embeddings, *structure.blocks(model).values()]
     if type(head) is nn.Linear:

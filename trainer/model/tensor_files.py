@@ -29,7 +29,7 @@ ELEMENTS_AT_ONCE = 1 << 21
 
 
 def write_order(layout: Mapping[str, Tensor]) -> list[str]:
-    """Wider types first, which keeps every tensor aligned."""
+    """Order tensors by descending element size, which keeps each one aligned."""
     return sorted(layout, key=lambda name: (-layout[name].element_size(), name))
 
 
@@ -67,7 +67,7 @@ def write(path: Path, layout: Mapping[str, Tensor], produce: Callable[[str], Ten
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """The tensors are views of the file: they take memory only while the kernel cares to cache them."""
+    """Return memory-mapped tensors, which use only the page cache."""
     with safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
@@ -84,7 +84,7 @@ def bytes_by_dtype(paths: Iterable[Path]) -> dict[torch.dtype, int]:
 
 
 class MappedFiles:
-    """Lets go of the pages of tensors that are unmodified views of a file, so that reading a model doesn't hold it."""
+    """Releases the pages of unmodified memory-mapped tensors, so that reading a model doesn't keep it in memory."""
 
     def __init__(self) -> None:
         maps = Path("/proc/self/maps")

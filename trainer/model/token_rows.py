@@ -11,7 +11,7 @@ from trainer.model.lean_lora import ADAPTER
 
 
 def of(layer: Any) -> tuple[Any, list[int], Tensor | None]:
-    """An embedding's or a head's own layer, the ids whose rows are trained apart from it, and those rows."""
+    """Return an embedding's or head's base layer, the ids whose rows train separately, and those rows."""
     adapter = getattr(layer, "token_adapter", None)
     if adapter is None:
         return layer, [], None
@@ -26,7 +26,7 @@ def runs(ids: list[int]) -> list[tuple[slice, slice]]:
 
 
 class LeanTokenRows(TrainableTokensLayer):
-    """Takes over the state of peft's layer around an embedding."""
+    """Replaces peft's trainable-token layer around an embedding, and shares its state."""
 
     def __init__(self, original: Any) -> None:
         self.__dict__.update(vars(original))

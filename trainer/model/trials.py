@@ -29,20 +29,20 @@ class Trials:
     dtype: torch.dtype
 
     def norm(
-        self, width: int, zero_centered: bool, stream: torch.dtype, weights: torch.dtype, trains: bool
+        self, width: int, zero_centered: bool, residual_dtype: torch.dtype, weights: torch.dtype, trains: bool
     ) -> str | None:
         x, weight = self.random((TOKENS, width), (width,))
-        inputs = x.to(stream).requires_grad_(), weight.to(weights).requires_grad_(trains)
-        return self._fused_flaw(partial(pointwise.rms_norm, epsilon=1e-6, zero_centered=zero_centered), inputs)
+        inputs = x.to(residual_dtype).requires_grad_(), weight.to(weights).requires_grad_(trains)
+        return self._compare_fused(partial(pointwise.rms_norm, epsilon=1e-6, zero_centered=zero_centered), inputs)
 
     def gate(self, width: int, activation: str) -> str | None:
         inputs = [part.requires_grad_() for part in self.random((TOKENS, width), (TOKENS, width))]
-        return self._fused_flaw(partial(pointwise.gated, activation=activation), inputs)
+        return self._compare_fused(partial(pointwise.gated, activation=activation), inputs)
 
-    def rope(self, heads: int, size: int, rotated_size: int, stream: torch.dtype) -> str | None:
+    def rope(self, heads: int, size: int, rotated_size: int, residual_dtype: torch.dtype) -> str | None:
         x, angles = self.random((1, TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
-        angles = angles.repeat(1, 1, 2).to(stream)
-        return self._fused_flaw(pointwise.rotated, (x.requires_grad_(), angles.cos(), angles.sin()))
+        angles = angles.repeat(1, 1, 2).to(residual_dtype)
+        return self._compare_fused(pointwise.rotated, (x.requires_grad_(), angles.cos(), angles.sin()))
 
     def loss(self, vocabulary: int, rule: head.LogitRule, trains: bool) -> str | None:
         hidden, weight = self.random((3, 16), (vocabulary, 16))
@@ -53,10 +53,10 @@ class Trials:
         def summed(hidden: Tensor, _weight: Tensor, fused: bool) -> Tensor:
             return head.summed_loss(layer, rule, hidden, targets, fused).view(1)
 
-        return self._fused_flaw(summed, (hidden.requires_grad_(), layer.weight))
+        return self._compare_fused(summed, (hidden.requires_grad_(), layer.weight))
 
     def attention(self, backend: str, call: attention.Call) -> str | None:
-        """Against fp32 on the CPU. Two examples share a prefix, and each spans more than one of a kernel's blocks."""
+        """Compare with fp32 on the CPU. Two examples share a prefix, and each spans several of a kernel's blocks."""
         examples = np.arange(150), np.r_[np.arange(90), np.arange(200, 260)], np.arange(300, 317)
         row = prefix_tree.flatten([Tokens(ids, np.arange(len(ids)) > 0) for ids in examples], share=True)
         sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
@@ -78,14 +78,15 @@ class Trials:
         generator = torch.Generator().manual_seed(0)  # A trial must not move the run's own random state.
         return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
 
-    def _fused_flaw(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str | None:
+    def _compare_fused(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str | None:
         return self.flaw(partial(function, fused=True), partial(function, fused=False), inputs)
 
     @torch.enable_grad()
     def _results(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             output = function(*inputs)
-        upstream = self.random((2, *output.shape))[0][1].to(output.dtype)  # The first half would equal an input.
+        # Use the second half: with the fixed seed, the first would equal an input.
+        upstream = self.random((2, *output.shape))[0][1].to(output.dtype)
         gradients = torch.autograd.grad(output, [part for part in inputs if part.requires_grad], upstream)
         return [result.detach().to("cpu", torch.float32) for result in (output, *gradients)]
 
@@ -96,6 +97,7 @@ class Trials:
         inputs: Sequence[Tensor],
         tolerance: float | None = None,
     ) -> str | None:
+        """Compare `candidate` with `plain`, in outputs and gradients. Return what is wrong, or None."""
         try:
             found, again = self._results(candidate, inputs), self._results(candidate, inputs)
         except torch.OutOfMemoryError:
@@ -113,7 +115,7 @@ class Trials:
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
-    """Each row is measured against its own length, or against the average length if that is more."""
+    """Return the largest row error, relative to the row's norm or to the mean norm if that is larger."""
     lengths = expected.norm(dim=-1)
     errors = (found - expected).norm(dim=-1) / lengths.maximum(lengths.mean()).clamp(min=1e-30)
     return float(errors.max().nan_to_num(torch.inf))

@@ -10,12 +10,12 @@ LOADED = ("config.json", "generation_config.json", "adapter_config.json", "*.saf
 
 
 class Watch:
-    """Make one before the files are first read."""
+    """Detects changes to a model's files. Create it before they are first read."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         found: list[Path] = []
-        with suppress(CommandError):  # Loading reports that. An adapter has no such files to look up.
+        with suppress(CommandError):  # Loading will report a real error, and an adapter has no model weight files.
             found = source.weight_files()
         if source.is_local:
             others = (path for pattern in LOADED for path in Path(source.name).glob(pattern))
@@ -24,7 +24,7 @@ class Watch:
         self.checksum: str | None = None  # `source.checksum()`, where the caller has it.
 
     def require_unchanged(self) -> None:
-        """Cheap enough for every step."""
+        """Raise if a file has changed. This is cheap enough to call on every step."""
         now = {path: _status(path) for path in self._seen}
         touched = [path for path in now if now[path] != self._seen[path]]
         # Writing even the same bytes counts: truncating a mapped file also drops our private changes to its pages.

@@ -1,1 +1,1 @@
-"""What a step trains on, and what that costs. An objective knows nothing of the method."""
+"""Objectives: the examples of a step and their loss. An objective is independent of the method."""

@@ -38,14 +38,14 @@ class Objective:
         self.examples, self.sampler, self.settings = examples, sampler, settings
 
     def units(self, step: int) -> list[Unit]:
-        """Must follow from the seed and `step` alone. Steps count from 1."""
+        """Return the step's units. They must depend only on the seed and `step`, which counts from 1."""
         return [Unit((self.examples[index],)) for index in self.sampler.examples(step)]
 
     def denominator(self, units: Sequence[Unit]) -> float:
         return sum(unit.trained_tokens for unit in units)
 
     def loss(self, log_probs: Sequence[Tensor], unit: Unit) -> tuple[Tensor, Mapping[str, Tensor | float]]:
-        """`log_probs` has a tensor for each of the unit's sequences, with one value for each trained token."""
+        """Return one unit's loss and metrics. `log_probs` has a tensor per sequence, with a value per trained token."""
         raise NotImplementedError
 
     def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:

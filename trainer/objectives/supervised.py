@@ -15,7 +15,7 @@ class Supervised(Objective):
         return -log_probs[0].sum(), {}
 
     def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:
-        """Every token weighs the same, so the head can take all its gradients in one pass over the logits."""
+        """Use the summed loss: all tokens weigh the same, so the head needs only one pass over the logits."""
         if type(self).loss is not Supervised.loss:
             return super().summed(scorer, units)
         return scorer([sequence for unit in units for sequence in unit.sequences]), ()

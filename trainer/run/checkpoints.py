@@ -1,4 +1,4 @@
-"""Checkpoints: written aside, synced, checksummed, and published by one rename."""
+"""Checkpoints: written to a temporary folder, synced, checksummed, and published by one rename."""
 
 import errno
 import re
@@ -22,7 +22,7 @@ from trainer.run.folder import CHECKPOINT_FILES
 MANIFEST, STATE = "manifest.json", "state.json"
 NAME = re.compile(r"step-(\d+)")
 LEFTOVER = re.compile(r"\.step-\d+\.(partial|removed)")
-BACKGROUND_BYTES = 1 << 24  # A smaller checkpoint is on the disk in a moment.
+BACKGROUND_BYTES = 1 << 24  # Smaller checkpoints are quick, so they are published before `save` returns.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Saved:
 
 class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks, require_held: Callable[[], None] = lambda: None) -> None:
-        """`require_held` raises if the run folder is no longer this process's to write to."""
+        """`require_held` raises if this process no longer owns the run folder."""
         self.folder, self.ranks, self._require_held = folder, ranks, require_held
         self._publishing: Future[None] | None = None
 
@@ -66,7 +66,7 @@ class Checkpoints:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """A folder that holds only the user's files is what is left of a removed checkpoint."""
+        """List the saved steps. Skip a folder that holds only a user's files: its checkpoint was removed."""
         found = ((NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match, path in found if match and ownership.named(path, CHECKPOINT_FILES))
 
@@ -91,7 +91,7 @@ class Checkpoints:
         """Returns once the tensors may change. A large checkpoint then reaches the disk in the background.
 
         Every rank calls `check` once the tensors are written, and an error from it drops the checkpoint.
-        The leader calls `then` when it is published. Call `settle` before the next save, and before leaving.
+        The leader calls `then` when it is published. Call `settle` before the next save, and before exiting.
         """
         partial = files.aside(self.path(step))
         needed = sum(
@@ -118,12 +118,12 @@ class Checkpoints:
             self.settle()
 
     def settle(self) -> None:
-        """Every rank waits for the last save, and gets its error."""
+        """Wait for the background save to finish. Every rank must call this, and each raises if the save failed."""
         publishing, self._publishing = self._publishing, None
         self.ranks.on_leader(lambda: publishing and publishing.result())
 
     def wait_alone(self) -> None:
-        """For leaving on an error, which the other ranks may not share."""
+        """Wait for the background save without a collective, for exiting on an error that other ranks may not have."""
         if self._publishing:
             self._publishing.exception()
 
@@ -155,7 +155,7 @@ class Checkpoints:
     def _full(self, needed: int) -> CommandError:
         return CommandError(
             f"The disk is full: a checkpoint needs {console.size(needed)} in {self.folder}, which has "
-            f"{console.size(shutil.disk_usage(self.folder.parent).free)} free. Earlier checkpoints are sound. "
+            f"{console.size(shutil.disk_usage(self.folder.parent).free)} free. Earlier checkpoints are intact. "
             "Free some space, then run the same command."
         )
 
@@ -189,6 +189,7 @@ class Checkpoints:
         ownership.remove_named(self.path(step), CHECKPOINT_FILES)
 
     def damage(self, step: int) -> str | None:
+        """Verify a checkpoint's checksums. Return what is damaged or missing, or None if it is intact."""
         folder = self.path(step)
         try:
             manifest = files.read_json(folder / MANIFEST)
@@ -204,12 +205,15 @@ class Checkpoints:
             return f"{MANIFEST} is damaged"
 
     def newest_sound(self) -> int | None:
-        """Says what it passes over. Steps are pure, so any earlier checkpoint, or none, leads to the same bits."""
+        """Return the newest intact checkpoint's step, and report those skipped.
+
+        Steps are deterministic, so resuming from any earlier checkpoint, or from none, gives the same weights.
+        """
         fell_back = False
         for step in reversed(self.steps()):
             damage = self.damage(step)
             best = None if damage else self.state(step)["best_step"]
-            # Behind a damaged checkpoint, the best may have been pruned for a better one that training will find again.
+            # After falling back, the best checkpoint may have been pruned for a later one, which training will redo.
             if best not in (None, step) and (self.path(best).exists() or not fell_back) and self.damage(best):
                 console.notice(
                     f"Checkpoint step-{step} can't be used: the best one before it, step-{best}, is damaged."
@@ -222,7 +226,7 @@ class Checkpoints:
         return None
 
     def discard_after(self, step: int) -> None:
-        """Also clears what an interrupted save or removal left behind."""
+        """Remove the checkpoints after `step`, and leftovers of an interrupted save or removal."""
         for later in reversed(self.steps()):
             if later > step:
                 self._remove(later)

@@ -16,9 +16,9 @@ from trainer.run.record import Record as Record
 
 FORMAT_VERSION = 1
 REQUIRED = {"format_version", "status", "step", "command", "settings", "requested", "data", "model", "starts"}
-# A killed holder's lock goes with its process, which may take a moment more than its launcher did.
+# A killed worker may hold the lock for a moment after its launcher has exited.
 LOCK_WAIT_SECONDS = 2
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Such a file system can't protect the folder, but can hold it.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # On a file system without locks, go on unlocked.
 # The names that a run gives to the files in its subfolders. Any other file there is the user's.
 MASTER_FILES = r"group-\d+\.safetensors"
 CHECKPOINT_FILES = rf"(manifest|state)\.json|(weights|optimizer)(\.\d+)?\.safetensors|{MASTER_FILES}"
@@ -27,7 +27,7 @@ TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 
 
 def refuse_run_folder(target: Path, flag: str, own: "RunFolder | None" = None) -> None:
-    """A model put there would pass for a run's result, or be in its way. `own` is the run that is about to write it."""
+    """Refuse to write a model over a run's own files. `own` is the run that is writing it, if any."""
     place = target.resolve()
     for run in map(RunFolder, (place, *place.parents)):
         is_own = own is not None and run.path == own.path.resolve()
@@ -67,7 +67,7 @@ class RunFolder:
         return ModelFolder(self.model, recorded=record.get("result_files") if record else None)
 
     def read(self, typed: Any = None) -> Record | None:
-        """`typed` is as for `redaction.restore`."""
+        """Read run.json, or return None if there is none. `typed` is as for `redaction.restore`."""
         if not self.record_file.exists():
             return None
         try:
@@ -85,7 +85,10 @@ class RunFolder:
             ) from None
 
     def _record_is_ours(self) -> bool:
-        """Other programs write a run.json too. A damaged one of ours shows by its keys or by the files beside it."""
+        """Whether tunecrate wrote this run.json, as other programs use the name too.
+
+        A damaged one is recognised by its keys or by the files next to it.
+        """
         if self.record_file.is_dir():
             return False
         with suppress(ValueError):
@@ -100,7 +103,7 @@ class RunFolder:
             "Choose another folder."
         )
 
-    def _read_if_sound(self) -> Record | None:
+    def _read_if_valid(self) -> Record | None:
         with suppress(UsageError):
             return self.read()
         return None
@@ -119,22 +122,22 @@ class RunFolder:
         if self.record_file.exists():
             if not self._record_is_ours():
                 raise self._foreign_record()
-            self.result(self._read_if_sound()).refuse_conflicts()
+            self.result(self._read_if_valid()).refuse_conflicts()
         # An empty folder, or a link to one, is how a user puts checkpoints on another disk.
         elif taken := [path.name for path in self.contents if path.is_file() or any(path.glob("*"))]:
             raise UsageError(
-                f"{self.path} holds {taken[0]} but no run.json, so that is not a run's to replace. "
+                f"{self.path} holds {taken[0]} but no run.json, so tunecrate won't replace it. "
                 "Move it away, or choose another --output_dir."
             )
 
     def owns_merged(self) -> bool:
-        """`merged/` is also a natural place for the output of `merge`, which is not the run's to remove."""
-        record = self._read_if_sound()
+        """Whether the run wrote `merged/`. If the user's own `merge` command did, the run must not remove it."""
+        record = self._read_if_valid()
         return bool(record and (record.get("wrote_merged") or record["settings"].get("save_merged_model")))
 
     def remove_results(self) -> None:
         self.require_held()
-        self.result(self._read_if_sound()).remove()
+        self.result(self._read_if_valid()).remove()
         if self.owns_merged():
             ModelFolder(self.merged).remove()
 

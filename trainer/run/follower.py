@@ -63,7 +63,7 @@ class Follower:
 
 
 def is_behind(name: str, folder: RunFolder) -> bool:
-    """Whether a finished run's tracker has yet to hear all of it."""
+    """Whether some of a finished run's data has not been sent to this tracker yet."""
     with suppress(OSError, ValueError):
         return not files.read_json(folder.trackers / f"{name}.json").get("complete")
     return True
@@ -87,7 +87,7 @@ def main(name: str, path: str) -> None:
 def _follow(name: str, folder: RunFolder, say: Callable[[str], None]) -> None:
     folder.trackers.mkdir(exist_ok=True)
     lock = folder.trackers / f"{name}.lock"
-    with FileLock(lock):  # A killed start's follower may still be at work.
+    with FileLock(lock):  # The follower of an earlier, killed start may still be running.
         held, follower, wait, failing = lock.stat(), Follower(name, folder, say), 0, False
         while True:
             ending = bool(select.select([sys.stdin], [], [], wait)[0])

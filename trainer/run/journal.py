@@ -1,4 +1,4 @@
-"""Everything that a run tells the world while it trains: record, metrics, progress, trackers, report."""
+"""A run's reporting while it trains: record, metrics, progress, trackers and report."""
 
 import re
 import time
@@ -20,7 +20,7 @@ def now() -> str:
 
 
 def write_report(folder: RunFolder, record: Record) -> None:
-    # Escaping could disguise a secret, so those that have special characters are blanked before it as well.
+    # HTML escaping would hide a secret from redaction, so mask those with special characters first.
     special = {value: name for value, name in console.secrets().items() if not re.fullmatch(r"[\w.-]+", value)}
     facts = console.fit_for_json({key: value for key, value in record.items() if key != redaction.KEY}, special)
     folder.require_held()
@@ -28,13 +28,13 @@ def write_report(folder: RunFolder, record: Record) -> None:
 
 
 def report_is_lost(folder: RunFolder) -> bool:
-    """Missing or cut short. A page that begins differently is the user's own."""
+    """Whether the report is missing or truncated. A page that starts differently is the user's, and is kept."""
     page = folder.report.read_bytes() if folder.report.exists() else b""
     return b"<!doctype html>\n<html".startswith(page[:21]) and b"</html>" not in page
 
 
 class Journal:
-    """Every rank keeps one, and the leader's writes."""
+    """Records a run's progress. Every rank has one, but only the leader's writes files."""
 
     def __init__(self, folder: RunFolder, record: Record, writes: bool, started: float) -> None:
         self.folder, self.record, self.writes, self._started = folder, record, writes, started
@@ -86,7 +86,8 @@ class Journal:
             files.sync(self.folder.metrics)
 
     def saved(self, step: int) -> None:
-        self.record["starts"][-1]["seconds"] = round(self.runtime(), 1)  # Stands if this start is killed.
+        # Kept as the run time if this process is killed.
+        self.record["starts"][-1]["seconds"] = round(self.runtime(), 1)
         self.record["step"] = step
         self.note()
 

@@ -80,14 +80,14 @@ def merge(
             facts |= _gap(merged, expected, "", "the adapter over the base")
             if quantize := result.provenance.get("quantize"):
                 facts |= _quantized_gap(base, result.source, len(tokenizer), quantize, probe, merged, bool(check))
-        list(synced)  # A failed write is reported only once, to the first who syncs.
+        list(synced)  # Raise any sync error here: the kernel reports a failed write only to the first fsync.
         for watch in watches:
             watch.require_unchanged()
     return facts
 
 
 def _restore_stored_types(model: Any, base: ModelSource) -> None:
-    """Loading casts all weights to the commonest type, which rounds, say, the fp32 norms of a bf16 model."""
+    """Restore weights that loading rounded to the model's main dtype, such as the fp32 norms of a bf16 model."""
     tensors = model.state_dict(keep_vars=True)
     for path in base.weight_files():
         for name, stored in tensor_files.read(path).items():
@@ -101,7 +101,8 @@ def _attach_unrounded(model: Any, adapter: ModelSource, weights: dict[str, Tenso
     if getattr(adapters.read_config(adapter), "init_lora_weights", True) not in adapters.HARMLESS_INITS:
         for parameter in model.parameters():  # PiSSA and its like rewrite the base's weights.
             parameter.data = parameter.data.float()
-    of_base = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}  # Held, so no address is reused.
+    # Keep references, so that no address is reused.
+    of_base = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}
     wrapped = adapters.attach_stored(model, adapter, weights)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and tensor.data_ptr() not in of_base and ".original_module." not in name:
@@ -111,11 +112,11 @@ def _attach_unrounded(model: Any, adapter: ModelSource, weights: dict[str, Tenso
 
 
 def _require_unrounded(wrapped: Any, weights: dict[str, Tensor]) -> None:
-    """The logit check takes this model as its reference, so it can't see what was lost in loading it."""
+    """Raise if loading rounded an adapter tensor. The logit check can't tell, as this model is its reference."""
     for name, held in get_peft_model_state_dict(wrapped, save_embedding_layers=False).items():
         stored = weights.get(name)
-        is_narrower = stored is not None and held.dtype not in (stored.dtype, torch.float32)
-        if is_narrower and not torch.equal(held.to(weights[name].dtype), weights[name]):
+        was_downcast = stored is not None and held.dtype not in (stored.dtype, torch.float32)
+        if was_downcast and not torch.equal(held.to(weights[name].dtype), weights[name]):
             raise CommandError(f"The adapter's {name} was rounded to {held.dtype} in loading, so nothing is merged.")
 
 
@@ -184,7 +185,9 @@ def _quantized_gap(
     base: ModelSource, adapter: ModelSource, vocabulary: int, quantize: str, ids: Tensor, merged: Tensor, insist: bool
 ) -> dict[str, float]:
     if not insist and 3 * structure.count(load.skeleton(base)) > host_memory():
-        console.notice(f"The {quantize} base doesn't fit in memory, so the gap to it is not measured. --check insists.")
+        console.notice(
+            f"The {quantize} base doesn't fit in memory, so the gap to it is not measured. --check forces it."
+        )
         return {}
     model, weights = load.load(base, torch.float32, "cpu", quantize), adapters.read_weights(adapter)
     adapters.fit_vocabulary(model, weights, vocabulary)

@@ -10,12 +10,12 @@ Line = dict[str, Any]
 
 
 def position(line: Line) -> tuple[int, int]:
-    """Lines are in this order: a step's training line, then its evaluation."""
+    """Return a line's sort key: by step, with the training line before the evaluation."""
     return line["step"], int("loss" not in line)
 
 
 def parse(data: bytes) -> list[Line]:
-    """A line that a kill cut short is not a line."""
+    """Parse the complete lines, skipping any that a kill truncated."""
     lines = []
     for text in data.split(b"\n")[:-1]:
         try:

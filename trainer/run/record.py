@@ -8,7 +8,7 @@ Status = Literal["running", "stopped", "finished", "failed"]
 
 
 class Environment(TypedDict):
-    """Everything outside the settings on which a run's bits depend."""
+    """Everything besides the settings that bit-for-bit reproduction depends on."""
 
     packages: dict[str, str]
     image: str | None

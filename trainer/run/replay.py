@@ -57,7 +57,7 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
     if record["settings"]["save_merged_model"]:  # The type was that of the merged model, which a replay doesn't write.
         del settings["save_dtype"]
     environment = os.environ | processes.child_environment() | {"TUNECRATE_TERMINATION_LOG": os.devnull}
-    environment[console.ALREADY_NOTED] = "1"  # The run has had its notes on these settings.
+    environment[console.ALREADY_NOTED] = "1"  # Don't repeat the notes that the original run printed.
     if "threads" in hardware:
         environment["OMP_NUM_THREADS"] = str(hardware["threads"])
     command = processes.python("trainer", *arguments.join(record["command"], settings))

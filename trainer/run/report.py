@@ -37,13 +37,14 @@ def reproducing_settings(record: Record) -> dict[str, Any]:
     settings = {name: value for name, value in record["settings"].items() if name not in NOT_REPRODUCED}
     if settings["max_steps"]:
         del settings["num_train_epochs"]
-    if settings["attn_implementation"]:  # A recipe's choice may have given way to another, which a flag never does.
+    # Record the back end really used: a recipe's choice can fall back, but a flag can't.
+    if settings["attn_implementation"]:
         settings["attn_implementation"] = record["starts"][0].get("attention", settings["attn_implementation"])
     return settings
 
 
 def reproducing_command(record: Record) -> list[str]:
-    """It names the rate, the rank and the other numbers that shaped the weights even where they were the defaults."""
+    """Return the command that reproduces the run. Hyperparameters are spelled out even at their defaults."""
     settings = reproducing_settings(record)
     settings["nproc"] = max(1, record["starts"][0]["hardware"]["ranks"] // settings["nnodes"])
     recorded = resume.settings_of(record)
@@ -60,7 +61,7 @@ def reproducing_command(record: Record) -> list[str]:
 
 
 def _requirements(record: Record) -> dict[str, str]:
-    """What the same bits depend on, besides the command."""
+    """Return what bit-for-bit reproduction depends on, besides the command."""
     first, data = record["starts"][0], record["data"]
     rows: dict[str, str | None] = {}
     rows["Software"] = ", ".join(f"{name} {version}" for name, version in first["packages"].items())
@@ -89,7 +90,7 @@ def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
 
 
 def run_time(record: Record) -> str:
-    """Of all the run's starts together."""
+    """Return the total run time over all starts, formatted."""
     return console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
 
 
@@ -141,8 +142,10 @@ def render(record: Record, lines: list[Line]) -> str:
     stops = [start["last_step"] for start in record["starts"] if start.get("outcome") not in (None, "finished")]
     figures = {"Steps": f"{record['step']:,} of {record['steps']:,}"}
     losses = [value for _, value in plotted["Loss"]]
-    ends = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
-    figures |= {title: " → ".join(f"{value:.3f}" for value in values) for title, values in ends.items() if values}
+    first_and_last = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
+    figures |= {
+        title: " → ".join(f"{value:.3f}" for value in values) for title, values in first_and_last.items() if values
+    }
     if trained:
         figures["Tokens per second"] = (
             f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"

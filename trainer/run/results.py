@@ -1,4 +1,4 @@
-"""What `eval` and `merge` are pointed at: a model, an adapter, or the run folder of either."""
+"""Resolve the input of `eval` and `merge`: a model, an adapter, or the run folder of either."""
 
 from dataclasses import dataclass
 from typing import Any

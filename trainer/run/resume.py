@@ -23,7 +23,7 @@ def dump(settings: TrainSettings) -> dict[str, Any]:
 
 
 def settings_of(record: Record, key: Literal["settings", "requested"] = "settings") -> TrainSettings:
-    """A setting that is newer than the record takes its default, which is the behaviour from before it existed."""
+    """Load a record's settings. One added since takes its default, which keeps the earlier behaviour."""
     return TrainSettings(**{name: value for name, value in record[key].items() if name in TrainSettings.model_fields})
 
 
@@ -35,26 +35,26 @@ def refusal(folder: str | None, differences: list[str]) -> UsageError:
 
 
 def compare_settings(request: Request[TrainSettings], record: Record, batch: int, ranks: int | None) -> list[str]:
-    """`batch` is the global batch that the request implies on today's ranks."""
+    """List the differences that forbid a resume. `batch` is the request's global batch size on the current ranks."""
     now = dump(request.settings)
     asked, resolved = dump(settings_of(record, "requested")), dump(settings_of(record))
     fields = TrainSettings.model_fields
     watched = [name for name in now if not extra_of(fields[name], "free") and name not in BY_CONTENT]
     watched += [name for name in EVALUATION if resolved["load_best_model_at_end"]]
-    # A stored value may have lost a password for good: one in an address, or any that version 1.0 blanked.
+    # Also compare redacted values: passwords in URLs, and secrets masked by version 1.0, can't be restored.
     changed = [
         name
         for name in watched
         if not {str(now[name]), str(console.fit_for_json(now[name]))} & {str(asked[name]), str(resolved[name])}
     ]
-    excused = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
-    regrouped = ranks != record["starts"][0]["hardware"]["ranks"]
+    allowed = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
+    ranks_changed = ranks != record["starts"][0]["hardware"]["ranks"]
     if batch == resolved["global_batch_size"]:
-        excused |= {*BATCH} if regrouped else {*BATCH} - {"per_device_train_batch_size"}
+        allowed |= {*BATCH} if ranks_changed else {*BATCH} - {"per_device_train_batch_size"}
     if any(start.get("out_of_memory") for start in record["starts"]):
-        excused.add("micro_batch_tokens")
+        allowed.add("micro_batch_tokens")
     differences = [
-        f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in excused
+        f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in allowed
     ]
     code, recorded = extensions.checksums(request.settings), record.get("code", {})
     differences += [
@@ -76,7 +76,7 @@ def _shown(value: Any) -> str:
 def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:
     settings, earlier = request.settings, settings_of(record)
     choices = {name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name in PINS}
-    if settings.tokenizer != earlier.tokenizer:  # Tokenizers are compared by content, and a commit is of one name.
+    if settings.tokenizer != earlier.tokenizer:  # The pinned commit belongs to the old tokenizer's repository.
         del choices["tokenizer_revision"]
     recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
     if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:

@@ -9,7 +9,7 @@ import time
 from trainer import console, processes
 from trainer.run.folder import RunFolder
 
-# How long the end of a start waits for trackers. What they miss, the next start sends.
+# How long to wait for trackers on exit. The next start sends whatever they missed.
 WAIT_SECONDS = {"hurry": 10, "finish": 30, "upload": 600}
 
 
@@ -36,7 +36,7 @@ class Trackers:
             self._running[name] = process, relay
 
     def close(self, hurry: bool) -> None:
-        """Closing its input tells a follower to send the rest and leave. So does our death."""
+        """Close each follower's stdin, which tells it to send the rest and exit. `hurry` shortens the wait."""
         if not self._running:
             return
         uploads = self.folder.require()["settings"]["wandb_log_model"]
@@ -54,7 +54,7 @@ class Trackers:
         self._running.clear()
 
     def kill(self) -> None:
-        """They must send nothing more: the folder is no longer this run's."""
+        """Kill the followers without letting them flush, because this run no longer owns the folder."""
         for name in self._running:
             self._kill(name)
         self._running.clear()

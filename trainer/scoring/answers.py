@@ -29,7 +29,7 @@ def rouge_l(answer: str, reference: str) -> float:
 
 
 def is_json(text: str) -> bool:
-    """An object or an array. A bare number would make any arithmetic answer valid JSON."""
+    """Whether `text` is a JSON object or array. Bare numbers don't count, or any arithmetic answer would pass."""
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)

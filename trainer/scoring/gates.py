@@ -17,7 +17,7 @@ class Gate(NamedTuple):
 
 
 def read(settings: EvalSettings) -> list[Gate]:
-    """A bare number bounds the loss from above, or the main accuracy from below."""
+    """Parse the thresholds. A bare number is an upper bound on the loss, or a lower bound on the main accuracy."""
     usual = {"fail_over": "loss", "fail_under": "exact_match" if settings.generate else "token_accuracy"}
     gates = []
     for flag, default in usual.items():

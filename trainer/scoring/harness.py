@@ -32,7 +32,7 @@ def find_tasks(settings: EvalSettings) -> Any:
 
 
 def run(scorer: Scorer, tokenizer: Any, manager: Any, settings: EvalSettings) -> dict[str, float]:
-    """Scores named TASK/METRIC."""
+    """Run the tasks, and return their scores keyed by TASK/METRIC."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 

@@ -50,9 +50,9 @@ def measure(scorer: Scorer, examples: Examples, formatter: Formatter, settings: 
     splitter = job.splitter(
         scorer.route, scorer.model.config, settings.max_length, tokens, settings.per_device_eval_batch_size
     )
-    loss, right, trained = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
+    loss, correct, trained = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
     facts = {"tokens": int(trained.sum()), "examples": len(examples), "computed_tokens": scorer.computed_tokens}
-    found = Measurement({"loss": Ratio(loss, trained), "token_accuracy": Ratio(right, trained)}, facts)
+    found = Measurement({"loss": Ratio(loss, trained), "token_accuracy": Ratio(correct, trained)}, facts)
     if settings.generate:
         _answer(found, generator_for(scorer, formatter), examples, settings)
     return found

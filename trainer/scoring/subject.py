@@ -1,4 +1,4 @@
-"""The model under evaluation, and the data that it is asked."""
+"""The model under evaluation, and the data to score it on."""
 
 import json
 from dataclasses import dataclass
@@ -102,7 +102,7 @@ def find(request: Request[EvalSettings]) -> Subject:
     result = results.find(str(settings.model), settings, settings.revision)
     needs_base = result.is_adapter or settings.compare
     if not needs_base:
-        request = request.without(("base_model",), "the model is no adapter, and there is no --compare")
+        request = request.without(("base_model",), "the model is not an adapter, and there is no --compare")
     base = result.base(settings, settings.base_model, None, "--base_model") if needs_base else None
     inherited = {name: result.provenance.get(name) for name in (*card.FORMAT_SETTINGS, "quantize")}
     template = None if settings.chat_template else inherited["prompt_template"]

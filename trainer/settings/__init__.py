@@ -1,1 +1,1 @@
-"""Typed settings, parsed once at the edge. Nothing here imports torch."""
+"""Typed settings, parsed once from flags and recipes. Nothing here imports torch."""

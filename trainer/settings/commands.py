@@ -91,7 +91,7 @@ DoctorPart = Literal["attention", "kernels", "quantization", "collectives", "tra
 class DoctorSettings(groups.OutputSettings):
     """Checking the machine"""
 
-    checks: tuple[DoctorPart, ...] = flag(get_args(DoctorPart), "What to try after the cards and the volumes, or none.")
+    checks: tuple[DoctorPart, ...] = flag(get_args(DoctorPart), "Checks to run after the GPUs and volumes, or none.")
     output_dir: str | None = flag(
         None, "Where your runs will go (unset: outputs). Nothing is left there.", roles=Role.PATH | Role.COMMON
     )
@@ -167,7 +167,7 @@ COMMANDS = {
         "Check a run's files against its record.", VerifySettings, "verify", "run", "outputs/lora --replay"
     ),
     "doctor": Command(
-        "Try this machine, on random weights and without a network.", DoctorSettings, "doctor", example="--json"
+        "Test this machine, on random weights and without a network.", DoctorSettings, "doctor", example="--json"
     ),
     "recipes": Command("List the recipes, or print one.", RecipesSettings, "recipes", "name", "qlora"),
 }

@@ -45,12 +45,12 @@ class DataSettings(Group):
     encoding: str | None = flag(None, "Encoding of text files, such as cp1251 or gbk (unset: Unicode or Windows-1252).")
     sheet: str | None = flag(None, "Sheet of an Excel workbook (unset: the only one with rows).", "sheet_name")
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None = flag(
-        None, "Insist on one shape: text or hub (plain text), s2s (pairs), chat (conversations)."
+        None, "Require one data format: text or hub (plain text), s2s (pairs), chat (conversations)."
     )
     columns: tuple[str, ...] = flag(
         (), "Other column names, as OURS=YOURS: prompt=query,completion=reply.", roles=Role.COMMON
     )
-    ignore_columns: tuple[str, ...] = flag((), "Columns to leave unread, whatever their names suggest.")
+    ignore_columns: tuple[str, ...] = flag((), "Columns to ignore, whatever their names suggest.")
     drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")
     answer_format: Literal["letter", "text", "index", "number"] | None = flag(
         None, "How multiple-choice answers name their option; index counts from 0, number from 1."
@@ -117,7 +117,7 @@ class DataSettings(Group):
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
     def _as_json(cls, given: Any) -> str | None:
-        """One spelling for JSON, YAML and a dict, so that records compare."""
+        """Normalize JSON, YAML or a dict to JSON text, so that stored settings can be compared."""
         try:
             if isinstance(given, str):
                 try:

@@ -30,8 +30,8 @@ class Role(enum.Flag):
     BATCH = enum.auto()  # May change with the number of workers, if the global batch stays the same.
     PICKS_BEST = enum.auto()  # Free, unless load_best_model_at_end lets it decide the result.
     # In the report and in `verify --replay`.
-    PER_START = enum.auto()  # Says how one start was run, and not what was trained.
-    NOT_REPLAYED = enum.auto()  # Has no part in the weights, or would make a replay write to the run's places.
+    PER_START = enum.auto()  # Describes how one start was run, not what was trained.
+    NOT_REPLAYED = enum.auto()  # Doesn't affect the weights, or would make a replay write to the run's outputs.
     # On the command line and in recipes.
     PATH = enum.auto()  # May name a file or a folder, so `~` is expanded and a URL is refused.
     BESIDE_RECIPE = enum.auto()  # A recipe may give that path relative to itself.
@@ -112,7 +112,7 @@ def choices(annotation: Any) -> list[str]:
 
 
 def read_value(field: FieldInfo, value: Any) -> Any:
-    """Bring text to the form that the setting's type validates. Only the type decides, never the text's looks."""
+    """Convert text for validation. The setting's type decides how, never what the text looks like."""
     optional = has_kind(field, types.NoneType)
     if has_kind(field, tuple):
         items = [] if value is None else value if isinstance(value, list) else [value]

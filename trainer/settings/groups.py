@@ -79,7 +79,7 @@ class ValidationSettings(Group):
         None, "Text to answer with 100 tokens at each evaluation.", free=True, roles=Role.MODEL_TEXT
     )
     load_best_model_at_end: bool = flag(
-        False, "Deliver the weights with the lowest held-out loss.", roles=Role.NEEDS_HELD_OUT
+        False, "Save the weights with the lowest held-out loss.", roles=Role.NEEDS_HELD_OUT
     )
 
 
@@ -133,7 +133,7 @@ class OptimizerSettings(Group):
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
     warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))
     warmup_ratio: float = flag(
-        0, "The same, as a share of the run.", ge=0, le=1, roles=Role.COMMON, replaces=("warmup_steps",)
+        0, "Warm-up length, as a share of the run.", ge=0, le=1, roles=Role.COMMON, replaces=("warmup_steps",)
     )
     weight_decay: float = flag(0, "Decay of matrices; biases and norms have none.", ge=0)
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", ge=0)
@@ -205,7 +205,10 @@ class RotationSettings(Group):
     )
     train_non_linear_layers: bool = flag(False, "Also train embeddings, head and norms, on top of the budget.")
     non_linear_lr_scale: float = flag(
-        0.1, "Their learning rate, as a share of the others'.", gt=0, needs="train_non_linear_layers"
+        0.1,
+        "Learning rate of embeddings, head and norms, as a share of the main one.",
+        gt=0,
+        needs="train_non_linear_layers",
     )
 
 
@@ -218,7 +221,7 @@ class ComputeSettings(Group):
     fp16: bool = flag(False, "Compute in float16, with loss scaling.", replaces=("bf16",))
     tf32: bool = flag(False, "Let a GPU round fp32 matrix products to TensorFloat-32.")
     quantize: Literal["int8", "nf4"] | None = flag(
-        None, "Storage of frozen weights; bare, it means int8.", switch="int8", roles=Role.COMMON
+        None, "Quantize the frozen weights; without a value, int8.", switch="int8", roles=Role.COMMON
     )
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None = flag(
         None, "Attention back end (unset: the fastest that fits the model)."
@@ -237,7 +240,7 @@ class ComputeSettings(Group):
         roles=Role.NEEDS_HELD_OUT,
     )
     deterministic: bool = flag(True, "Use only kernels that repeat bit for bit.")
-    use_cpu: bool = flag(False, "Run on the CPU even if the model calls for a GPU.", free=True)
+    use_cpu: bool = flag(False, "Run on the CPU even if the model or recipe needs a GPU.", free=True)
 
 
 class MachineSettings(Group):
@@ -245,7 +248,7 @@ class MachineSettings(Group):
 
     gradient_checkpointing: bool | None = flag(
         None,
-        "Recompute every layer, or none (unset: as few as fit).",
+        "Recompute every layer, or none (unset: the fewest needed to fit in memory).",
         free=True,
         roles=Role.PER_START,
         replaces=("recompute_layers",),
@@ -253,7 +256,9 @@ class MachineSettings(Group):
     recompute_layers: int | None = flag(
         None, "Recompute exactly this many layers.", free=True, ge=0, replaces=("gradient_checkpointing",)
     )
-    fused_layers: bool = flag(True, "Use the leaner adapter, attention, norm and MLP layers where they fit.")
+    fused_layers: bool = flag(
+        True, "Use the lean (faster, lower-memory) adapter, attention, norm and MLP layers where supported."
+    )
     kernels: tuple[Kernel, ...] | None = flag(
         None, "Fused GPU kernels to use, or none (unset: all that pass their trial on this card).", roles=Role.CHOSEN
     )
@@ -266,7 +271,7 @@ class MachineSettings(Group):
     )
     master_addr: str | None = flag(None, "Address of node 0 (unset: MASTER_ADDR).", free=True, roles=Role.NOT_REPLAYED)
     master_port: int | None = flag(
-        None, "Its port (unset: MASTER_PORT, else 29500).", free=True, ge=1, le=65535, roles=Role.NOT_REPLAYED
+        None, "Port of node 0 (unset: MASTER_PORT, else 29500).", free=True, ge=1, le=65535, roles=Role.NOT_REPLAYED
     )
     needs_gpu: bool = flag(False, "Refuse to start without a GPU, unless --model replaces the recipe's.", free=True)
     fsdp: Literal["full_shard", "shard_grad_op"] | None = flag(
@@ -278,7 +283,7 @@ class MachineSettings(Group):
     device_map: Literal["auto"] | None = flag(
         None, "auto: one worker, with the layers spread over the GPUs.", free=True
     )
-    flush_allocator: bool = flag(False, "Hand cached memory back after each step.", free=True)
+    flush_allocator: bool = flag(False, "Release cached memory after each step.", free=True)
 
     @field_validator("fsdp", mode="before")
     @classmethod
@@ -316,18 +321,16 @@ class RunSettings(Group):
     """Run"""
 
     model_dir: str | None = flag(
-        None, "A further folder to put the result in.", free=True, roles=Role.PER_START | Role.PATH
+        None, "Also copy the result to this folder.", free=True, roles=Role.PER_START | Role.PATH
     )
     max_runtime: float | None = flag(
         None,
-        "Stop as on a signal after this long: seconds, 90m, 4h.",
+        "Checkpoint and stop after this long: seconds, 90m, 4h.",
         free=True,
         gt=0,
         roles=Role.PER_START | Role.COMMON,
     )
-    stop_at_step: int | None = flag(
-        None, "Stop as on a signal on reaching this step.", free=True, ge=1, roles=Role.PER_START
-    )
+    stop_at_step: int | None = flag(None, "Checkpoint and stop at this step.", free=True, ge=1, roles=Role.PER_START)
     save_steps: int = flag(
         0, "Checkpoint every N steps; 0 is off, -1 is each epoch.", free=True, ge=-1, roles=Role.NOT_REPLAYED
     )
@@ -347,7 +350,7 @@ class RunSettings(Group):
         return read_seconds(value) if isinstance(value, str) else value
 
     def steps_between_saves(self, steps_per_epoch: int) -> int:
-        """0 if checkpoints don't go by steps."""
+        """Return the checkpoint interval in steps, or 0 if saving by steps is off."""
         return steps_per_epoch if self.save_steps == -1 else self.save_steps
 
 
@@ -358,7 +361,7 @@ class TrackerSettings(Group):
         (), "Trackers to write to.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
     )
     run_name: str | None = flag(
-        None, "The run's name there (unset: its folder's).", "wandb_run_name", free=True, roles=Role.NOT_REPLAYED
+        None, "The run's name in trackers (unset: its folder's).", "wandb_run_name", free=True, roles=Role.NOT_REPLAYED
     )
     wandb_project: str | None = flag(
         None, "W&B project (unset: WANDB_PROJECT, else tunecrate).", free=True, roles=Role.NOT_REPLAYED

@@ -18,7 +18,7 @@ def bundled() -> dict[str, Path]:
 
 
 def summary(path: Path) -> str:
-    """A bundled recipe opens with a comment: its command, a colon, and what it is for."""
+    """Return a bundled recipe's first comment, which has the form "COMMAND: purpose"."""
     return path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
 
 
@@ -41,7 +41,7 @@ def chain(name: str, problems: list[str] | None = None) -> list[tuple[Path, dict
     path: Path | None = find(name)
     while path:
         if any(path.resolve() == seen.resolve() for seen, _ in layers):
-            raise UsageError(f"{path}: `extends` goes round in a circle. Remove one of the links.")
+            raise UsageError(f"{path}: `extends` is circular. Remove one of the links.")
         values = _read(path, problems)
         parent = values.pop("extends", None)
         layers.insert(0, (path, values))
@@ -50,7 +50,7 @@ def chain(name: str, problems: list[str] | None = None) -> list[tuple[Path, dict
 
 
 def _read(path: Path, problems: list[str] | None) -> dict[str, Any]:
-    """Values stay text: YAML's own guesses would turn `1.10` into 1.1 and `no` into False."""
+    """Read a recipe, keeping values as text: YAML's typing would turn `1.10` into 1.1 and `no` into False."""
     text = read_small_text(path)
     try:
         root = yaml.compose(text, yaml.BaseLoader)

@@ -25,7 +25,7 @@ def on_settings(request: "Request[Any]") -> None:
 
 
 def on_length(request: "Request[TrainSettings]", steps: int) -> None:
-    """For when the data has been read, and the number of steps is known."""
+    """Note settings that the run is too short for. Call this once the number of steps is known."""
     settings = request.settings
     beyond = [name for name in ("save_steps", "eval_steps") if (getattr(settings, name) or 0) > steps]
     beyond += ["stop_at_step"] if (settings.stop_at_step or 0) >= steps else []
@@ -85,17 +85,19 @@ def _on_optimizer(settings: TrainSettings) -> None:
     elif rate < LOWEST_USEFUL_RATE:
         console.notice(f"learning_rate {rate:g} is so low that the model will hardly change. 1e-6 to 1e-3 is usual.")
     elif rate > (HIGHEST_SGD_RATE if settings.optim == "sgd" else HIGHEST_ADAM_RATE):
-        advice = _lost_minus(rate) or " 1e-6 to 1e-3 is usual."
+        advice = _suggest_negative_exponent(rate) or " 1e-6 to 1e-3 is usual."
         console.notice(f"learning_rate {rate:g} is so high that it is likely to ruin the model.{advice}")
     if settings.adam_epsilon > HIGHEST_EPSILON:
         epsilon = settings.adam_epsilon
-        console.notice(f"adam_epsilon {epsilon:g} is so high that it shrinks every update.{_lost_minus(epsilon)}")
+        console.notice(
+            f"adam_epsilon {epsilon:g} is so high that it shrinks every update.{_suggest_negative_exponent(epsilon)}"
+        )
     if settings.weight_decay > HIGHEST_WEIGHT_DECAY:
         decay = settings.weight_decay
-        console.notice(f"weight_decay {decay:g} is far above the usual 0 to 0.1.{_lost_minus(decay)}")
+        console.notice(f"weight_decay {decay:g} is far above the usual 0 to 0.1.{_suggest_negative_exponent(decay)}")
 
 
-def _lost_minus(value: float) -> str:
+def _suggest_negative_exponent(value: float) -> str:
     """Offer 2e-4 for 2e4."""
     mantissa, exponent = f"{value:e}".split("e")
     return f" Did you mean {float(mantissa):g}e-{int(exponent)}?" if 2 <= int(exponent) <= 8 else ""

@@ -1,4 +1,4 @@
-"""Lay flags over a recipe over the defaults, and remember which came from where."""
+"""Merge defaults, a recipe and flags, in rising priority, and remember where each value came from."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,7 +34,10 @@ class Request(Generic[S]):
         return getattr(self.settings, name) != type(self.settings).model_fields[name].default
 
     def without(self, names: tuple[str, ...], reason: str, *, strict: bool = False) -> "Request[S]":
-        """These settings can't take effect: refuse a flag, and set a recipe's value aside unless `strict`."""
+        """Reset settings that can't take effect.
+
+        A typed flag is an error; a recipe's value is dropped with a note, or is an error if `strict`.
+        """
         present = [name for name in names if self.is_set(name)]
         for name in present:
             if name in self.typed or strict:
@@ -44,7 +47,7 @@ class Request(Generic[S]):
             if getattr(self.settings, name):  # Typed at its default value.
                 console.notice(f"--{name} has no effect: {reason}.")
         if noticed := [name for name in present if name in self.from_recipe]:
-            console.notice(f"Set aside from the recipe, because {reason}: {', '.join(noticed)}.")
+            console.notice(f"Ignored from the recipe, because {reason}: {', '.join(noticed)}.")
         return self.changed(**{name: type(self.settings).model_fields[name].default for name in present})
 
 
@@ -53,7 +56,7 @@ def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) 
     recipe = flags.pop("recipe", None)
     beneath = recipe_values(recipe) if recipe else {}
     typed = _typed_layer(command, flags, beneath, None)
-    kept = _lay_over(beneath, typed)
+    kept = _override(beneath, typed)
     if displaced := [name for name in beneath if name not in kept and name not in ("num_train_epochs", "needs_gpu")]:
         console.notice(f"Your flags replace the recipe's {', '.join(displaced)}.")
     settings = COMMANDS[command].settings(**kept)
@@ -85,24 +88,24 @@ def recipe_values(name: str) -> dict[str, Any]:
             if values.setdefault(names[key], value) != value:
                 raise UsageError(f"{path}: `{names[key]}` is set twice, once as `{key}`. Keep one.")
         layer = _typed_layer("sft", values, merged, path)
-        layer |= {key: _beside(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)}
+        layer |= {key: _relative_to_recipe(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)}
         for key in filter(layer.get, TrainSettings.having(Role.CODE)):
             file, colon, member = layer[key].rpartition(":")
-            layer[key] = _beside(path, file) + colon + member if file else member
-        merged = _lay_over(merged, layer)
+            layer[key] = _relative_to_recipe(path, file) + colon + member if file else member
+        merged = _override(merged, layer)
     return merged
 
 
-def _beside(recipe: Path, value: Any) -> Any:
-    """A recipe may name files that lie next to it."""
+def _relative_to_recipe(recipe: Path, value: Any) -> Any:
+    """Resolve a path relative to the recipe's folder, if the file is there."""
     if isinstance(value, tuple):
-        return tuple(_beside(recipe, item) for item in value)
+        return tuple(_relative_to_recipe(recipe, item) for item in value)
     if recipe.parent != recipes.BUNDLED and places.find_input(value):
         return value
     return str(places.find_input(str(recipe.parent.absolute() / value)) or value)
 
 
-def _lay_over(beneath: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+def _override(beneath: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     differing = (name for name, value in layer.items() if value and value != beneath.get(name))
     displaced = {other for name in differing for other in DISPLACES.get(name, ())}
     return {name: value for name, value in beneath.items() if name not in displaced} | layer

@@ -145,7 +145,7 @@ def _machine(request: Request[TrainSettings]) -> Request[TrainSettings]:
     if (settings.node_rank or 0) >= settings.nnodes:
         raise UsageError(f"--node_rank {settings.node_rank} needs --nnodes above it: nodes count from 0.")
     if not settings.dry_run:
-        request = request.without(("device_memory",), "it asks a --dry_run about another card")
+        request = request.without(("device_memory",), "it needs --dry_run")
     return request
 
 

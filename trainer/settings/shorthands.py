@@ -17,15 +17,15 @@ class Shorthands(Group):
     train_dir: str | None = flag(
         None, "Folder with train.jsonl and eval.jsonl: sets data and eval_data.", roles=Role.PATH
     )
-    train_in_8bit: bool | None = flag(None, "quantize int8.", "load_in_8bit")
-    load_in_4bit: bool | None = flag(None, "quantize nf4.")
-    adam8bit: bool | None = flag(None, "optim adamw_8bit.")
+    train_in_8bit: bool | None = flag(None, "Same as --quantize int8.", "load_in_8bit")
+    load_in_4bit: bool | None = flag(None, "Same as --quantize nf4.")
+    adam8bit: bool | None = flag(None, "Same as --optim adamw_8bit.")
     use_wandb: bool | None = flag(None, "Add wandb to report_to, or take it out.")
     wandb_api_key: str | None = flag(None, "Sets WANDB_API_KEY; never stored or shown.")
     eval_strategy: Strategy | None = flag(None, "no: do_eval false. epoch: eval_steps -1.", "evaluation_strategy")
     save_strategy: Strategy | None = flag(None, "no: checkpoint only on a stop and at the end. epoch: save_steps -1.")
     do_train: bool | None = flag(None, "Always true; to score a model without training, use eval.")
-    group_by_length: bool | None = flag(None, "Needless: nothing is padded.")
+    group_by_length: bool | None = flag(None, "Has no effect: nothing is padded.")
 
 
 NEEDLESS = {"group_by_length": "nothing is padded", "do_train": "this command always trains"}
@@ -56,7 +56,7 @@ REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name i
 
 
 def expand(given: Shorthands, layer: dict[str, Any], beneath: dict[str, Any]) -> dict[str, Any]:
-    """`layer` with the settings that its shorthands stand for. `beneath` is what it will be laid over."""
+    """Return `layer` plus the settings that its shorthands imply. `beneath` holds the values that it overrides."""
     layer = dict(layer)
 
     def imply(shorthand: str, **settings: Any) -> None:

@@ -59,7 +59,7 @@ OTHER_NAMES = {
     "temperature": "do_sample",
 }
 OUR_NAME = {theirs: ours for ours, names in OTHER_NAMES.items() for theirs in names.split()}
-# Only for the commands that have the setting, and before OUR_NAME.
+# By (their name, our setting). Used if the command has our setting, and takes priority over OUR_NAME.
 ADVICE = {
     ("adapter", "prompt"): "Give the adapter as {0}model.",
     ("adapter", "use_lora"): "{0}use_lora trains a new adapter. To go on from one, fold it in with `tunecrate merge`.",

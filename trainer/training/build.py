@@ -29,12 +29,12 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
         model = load.load(job.source, held_as, place, settings.quantize)
     load.grow_vocabulary(model, len(job.tokenizer))
     if getattr(model.config.get_text_config(), "output_router_logits", False):
-        console.notice("The loss is the labels' alone: the router's load-balancing term is not added.")
+        console.notice("The router's load-balancing term is not added to the loss.")
     torch.manual_seed(settings.seed)
     method = job.method.prepare(model, job.setup, job.source, machine.devices, masters_folder, ranks)
     if settings.fused_layers:
         lean.slim(model, spared_classes=settings.sharded_classes)  # FSDP must find those, and see them called.
-    job, route = _try_out(model, job, ranks)
+    job, route = _choose_kernels_and_route(model, job, ranks)
     _recompute(model, settings.recompute_layers or 0)
     scorer = Scorer(model, route, machine.device, machine.dtype)
     if settings.fsdp:
@@ -44,7 +44,7 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
 
 
-def _try_out(model: Any, job: Job, ranks: Ranks) -> tuple[Job, Route]:
+def _choose_kernels_and_route(model: Any, job: Job, ranks: Ranks) -> tuple[Job, Route]:
     """Choose the kernels and the route, for the model as it will train. The job comes back with those kernels."""
     settings, machine, typed = job.settings, job.machine, job.request.typed
     kernels: tuple[str, ...] = ()

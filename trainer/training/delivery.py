@@ -49,7 +49,7 @@ def write_model(
     base_checksum: str | None,
     check_inputs: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Returns its checksums, for the record. Every rank calls `check_inputs` just before it is published."""
+    """Write the result and return its checksums. Every rank calls `check_inputs` just before it is published."""
     asked = job.settings.save_dtype
     dtype = getattr(torch, asked) if asked else load.stored_dtype(job.source)
     result, staging = folder.result(None), None
@@ -81,7 +81,7 @@ def claim_merged(settings: TrainSettings, folder: RunFolder) -> None:
 
 
 def _model_dir(settings: TrainSettings, folder: RunFolder) -> ModelFolder | None:
-    """None also where it names the folder that has the result anyway."""
+    """Return the `--model_dir` folder, or None if it is unset or is where the result goes anyway."""
     own = (folder.model.resolve(), _final(settings, folder).path.resolve())
     if not settings.model_dir or Path(settings.model_dir).resolve() in own:
         return None
@@ -116,7 +116,7 @@ def write_copies(
     only_missing: bool = False,
     note: Callable[..., None] = lambda **_: None,
 ) -> None:
-    """The merged model and `model_dir`, where they are asked for. `note` adds facts to the run's record."""
+    """Write the merged model and the `model_dir` copy, if requested. `note` adds facts to the run's record."""
 
     def is_due(copy: ModelFolder) -> bool:
         problems = copy.problems() if only_missing else []
@@ -132,7 +132,7 @@ def write_copies(
         merging.merge(str(folder.model), folder.merged, access, settings.save_dtype, check=None)
     if not target:
         return
-    # Another run may have delivered there since this one started. That is not what --overwrite was given for.
+    # Another run may have written there since this one started, and --overwrite doesn't cover that.
     replaceable = claim_model_dir(settings.model_copy(update={"overwrite": False}), folder, folder.read())
     if (target.holds_result() and target.identity() != source.identity()) or is_due(target):
         note(model_dir_results=list(dict.fromkeys([*replaceable, source.identity()])))

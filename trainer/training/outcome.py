@@ -1,4 +1,4 @@
-"""Check a result before it is delivered: training must have changed the model, and not ruined it."""
+"""Check a result before it is saved: training must have changed the model, and not diverged."""
 
 import math
 from pathlib import Path
@@ -13,23 +13,23 @@ from trainer.model import tensor_files
 from trainer.model.source import ModelSource
 
 SAMPLE_SIZE = 8
-RUINOUS_GROWTH = 100  # Of a matrix's norm. Fine-tuning moves it by a few percent.
+MAX_NORM_GROWTH = 100  # Of a matrix's norm. Fine-tuning moves it by a few percent.
 START_AGAIN = "then start again with --overwrite."
 
 
 def sample(sampler: Sampler) -> np.ndarray:
-    """A few examples from all over the run. Having trained on them, a model should do no worse there than its base."""
+    """Pick a few examples from across the run. After training, their loss should be no higher than the base's."""
     steps = np.linspace(1, min(sampler.steps, sampler.steps_per_epoch), SAMPLE_SIZE).round().astype(int)
     batches = (sampler.examples(int(step)) for step in steps)
     return np.unique([batch[turn % len(batch)] for turn, batch in enumerate(batches)])
 
 
 def check_loss(before: float | None, after: float, vocabulary: int, rate: float) -> None:
-    """`before` is unknown for a run that version 1.0 started. The loss of a uniform guess then takes its place."""
+    """Raise if the loss shows divergence. Runs from version 1.0 lack `before`, and use a uniform guess's loss."""
     reference = math.log(vocabulary) if before is None else before
     change = f"went from {before:.4g} to {after:.4g}" if before is not None else f"is {after:.4g}"
     if not after <= max(2 * reference, reference + 1):
-        raise _ruined(f"its loss on examples that it trained on {change}", rate)
+        raise _diverged(f"its loss on examples that it trained on {change}", rate)
     if after > 1.1 * reference + 0.1:
         console.notice(
             f"Training made the model worse: its loss on examples that it trained on {change}. "
@@ -37,9 +37,9 @@ def check_loss(before: float | None, after: float, vocabulary: int, rate: float)
         )
 
 
-def _ruined(evidence: str, rate: float) -> TrainingError:
+def _diverged(evidence: str, rate: float) -> TrainingError:
     return TrainingError(
-        f"Training diverged and ruined the model, so it is not delivered: {evidence}. "
+        f"Training diverged and ruined the model, so it is not saved: {evidence}. "
         f"Lower --learning_rate ({rate:g}), {START_AGAIN}"
     )
 
@@ -57,19 +57,19 @@ def check_weights(folder: Path, source: ModelSource, prefix: str, rate: float) -
         if not torch.equal(trained, original):
             differing += 1
             if tensor.ndim > 1 and (norm := _norm(original)):
-                if (growth := _norm(trained) / norm) > RUINOUS_GROWTH:
-                    raise _ruined(f"{name} is {growth:.3g} times as large as in the base", rate)
+                if (growth := _norm(trained) / norm) > MAX_NORM_GROWTH:
+                    raise _diverged(f"{name} is {growth:.3g} times as large as in the base", rate)
                 return
     if not differing and (compared or not rate):
         raise TrainingError(
-            "The trained weights equal the base's, so they are not delivered. The learning rate was zero at every "
+            "The trained weights equal the base's, so they are not saved. The learning rate was zero at every "
             "step, fp16 skipped them all, or the updates vanish when rounded to the saved type. Raise "
             f"--learning_rate ({rate:g}) or train for longer, {START_AGAIN}"
         )
 
 
 def _tensors(source: ModelSource, prefix: str) -> dict[str, torch.Tensor]:
-    """Some bases are stored without the `prefix` that their model class adds to each name."""
+    """Read all weights, with `prefix` removed from their names: some bases are stored without it."""
     stored = (item for path in source.weight_files() for item in tensor_files.read(path).items())
     return {name.removeprefix(f"{prefix}."): tensor for name, tensor in stored}
 

@@ -15,7 +15,7 @@ MOST_TOKENS = 256
 def add_answers(
     known: list[dict[str, Any]], moment: str, dataset: Dataset, count: int, generate: Generate
 ) -> list[dict[str, Any]]:
-    """`known`, with the model's present answers to `count` prompts under the key `moment`."""
+    """Answer `count` held-out prompts, and add the answers to `known` under `moment` ("before" or "after")."""
     held_out, tokenizer = dataset.held_out, dataset.formatter.tokenizer
     chosen = np.flatnonzero(held_out.index["answer_start"])[:count]
     if not len(chosen):

@@ -1,4 +1,4 @@
-"""One start of a run: check it against the folder, load, train, deliver, and say how it ended."""
+"""One start of a run: check it against the folder, load, train, write the result, and record how it ended."""
 
 import os
 import time
@@ -45,7 +45,7 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
             try:
                 _train(request, folder, record, replaceable, ranks, stop, started)
             except Exception:
-                folder.require_held()  # Losing the folder can show as almost any error.
+                folder.require_held()  # A removed or moved folder can cause almost any error, so report that first.
                 raise
     except LostPeerError:
         with suppress(OSError):
@@ -71,7 +71,7 @@ def _claim(
     folder.refuse_foreign_files()
     held.enter_context(folder.locked())
     record = None if settings.overwrite else folder.read(resume.dump(settings))
-    # Such a run holds nothing to lose, and fixing it takes other settings.
+    # A run that failed before any checkpoint has nothing to keep, so allow different settings.
     failed_at_once = (
         record
         and record["status"] == "failed"
@@ -131,7 +131,7 @@ def _train(
     machine.flush()
     allocator.keep_freed_memory()
     stop.defer()
-    ranks.on_leader(lambda: _tidy(folder, checkpoints, step or 0))
+    ranks.on_leader(lambda: _discard_stale_outputs(folder, checkpoints, step or 0))
     journal.open(loop.progress.step, loop.progress.evaluated_step, environment)
     try:
         _train_and_deliver(loop, folder)
@@ -147,7 +147,7 @@ def _train(
     summary.show(journal, job.machine)
 
 
-def _tidy(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
+def _discard_stale_outputs(folder: RunFolder, checkpoints: Checkpoints, step: int) -> None:
     checkpoints.discard_after(step)
     folder.remove_results()  # A result exists only while the run is finished.
 
@@ -186,7 +186,7 @@ def _answer_samples(loop: Loop, moment: str) -> None:
 
 
 def _measure_base(loop: Loop) -> None:
-    """The losses that the result is compared with."""
+    """Record the base model's losses, to compare the result with."""
     if "base_losses" not in loop.journal.record:
         losses = {"trained": _loss_on_sample(loop)}
         if loop.job.evaluates and not loop.settings.eval_on_start:  # With it, the metrics have this one.
@@ -245,7 +245,7 @@ def _out_of_memory(method: type[Method], error: BaseException) -> TrainingError:
 
 
 def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record: Record, ranks: int) -> None:
-    """Say so, if this is the command that finished here. Also catch up on extras that it lacks."""
+    """Check that this command matches the finished run, and write any missing report, copies or tracker data."""
     _require_same_settings(request, record, max(ranks, rank_groups.world_size()))
     request, source, config = inputs.locate_model(resume.with_choices(request, record, ranks))
     with inputs.explaining_older_reader(record):

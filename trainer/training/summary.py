@@ -1,4 +1,4 @@
-"""What a run says about itself before its first step and after its last."""
+"""The summaries printed before a run's first step and after its last."""
 
 from trainer import console
 from trainer.data.sampler import Sampler
