@@ -56,7 +56,7 @@ def main() -> None:
             )
             for command, (loss, rate, speed) in best.items()
         ]
-        common.show([("Command", "Best rate", "Held-out loss", "Share of the fall", "Speed"), *rows])
+        common.show([("Command", "Best rate", "Held-out loss", "Share of the loss reduction", "Speed"), *rows])
 
 
 if __name__ == "__main__":

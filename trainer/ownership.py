@@ -172,7 +172,7 @@ class Output:
                 shutil.rmtree(staging, ignore_errors=True)
 
     def _move_in(self, staging: Path, new: Checksums) -> None:
-        """Move the staged files in. Even after a crash, the listing covers all our files and old and new aren't mixed."""
+        """Move the staged files in. After a crash, the listing still covers our files, and old and new never mix."""
         old = self.ours()
         for name in [name for name in new if name not in old and os.path.lexists(self.path / name)]:
             present = self.path / name

@@ -65,7 +65,7 @@ class Ranks:
         return value
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """All-reduce gradients in fixed buckets. DDP can't be used: it fixes its parameters, and rotation changes them."""
+        """All-reduce gradients in fixed buckets. DDP needs a fixed parameter set, and rotation changes it."""
         if self.size == 1:
             return
         bucket: list[Tensor] = []

@@ -94,7 +94,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, saved: Saved) -> None:
-        """Load the state by hand, because torch's `load_state_dict` would cast 8-bit moments to the parameter's type."""
+        """Load the state directly: torch's `load_state_dict` would cast 8-bit moments to the parameter's type."""
         self.inner.state.clear()
         for entry in saved.names:
             name, _, key = entry.rpartition("/")

@@ -105,7 +105,7 @@ def summed_loss(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fus
 
 
 def token_losses(head: Any, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
-    """Return each token's loss. A trained head recomputes its logits in backward, once the tokens' weights are known."""
+    """Return each token's loss. A trained head recomputes its logits in backward, once token weights are known."""
     hidden, targets, vocabulary = _to_head_device(head, hidden, targets)
     if (layer := plain_layer(head)) and not (
         token_rows.of(head)[1] or any(part.requires_grad for part in layer.parameters())

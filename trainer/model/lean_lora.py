@@ -184,7 +184,7 @@ class StepBuffers:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Use the buffers for one step, in which the adapters must not change. On exit, `grad` holds the step's total."""
+        """Use the buffers for one step, in which adapters must not change. On exit, `grad` holds the total."""
         for buffers in self._buffers:
             buffers.open()
         try:

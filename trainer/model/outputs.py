@@ -60,7 +60,7 @@ class ModelFolder(Output):
         )
 
     def problems(self) -> list[str]:
-        """Describe each missing or truncated file. Raise if a readable file has changed: the user may have edited it."""
+        """Describe each missing or truncated file. Raise if a readable one has changed: it may be a user's edit."""
         listing, problems = self.listing(), []
         if not listing.files or not listing.complete:
             return [f"{self.path} is {'incomplete' if self.path.exists() else 'missing'}"]
