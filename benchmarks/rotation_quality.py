@@ -1,4 +1,4 @@
-"""How much of full training's fall in held-out loss `dyntrain` and `lora` reach in equal steps, and how fast."""
+"""How much of full training's held-out loss reduction `dyntrain` and `lora` reach in equal steps, and how fast."""
 
 import argparse
 import json
@@ -56,7 +56,7 @@ def main() -> None:
             )
             for command, (loss, rate, speed) in best.items()
         ]
-        common.show([("Command", "Best rate", "Held-out loss", "Share of the fall", "Speed"), *rows])
+        common.show([("Command", "Best rate", "Held-out loss", "Share of the loss reduction", "Speed"), *rows])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class ModelFolder(Output):
     optional = (card.README,)
 
     def __init__(self, path: Path, flag: str = "--output_dir", recorded: Checksums | None = None) -> None:
-        """`recorded`: the checksums that a run's record has of this folder."""
+        """`recorded` holds this folder's checksums from the run's record, if there is one."""
         super().__init__(path, flag)
         self._recorded = recorded
 
@@ -36,11 +36,11 @@ class ModelFolder(Output):
         return {}
 
     def is_replaceable(self, name: str) -> bool:
-        """Weights are replaced only on request or when unreadable (see `faults`), so they need not be read here."""
+        """Weights are replaced only on request or when unreadable (see `problems`), so they need not be read here."""
         return _is_weights(name) or _is_unreadable(self.path / name)
 
     def refuse_occupied(self) -> None:
-        """A first result goes only where no other files are in view. It may have company later."""
+        """Refuse a first write to a folder with other visible files. Files added after that are allowed."""
         if self.path.is_dir() and not self.listing().files and not (self.path / self._listing_name).exists():
             others = sorted(path.name for path in self.path.glob("[!.]*") if path.name != "lost+found")
             if others:
@@ -51,7 +51,7 @@ class ModelFolder(Output):
         self.refuse_conflicts()
 
     def identity(self) -> str | None:
-        """Tells one result from another by the weights that were written, even if they are damaged now."""
+        """Return a fingerprint of the weights as they were written, even if they are damaged now."""
         if not self.holds_result():
             return None
         weights = {name: checksum for name, checksum in self.listing().files.items() if _is_weights(name)}
@@ -59,28 +59,28 @@ class ModelFolder(Output):
             {name: checksum or files.checksum(self.path / name) for name, checksum in weights.items()}
         )
 
-    def faults(self) -> list[str]:
-        """The files that are missing or cut short. One that is whole but different may be the user's work."""
-        listing, faults = self.listing(), []
+    def problems(self) -> list[str]:
+        """Describe each missing or truncated file. Raise if a readable one has changed: it may be a user's edit."""
+        listing, problems = self.listing(), []
         if not listing.files or not listing.complete:
             return [f"{self.path} is {'incomplete' if self.path.exists() else 'missing'}"]
-        # The listing would be another result's, had one been written over the run's.
+        # Prefer the run's record: if another result was written here, the listing describes that one.
         for name, checksum in (self._recorded or listing.files).items():
             path = self.path / name
             if name in self.optional:
                 continue
             if not path.is_file():
-                faults.append(f"{path} is missing")
+                problems.append(f"{path} is missing")
             elif _is_unreadable(path):
-                faults.append(f"{path} is damaged")
+                problems.append(f"{path} is damaged")
             elif checksum and files.checksum(path) != checksum:
                 raise UsageError(
                     f"{path} has changed since tunecrate wrote it, so this is no longer the run's result. "
                     "Move or delete that file, and the same command writes the original again."
                 )
-        return faults
+        return problems
 
-    def has_sound_weights(self) -> bool:
+    def has_intact_weights(self) -> bool:
         weights = [self.path / name for name in self.listing().files if _is_weights(name)]
         return bool(weights) and all(path.is_file() and not _is_unreadable(path) for path in weights)
 
