@@ -114,6 +114,19 @@ def test_a_spread_model_has_blocks_on_both_cards_and_an_untied_head(cards, model
     assert stepper.take(1, None, lambda: None)["grad_norm"] > 0
 
 
+def test_a_start_on_the_cpu_does_not_keep_the_run_in_fp32(train):
+    run = train("lora", max_steps=3, nproc=1, stop_at_step=1, exits=75).again(use_cpu=True, stop_at_step=2, exits=75)
+    first, on_cpu, last = run.again(use_cpu=None).record["starts"]
+    assert (on_cpu["attention"], last["attention"], last["kernels"]) == ("sdpa", first["attention"], ALL_KERNELS)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"attn_implementation": "varlen", "bf16": False}, {"kernels": "norm", "fused_layers": False}]
+)
+def test_a_dry_run_refuses_what_the_run_would(train, flags):
+    assert "can't take effect" in train("lora", dry_run=True, exits=2, **flags).err
+
+
 def test_a_replay_on_the_card_gives_the_same_bits(train, tunecrate):
     run = train("lora", kernels="norm,loss", max_steps=1, nproc=1)
     assert tunecrate("verify", run.path, replay=True, json=True).json["ok"]

@@ -21,6 +21,7 @@ PLANS = [
     ("Qwen3-0.6B", "nf4", {"use_dora": True}),
     ("Qwen3-8B", "lora", {"attn_implementation": "padded"}),
     ("Qwen3-8B", "sft", {"gradient_checkpointing": True}),
+    ("Gemma-3-1B", "lora", {"per_device_train_batch_size": 1}),  # Scoring then takes more than training.
 ]
 
 

@@ -27,7 +27,7 @@ def breaks(old, new):
             yield f"{name} has moved"
         elif default not in (None, places[name][2]):
             yield f"{name} has another default"
-    known = [name for name, _, _ in old]
+    known = [new[at][0] if name.startswith("_") and at < len(new) else name for at, (name, _, _) in enumerate(old)]
     for name, kind, default in new:
         if name not in known and default is None and not kind.startswith("VAR_"):
             yield f"{name} is required"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer import console
+from trainer import console, streams
 from trainer.commands.results import Preview
 from trainer.data.dataset import Dataset
 from trainer.data.store import Tokens
@@ -39,8 +39,8 @@ def execute(request: Request[PreviewSettings], _stop: StopRequest) -> Preview:
 
 def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
     """Print examples one at a time, since there may be millions."""
-    dataset, shown = _prepare(request)
-    examples = dataset.train
+    dataset, chosen = _prepare(request)
+    examples, shown = dataset.train, itertools.takewhile(lambda _: not streams.reader_closed(), chosen)
     if request.settings.as_json:
         for index in shown:
             console.result_json(_as_row(examples[index]))

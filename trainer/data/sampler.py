@@ -53,3 +53,9 @@ class Sampler:
             self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.rows)
         rows = self._order[within * self.batch : (within + 1) * self.batch]
         return [int(example) for row in rows for example in self._examples[self._starts[row] : self._starts[row + 1]]]
+
+    def spread(self, count: int = 8) -> np.ndarray:
+        """Up to `count` examples from all over the first epoch. A run scores them before and after training."""
+        steps = np.linspace(1, min(self.steps, self.steps_per_epoch), count).round().astype(int)
+        batches = (self.examples(int(step)) for step in steps)
+        return np.unique([batch[turn % len(batch)] for turn, batch in enumerate(batches)])

@@ -46,6 +46,7 @@ class Block:
     lean_layers: set[type]
     soft_capped: bool
     window: int | None
+    keeps_scores: bool  # With its own attention, which a padded batch takes.
 
     @classmethod
     def of(cls, model: Any, settings: TrainSettings) -> "Block":
@@ -56,6 +57,7 @@ class Block:
         size = getattr(text, "head_dim", None) or hidden // heads
         ends = tuple(f".{end}" for end in settings.lora_target_modules if settings.use_lora)
         rejoining = [inputs for inputs, outputs in linears.values() if outputs == hidden]
+        soft_capped = bool(getattr(text, "attn_logit_softcapping", None))
         return cls(
             hidden=hidden,
             inner=rejoining[-1] if rejoining else hidden,
@@ -69,8 +71,9 @@ class Block:
             norms=sum("Norm" in type(child).__name__ for child in block.children()),
             normalizes_heads=any(name.endswith(".q_norm") for name, _ in block.named_modules()),
             lean_layers={type(lean.replacement(part)) for part in block.modules()} if settings.fused_layers else set(),
-            soft_capped=bool(getattr(text, "attn_logit_softcapping", None)),
+            soft_capped=soft_capped,
             window=getattr(text, "sliding_window", None),
+            keeps_scores=heads > 1 and (text._attn_implementation == "eager" or soft_capped),
         )
 
     def attends_per_segment(self, backend: str) -> bool:

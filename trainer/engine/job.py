@@ -1,6 +1,6 @@
 """Everything that a run decides before it loads a weight. `--dry_run` stops here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,11 @@ class Job:
     sampler: Sampler
     token_rows: list[int]
     plan: plan.Plan
+    # Looked up once, because a user's file may be edited while the run goes on.
+    method: type[Method] = field(default=None)  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "method", self.method or method_for(self.request.command, self.settings))
 
     @property
     def settings(self) -> TrainSettings:
@@ -52,10 +57,6 @@ class Job:
     @property
     def stop_ids(self) -> list[int]:
         return tokenizers.stop_ids(self.tokenizer, self.dataset.formatter.template)
-
-    @property
-    def method(self) -> type[Method]:
-        return method_for(self.request.command, self.settings)
 
     @property
     def rotates(self) -> bool:

@@ -115,6 +115,8 @@ def choose(request: Request[C], spread: bool = False, assume_gpu: bool = False) 
         raise UsageError("--bf16 and --fp16 exclude each other. Give one of them.")
     bf16 = modern and not settings.fp16 if settings.bf16 is None else settings.bf16
     dtype = torch.bfloat16 if bf16 else torch.float16 if settings.fp16 else torch.float32
+    if settings.attn_implementation in ("flash_attention_2", "varlen") and dtype == torch.float32:
+        request = request.without(("attn_implementation",), "it needs bf16 or fp16")
     return request.changed(bf16=bf16), Machine(devices, dtype)
 
 
@@ -126,6 +128,8 @@ def configure(machine: Machine, settings: ComputeSettings) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if machine.has_gpu:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+        for device in machine.devices:
+            torch.cuda.reset_peak_memory_stats(device)
     elif not settings.use_cpu and os.environ.get("TUNECRATE_FLAVOR") == "cuda":
         console.notice("No GPU is visible, so this runs on the CPU. With Docker, add --gpus all.")
 

@@ -1,5 +1,6 @@
 """A worker's memory at its peak, by use."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trainer.engine.footprint import Block
@@ -97,7 +98,6 @@ class Peak:
         head_gradient = 4 * self._matrix * weights.head_trains  # A tied head's waits for that of the embeddings.
         embedding_gradients = 4 * self._matrix * weights.embeddings_train * (self.tied * 2 + accumulates)
         absent_state = self.moment_bytes * weights.without_state / self.shards
-        offloaded = self.moment_bytes * weights.active * self.offloads_optimizer
 
         moments = {  # Activations, and the loss head's memory.
             "loss": (kept + stream - absent_at_top - absent_state, self._loss(load)),
@@ -111,9 +111,22 @@ class Peak:
             ),
             "embeddings": (stream - absent_state, embedding_gradients),
             "update": (4 * weights.active / self.shards * (self.settings.optim == "adamw_torch"), 0),
-            "scoring": (stream - gradients - offloaded, self._scoring(load)),
         }
-        activations, loss = max(moments.values(), key=sum)
+        return self._highest(moments.values())
+
+    def scoring_on_gpu(self, load: Load, backend: str) -> Uses:
+        """A forward pass without gradients, and then fp32 logits with their log-softmax."""
+        weights, block = self.weights, self.block
+        absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.offloads_optimizer
+        stream = load.tokens * block.hidden * self.stream - absent / self.shards
+        in_block = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
+        in_block += self._masks(load, block.attends_per_segment(backend)) + self._scores(load)
+        rows = head.chunk_rows(load.labels, self.vocabulary, "cuda")
+        logits = (8 + self.width * self.caps_logits) * rows * self.vocabulary
+        return self._highest([(stream + in_block, 0), (stream, logits)])
+
+    def _highest(self, moments: Iterable[tuple[float, float]]) -> Uses:
+        activations, loss = max(moments, key=sum)
         return self._lasting() | {"activations": max(0, activations), "loss": loss + min(0, activations)}
 
     def _kept(self, load: Load, recomputed: int, per_segment: bool) -> tuple[float, float]:
@@ -136,7 +149,13 @@ class Peak:
         block = self.block
         ungrouped = 2 * load.keys * (block.queries - block.keys) * (per_segment and not block.soft_capped)
         joined_output = load.tokens * block.queries * (per_segment and not block.soft_capped and len(load.segments) > 1)
-        return self._repeated_keys(load) + (ungrouped + joined_output * (not load.mask) + load.mask) * self.width
+        return (
+            self._repeated_keys(load) + (ungrouped + joined_output * (not load.mask)) * self.width + self._scores(load)
+        )
+
+    def _scores(self, load: Load) -> float:
+        """In a padded batch, a layer keeps its mask, or where SDPA can't be used, every head's scores."""
+        return load.mask * (self.block.heads * (4 + self.width) if self.block.keeps_scores else self.width)
 
     def _masks(self, load: Load, per_segment: bool) -> float:
         """All layers share them. A whole example within its window needs none."""
@@ -159,6 +178,7 @@ class Peak:
         if block.soft_capped and per_segment:
             scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
             needs.append(stream + scores * (3 * self.width + 12))
+        needs.append(stream + 2 * self._scores(load) * block.keeps_scores)
         gathered = block.parameters * (2 * self.width + 4 * self.weights.trained_share) * (self.shards > 1)
         return gathered + max(needs)
 
@@ -174,11 +194,3 @@ class Peak:
         logits = rows * self.vocabulary * (self.width + in_fp32)
         states = load.labels * self.block.hidden * (self.stream + 4)
         return logits + states + self._head_copy() + 4 * self._matrix * self.weights.head_trains
-
-    def _scoring(self, load: Load) -> float:
-        """Every run scores some examples before and after training: fp32 logits, and their log-softmax."""
-        return (
-            (8 + self.width * self.caps_logits)
-            * head.chunk_rows(load.labels, self.vocabulary, "cuda")
-            * self.vocabulary
-        )

@@ -2,9 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ from trainer.engine import footprint
 from trainer.engine.machine import Machine
 from trainer.engine.peak import HEAP_OVERHEAD as HEAP_OVERHEAD
 from trainer.engine.peak import OPTIMIZER_BYTES as OPTIMIZER_BYTES
-from trainer.engine.peak import Peak
+from trainer.engine.peak import Peak, Uses
 from trainer.engine.workload import SAMPLED_EXAMPLES as SAMPLED_EXAMPLES
 from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
 from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.choice import method_for
-from trainer.model import attention, head, structure
+from trainer.model import attention, head, probe, structure
+from trainer.model.scorer import PADDED
 from trainer.objectives.choice import objective_for
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -70,14 +70,25 @@ def make(
     kind = "cuda" if on_gpu else "cpu"
     capacity = int(settings.device_memory * 2**30) if settings.device_memory else machine.memory()
     parameters, (vocabulary, hidden) = structure.count(skeleton), skeleton.get_input_embeddings().weight.shape
+    backend = PADDED if probe.padding_reason(skeleton) else _backend(settings, machine)
     peaks = _peaks(method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps), stored, on_gpu, ranks)
-    peak, backend = max(peaks, key=lambda peak: peak.weights.active), _backend(settings, machine)
-    weights, workload = peak.weights, Workload(objective_for(settings)(dataset.train, sampler, settings), ranks)
+    peak = max(peaks, key=lambda peak: peak.weights.active)
+    weights, objective = peak.weights, objective_for(settings)(dataset.train, sampler, settings)
+    workload = Workload(objective, dataset.held_out, ranks, backend == PADDED)
+
+    def estimates(peak: Peak, tokens: int, recomputed: int) -> Iterator[Uses]:
+        accumulates = workload.may_accumulate(tokens)
+        for load in workload.largest(tokens):
+            yield (
+                peak.on_gpu(load, recomputed, accumulates, backend)
+                if on_gpu
+                else peak.on_cpu(load, recomputed, accumulates)
+            )
+        for load in workload.largest_scored(tokens) if on_gpu else ():
+            yield peak.scoring_on_gpu(load, backend)
 
     def memory(tokens: int, recomputed: int) -> dict[str, int]:
-        estimate = partial(Peak.on_gpu, backend=backend) if on_gpu else Peak.on_cpu
-        accumulates = workload.may_accumulate(tokens)
-        each = (estimate(peak, load, recomputed, accumulates) for peak in peaks for load in workload.largest(tokens))
+        each = (uses for peak in peaks for uses in estimates(peak, tokens, recomputed))
         uses = max(each, key=lambda found: sum(found.values()))
         libraries = CUDA_CONTEXT if on_gpu else LIBRARIES["cpu"]
         return {name: int(size) for name, size in {"libraries": libraries, **uses}.items()}

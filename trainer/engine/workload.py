@@ -3,12 +3,13 @@
 import heapq
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from trainer.data import prefix_tree
-from trainer.data.store import Tokens
-from trainer.model.scorer import PADDED
+from trainer.data.store import Examples, Tokens
+from trainer.engine.evaluation import EXAMPLES_AT_ONCE
 from trainer.objectives.base import Objective, Unit
 
 SAMPLED_STEPS, SAMPLED_EXAMPLES = 20, 2000
@@ -38,11 +39,17 @@ class Load:
         return sum(keys for _, keys in self.segments)
 
 
+class _Loads(NamedTuple):
+    first: list[Load]
+    heaviest: list[Load]
+    scored: list[Load]
+
+
 class Workload:
     """The run's first steps and its heaviest ones, cut into micro-batches of any size."""
 
-    def __init__(self, objective: Objective, ranks: int) -> None:
-        self._settings, self._ranks = objective.settings, ranks
+    def __init__(self, objective: Objective, held_out: Examples, ranks: int, padded: bool) -> None:
+        self._settings, self._ranks, self._padded = objective.settings, ranks, padded
         examples, sampler = objective.examples, objective.sampler
         per_step = len(sampler.examples(1))
         count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // per_step))
@@ -54,35 +61,46 @@ class Workload:
         self._heaviest = [objective.units(step) for step in heaviest]
         if count < sampler.steps:
             self._heaviest.append([Unit((examples[int(lengths.argmax())],))])
-        self._loads: dict[int, tuple[list[Load], list[Load]]] = {}
+        scored = examples.select(sampler.spread()), held_out.select(slice(EXAMPLES_AT_ONCE))
+        self._scored = [[Unit((part[index],)) for index in range(len(part))] for part in scored if len(part)]
+        self._loads: dict[int, _Loads] = {}
 
-    def _cut(self, tokens: int) -> tuple[list[Load], list[Load]]:
-        settings, padded = self._settings, self._settings.attn_implementation == PADDED
-        share, most_examples = settings.share_prefixes and not padded, settings.per_device_train_batch_size
-        splitter = prefix_tree.Splitter(tokens, None if settings.packing else most_examples, share, padded)
+    def _loads_of(self, steps: list[list[Unit]], tokens: int, most_examples: int | None) -> list[Load]:
+        share = self._settings.share_prefixes and not self._padded
+        splitter = prefix_tree.Splitter(tokens, most_examples, share, self._padded)
+        return [
+            Load.of([sequence for index in batch for sequence in step[index].sequences], share, self._padded)
+            for step in steps
+            for rank in splitter.split_units([unit.sequences for unit in step], self._ranks)
+            for batch in rank
+        ]
 
-        def loads(steps: list[list[Unit]]) -> list[Load]:
-            return [
-                Load.of([sequence for index in batch for sequence in step[index].sequences], share, padded)
-                for step in steps
-                for rank in splitter.split_units([unit.sequences for unit in step], self._ranks)
-                for batch in rank
-            ]
-
+    def _cut(self, tokens: int) -> _Loads:
         if tokens not in self._loads:
-            self._loads[tokens] = loads(self._first), loads(self._heaviest)
+            settings = self._settings
+            most_examples = None if settings.packing else settings.per_device_train_batch_size
+            first, heaviest = (self._loads_of(steps, tokens, most_examples) for steps in (self._first, self._heaviest))
+            scored = self._loads_of(self._scored, tokens, settings.per_device_eval_batch_size)
+            self._loads[tokens] = _Loads(first, heaviest, scored)
         return self._loads[tokens]
 
     def computed_tokens(self, tokens: int) -> int:
         """Of `real_tokens`, with micro-batches of at most `tokens`."""
-        return sum(load.tokens for load in self._cut(tokens)[0])
+        return sum(load.tokens for load in self._cut(tokens).first)
 
     def may_accumulate(self, tokens: int) -> bool:
         """Whether a worker gets a second micro-batch in some step."""
-        first, heaviest = self._cut(tokens)
+        first, heaviest, _ = self._cut(tokens)
         return len(first) > len(self._first) * self._ranks or len(heaviest) > len(self._heaviest) * self._ranks
 
     def largest(self, tokens: int) -> set[Load]:
         """The micro-batches with the most tokens, the most labels and the most keys."""
-        loads = [load for part in self._cut(tokens) for load in part]
-        return {max(loads, key=attrgetter(size)) for size in ("tokens", "labels", "keys")}
+        return _largest(self._cut(tokens).first + self._cut(tokens).heaviest)
+
+    def largest_scored(self, tokens: int) -> set[Load]:
+        """The same, of those that are only scored. They can hold more examples than a training batch."""
+        return _largest(self._cut(tokens).scored)
+
+
+def _largest(loads: list[Load]) -> set[Load]:
+    return {max(loads, key=attrgetter(size)) for size in ("tokens", "labels", "keys")}

@@ -40,7 +40,7 @@ def choose_route(
     asked = settings.attn_implementation
     if asked == PADDED:
         return padded
-    problem = _unsupported_reason(model) if padded.rule else "it has custom logit code, so full logits are computed"
+    problem = padding_reason(model) if padded.rule else "it has custom logit code, so full logits are computed"
     if not problem:
         with torch.no_grad(), reference.autocast():
             expected = torch.cat([reference.hidden(reference.batch([example])) for example in examples])
@@ -99,7 +99,8 @@ def _logit_rule(scorer: Scorer, example: Tokens) -> LogitRule | None:
     return next((rule for rule in rules if torch.allclose(rule(raw), logits, tolerance, tolerance)), None)
 
 
-def _unsupported_reason(model: Any) -> str | None:
+def padding_reason(model: Any) -> str | None:
+    """Why the model can't run flat rows, as far as that shows without its weights."""
     if other := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - PLAIN_LAYERS:
         return f"it has {min(other)} layers"
     return None if model._can_set_attn_implementation() else "its attention can't be replaced"

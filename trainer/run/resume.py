@@ -70,7 +70,9 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
 
 
 def _shown(value: Any) -> str:
-    return "unset" if value in (None, []) else console.excerpt(str(value), 80)
+    if isinstance(value, list):
+        value = ",".join(map(str, value)) or "none"
+    return "unset" if value is None else console.excerpt(str(value), 80)
 
 
 def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:
@@ -78,6 +80,8 @@ def with_choices(request: Request[TrainSettings], record: Record, ranks: int) ->
     choices = {name: getattr(earlier, name) for name in CHOICES if getattr(settings, name) is None or name in PINS}
     if settings.tokenizer != earlier.tokenizer:  # The pinned commit belongs to the old tokenizer's repository.
         del choices["tokenizer_revision"]
+    if "gpus" not in record["starts"][-1]["hardware"] and record["requested"].get("bf16") is None:
+        choices.pop("bf16", None)  # fp32 was only a CPU's default. A GPU would lose its fast attention with it.
     recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
     if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:
         choices["recompute_layers"] = earlier.recompute_layers
@@ -130,5 +134,7 @@ def compare_environment(before: Environment, now: Environment) -> list[str]:
 
     old, new = flat(before), flat(now)
     return [
-        f"{name} was {old.get(name)} and is {new.get(name)}" for name in old | new if old.get(name) != new.get(name)
+        f"{name} was {_shown(old.get(name))} and is {_shown(new.get(name))}"
+        for name in old | new
+        if old.get(name) != new.get(name)
     ]

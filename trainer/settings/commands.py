@@ -114,6 +114,7 @@ class Command:
     example: str = ""
     method: str | None = None  # Unset: the settings choose it.
     hidden: tuple[type[Group], ...] = ()  # Groups that it refuses, and that its `--help` leaves out.
+    common: tuple[type[Group], ...] = ()  # If given, the short `--help` lists only flags of these groups.
 
     @property
     def takes_recipe(self) -> bool:
@@ -162,7 +163,13 @@ COMMANDS = {
         "model",
         "outputs/lora --data test.jsonl --generate --compare",
     ),
-    "preview": Command("Show the tokens that a run would train on.", PreviewSettings, "preview", example=_INPUTS),
+    "preview": Command(
+        "Show the tokens that a run would train on.",
+        PreviewSettings,
+        "preview",
+        example=_INPUTS,
+        common=(groups.ModelSettings, groups.DataSettings, groups.OutputSettings, PreviewSettings),
+    ),
     "verify": Command(
         "Check a run's files against its record.", VerifySettings, "verify", "run", "outputs/lora --replay"
     ),

@@ -10,7 +10,7 @@ from trainer import console, places
 from trainer.errors import UsageError
 from trainer.settings import arguments, recipes, remarks, shorthands, unknown
 from trainer.settings.commands import COMMANDS, TrainSettings
-from trainer.settings.fields import Group, Role, extra_of, read_value
+from trainer.settings.fields import Group, Role, extra_of, has_kind, read_value
 
 S = TypeVar("S", bound=Group)
 
@@ -134,6 +134,8 @@ def _validate(model: type[S], raw: dict[str, Any], path: Path | None) -> S:
         name = str(problem["loc"][0])
         expected = problem["msg"].replace("Input should", "it should").split(", unable to")[0]
         expected = expected.removeprefix("Value error, ")
+        if problem["type"] == "literal_error" and has_kind(model.model_fields[name], tuple):
+            expected += ", several of those, or just none"
         shown = "" if name == "wandb_api_key" else f" {problem['input']!r}"
         raise UsageError(f"{place(name)} can't be{shown}: {expected}.") from None
 

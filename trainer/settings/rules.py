@@ -140,6 +140,8 @@ def _machine(request: Request[TrainSettings]) -> Request[TrainSettings]:
         request = request.without(("eval_samples", "eval_prompt"), "a sharded model doesn't generate (use `eval`)")
     else:
         request = request.without(("fsdp_transformer_layer_cls_to_wrap",), "it needs --fsdp")
+    if not settings.fused_layers and {*(settings.kernels or ())} - {"loss"}:
+        request = request.without(("kernels",), "only the loss kernel works without --fused_layers")
     if settings.nnodes == 1:
         request = request.without(("master_addr",), "there is one node (give --nnodes)")
     if (settings.node_rank or 0) >= settings.nnodes:

@@ -3,25 +3,15 @@
 import math
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from trainer import console
-from trainer.data.sampler import Sampler
 from trainer.errors import TrainingError
 from trainer.model import tensor_files
 from trainer.model.source import ModelSource
 
-SAMPLE_SIZE = 8
 MAX_NORM_GROWTH = 100  # Of a matrix's norm. Fine-tuning moves it by a few percent.
 START_AGAIN = "then start again with --overwrite."
-
-
-def sample(sampler: Sampler) -> np.ndarray:
-    """Pick a few examples from across the run. After training, their loss should be no higher than the base's."""
-    steps = np.linspace(1, min(sampler.steps, sampler.steps_per_epoch), SAMPLE_SIZE).round().astype(int)
-    batches = (sampler.examples(int(step)) for step in steps)
-    return np.unique([batch[turn % len(batch)] for turn, batch in enumerate(batches)])
 
 
 def check_loss(before: float | None, after: float, vocabulary: int, rate: float) -> None:

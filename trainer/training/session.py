@@ -196,7 +196,7 @@ def _measure_base(loop: Loop) -> None:
 
 
 def _loss_on_sample(loop: Loop) -> float:
-    return loop.score(loop.job.dataset.train.select(outcome.sample(loop.job.sampler)))[0]
+    return loop.score(loop.job.dataset.train.select(loop.job.sampler.spread()))[0]
 
 
 def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, model_checksum: str | None) -> Record:
@@ -238,7 +238,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 def _out_of_memory(method: type[Method], error: BaseException) -> TrainingError:
     return TrainingError(
-        f"Out of memory ({first_line(error)[:160]}). The last checkpoint is kept, and the run resumes from it with a "
+        f"Out of memory ({first_line(error)[:160]}). Any checkpoint is kept, and the run goes on with a "
         "lower --micro_batch_tokens or with --gradient_checkpointing. For a new run, also try a lower --max_length, "
         f"or {method.ways_to_save_memory}. --dry_run shows the plan."
     )
