@@ -101,7 +101,7 @@ def explain(error: Exception) -> CommandError:
         return error
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return TrainingError(
-            f"Out of memory ({first_line(error)[:160]}). Try a lower --micro_batch_tokens or --batch_size, or --quantize."
+            f"Out of memory ({first_line(error)[:160]}). Try a lower --micro_batch_tokens, or --quantize."
         )
     if advice := DISK_ADVICE.get(_error_number(error)):
         return CommandError(f"{advice.format(first_line(error))}, then run the same command.")

@@ -46,7 +46,7 @@ class Block:
     lean_layers: set[type]
     soft_capped: bool
     window: int | None
-    keeps_scores: bool  # With its own attention, which a padded batch takes.
+    keeps_scores: bool  # In a padded batch. Attention code of a model's own is taken to keep them.
 
     @classmethod
     def of(cls, model: Any, settings: TrainSettings) -> "Block":
@@ -58,6 +58,7 @@ class Block:
         ends = tuple(f".{end}" for end in settings.lora_target_modules if settings.use_lora)
         rejoining = [inputs for inputs, outputs in linears.values() if outputs == hidden]
         soft_capped = bool(getattr(text, "attn_logit_softcapping", None))
+        is_eager = text._attn_implementation == "eager"
         return cls(
             hidden=hidden,
             inner=rejoining[-1] if rejoining else hidden,
@@ -73,7 +74,7 @@ class Block:
             lean_layers={type(lean.replacement(part)) for part in block.modules()} if settings.fused_layers else set(),
             soft_capped=soft_capped,
             window=getattr(text, "sliding_window", None),
-            keeps_scores=heads > 1 and (text._attn_implementation == "eager" or soft_capped),
+            keeps_scores=heads > 1 and (is_eager or soft_capped or not model._can_set_attn_implementation()),
         )
 
     def attends_per_segment(self, backend: str) -> bool:

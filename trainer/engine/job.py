@@ -41,7 +41,7 @@ class Job:
     token_rows: list[int]
     plan: plan.Plan
     # Looked up once, because a user's file may be edited while the run goes on.
-    method: type[Method] = field(default=None)  # type: ignore[arg-type]
+    method: type[Method] = field(default=None)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", self.method or method_for(self.request.command, self.settings))

@@ -119,7 +119,7 @@ class Peak:
         weights, block = self.weights, self.block
         absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.offloads_optimizer
         stream = load.tokens * block.hidden * self.stream - absent / self.shards
-        in_block = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
+        in_block: float = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
         in_block += self._masks(load, block.attends_per_segment(backend)) + self._scores(load)
         rows = head.chunk_rows(load.labels, self.vocabulary, "cuda")
         logits = (8 + self.width * self.caps_logits) * rows * self.vocabulary
@@ -169,7 +169,7 @@ class Peak:
         """What the backward pass of one block needs for a while."""
         block, settings = self.block, self.settings
         stream, inner = 2 * load.tokens * block.hidden * self.stream, load.tokens * block.inner * self.width
-        needs = [stream + 3 * inner + block.largest_matrix * self.width * bool(settings.quantize)]
+        needs: list[float] = [stream + 3 * inner + block.largest_matrix * self.width * bool(settings.quantize)]
         if self.weights.trained_share:  # A matrix's gradient comes in the compute type, and then in fp32.
             needs.append(stream + inner + block.largest_matrix * (self.width + 4))
         for inputs, outputs in block.adapted if settings.use_dora else ():

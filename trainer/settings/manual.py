@@ -39,8 +39,8 @@ def command_help(name: str, brief: bool = False) -> str:
         return "\n".join(lines)
     common = {key: field for key, field in fields.items() if extra_of(field, "roles") & Role.COMMON}
     if command.common:
-        own = {key: None for group in command.common for key in inspect.get_annotations(group)}
-        common = {key: field for key, field in common.items() if key in own}
+        relevant = {key for group in command.common for key in inspect.get_annotations(group)}
+        common = {key: field for key, field in common.items() if key in relevant}
     rows = [(f"  --{_spelled(key)}", _with_default(field)) for key, field in common.items()]
     lines += ["", "Common flags:", console.table(rows)]
     return "\n".join([*lines, "", f"`tunecrate {name} --help all` lists all {len(fields)} flags."])
