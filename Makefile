@@ -8,7 +8,7 @@ ENVIRONMENT := $(if $(filter $(BIN)/python,$(PYTHON)),setup)
 # Each takes under 8 minutes, and is a target of its own.
 GPU_PARTS := gpu-doctor gpu-test-runs gpu-test-rest gpu-bench-0.6B gpu-bench-0.6B-nf4 gpu-bench-8B gpu-bench-8B-nf4
 
-.PHONY: setup demo test lint validate image-test bench lock gpu-check $(GPU_PARTS)
+.PHONY: setup demo test slow-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
 
 setup: $(READY)
 
@@ -21,8 +21,11 @@ demo: setup
 	$(BIN)/tunecrate sft --recipe demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and not slow"
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m gpu
+
+slow-test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m slow
 
 lint: setup
 	$(BIN)/ruff check .

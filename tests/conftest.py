@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -7,6 +8,11 @@ os.environ.update(
 )
 for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_")) or name == "TUNECRATE_DATA"]:
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child process compiles the project again.
+
+from trainer import allocator
+
+allocator.spare_full_collections()
 
 import pytest
 import torch
@@ -19,6 +25,10 @@ from trainer import cli
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `eval` and `merge` collect garbage, and would go through every imported object each time.
 
 
 def pytest_runtest_setup(item):

@@ -105,6 +105,7 @@ def launch(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_two_nodes_survive_sighup_and_sigkill(launch, two_ranks, model, chats, tmp_path):
     flags = FLAGS | {"max_steps": 150, "lora_dropout": 0.1, "save_steps": 10, "eval_data": None}
     run = Run(tmp_path / "run")
@@ -132,6 +133,7 @@ def test_two_nodes_survive_sighup_and_sigkill(launch, two_ranks, model, chats, t
     run.assert_same_as(two_ranks("lora", "unbroken", **flags))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_worker_stops_the_launcher_with_75(launch, model, chats, tmp_path):
     run = Run(tmp_path / "run")
     launcher = launch(words("sft", model=model, data=chats, output_dir=run.path, nproc=2, max_steps=99999, epochs=1))

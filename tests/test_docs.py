@@ -49,6 +49,7 @@ def test_the_tutorial(follow, tmp_path):
     assert row in (tmp_path / "train.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_the_python_page(follow, tmp_path, capsys):
     follow("python.md")
     run, (first, second) = Run(tmp_path / "outputs/sums"), capsys.readouterr().out.splitlines()

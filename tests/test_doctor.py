@@ -18,6 +18,7 @@ def doctor(tunecrate, tmp_path):
     return lambda **flags: tunecrate("doctor", **usual | flags)
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_passes_every_check_and_keeps_no_file(doctor, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "WORKLOADS", ((0, "tiny", 256),))
     checks = by_name(doctor(json=True))

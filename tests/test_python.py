@@ -52,6 +52,7 @@ def test_a_signal_stops_the_call_and_rows_resume_to_the_command_line_s_bits(trai
     assert (result.loss, result.eval_loss, Path(result)) == (run.losses[-1], None, run.path)
 
 
+@pytest.mark.slow
 def test_two_workers_from_a_thread(model, tmp_path):
     flags = {"model": model, "data": pandas.DataFrame(tiny.chats(13)), "output_dir": tmp_path, "nproc": 2} | SHORT
     with ThreadPoolExecutor(1) as pool:

@@ -182,6 +182,7 @@ def test_save_minutes_counts_from_the_last_checkpoint(train, monkeypatch, minute
     assert train(max_steps=8, save_minutes=minutes, save_total_limit=0).checkpoints == saved
 
 
+@pytest.mark.slow
 def test_fault_injection(tmp_path):
     assert [trial.problem for trial in map(faults.Bench(tmp_path).trial, range(12))] == [None] * 12
 
@@ -289,6 +290,7 @@ def test_out_of_memory_exits_3_and_resumes_smaller(train, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_verify_names_what_differs(train, tunecrate, chats, tmp_path, monkeypatch):
     data = shutil.copy(chats, tmp_path / "rows.jsonl")
     monkeypatch.setenv("DB_PASSWORD", "dummy-secret")  # The replay must get the system prompt as it was typed.

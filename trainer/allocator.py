@@ -1,6 +1,8 @@
 """Tune glibc's allocator for training on a CPU, where every tensor comes from it."""
 
+import atexit
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -13,6 +15,7 @@ from trainer.signals import STOP_SIGNALS
 # grows to twice what is in use. Huge pages, where the kernel offers them, avoid most page faults and TLB misses.
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+FULL_COLLECTION_INTERVAL = 300  # In collections of the middle generation; Python's default is 10.
 LARGEST_KEPT = 1 << 25  # glibc's own limit for this setting.
 
 
@@ -31,6 +34,12 @@ def restart_tuned() -> None:
     if is_our_script and environment():
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | environment())
+
+
+def spare_full_collections() -> None:
+    """Full collections of the objects that torch and transformers import take seconds, at the start and at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

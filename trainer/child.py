@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from trainer import cli, console, processes, streams
+from trainer import allocator, cli, console, processes, streams
 from trainer.commands import calling
 from trainer.settings import arguments, request
 from trainer.signals import StopRequest, log_termination
@@ -15,6 +15,7 @@ def main() -> int:
     stop = StopRequest()
     stop.listen()
     processes.die_with_parent(signal.SIGTERM)  # SIGTERM, so that a run saves a checkpoint first.
+    allocator.spare_full_collections()
     streams.protect()
     with os.fdopen(os.dup(1), "w", encoding="utf-8") as answer:
         os.dup2(2, 1)  # Send all other output to stderr, so that stdout holds only the result.

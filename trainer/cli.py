@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop = StopRequest()
     if argv is None:
         allocator.restart_tuned()
+        allocator.spare_full_collections()
         streams.protect()
         stop.listen()  # We own the process, so the handlers are never restored.
         return _run(sys.argv[1:], stop)

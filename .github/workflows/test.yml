@@ -21,6 +21,7 @@ jobs:
           persist-credentials: false
       - run: make lint
       - run: make test
+      - run: make slow-test
 
   container:
     runs-on: ubuntu-24.04

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,8 +93,7 @@ class Stepper:
             torch.manual_seed(int(seed[0]))
             if chosen:
                 loss, metrics = self.objective.summed(self.scorer, [units[index] for index in chosen])
-                for total, value in zip(sums, (loss, *metrics), strict=True):
-                    total += value.detach() if isinstance(value, torch.Tensor) else value
+                _add(sums, (loss, *metrics))
                 (loss * (weight * self.ranks.size if sharded else weight)).backward()  # FSDP averages over ranks.
                 del loss, metrics  # Free the graph now: custom functions keep tensors on their ctx.
             elif sharded:
@@ -110,3 +109,9 @@ class Stepper:
             if watch != "parameters" and value.grad is not None:
                 norms[f"gradients/{name}"] = float(shards.whole(value.grad.norm())) / scale
         return norms
+
+
+@torch.no_grad()
+def _add(sums: torch.Tensor, values: Sequence[torch.Tensor | float]) -> None:
+    for total, value in zip(sums, values, strict=True):
+        total += value
