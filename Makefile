@@ -22,10 +22,11 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and not slow"
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m gpu
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and not slow"
 
 slow-test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and slow"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -68,6 +68,7 @@ def test_a_run_that_ends_on_other_bits_fails(doctor, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_two_cards_pass_and_a_wrong_kernel_is_named(doctor, cards, monkeypatch):
     from trainer.kernels import gate
 

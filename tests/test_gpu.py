@@ -58,7 +58,8 @@ INTERPRETED = {
 
 def case(number, way):
     name = "-".join([*way[:2], *(name for name in way[2] if name not in ROTATING)])
-    return pytest.param(*way, id=name, marks=[pytest.mark.triton] * (number in INTERPRETED))
+    marks = [pytest.mark.triton] * (number in INTERPRETED) + [pytest.mark.slow] * ("nproc" in way[2])
+    return pytest.param(*way, id=name, marks=marks)
 
 
 @pytest.fixture
@@ -127,6 +128,7 @@ def test_a_dry_run_refuses_what_the_run_would(train, flags):
     assert "can't take effect" in train("lora", dry_run=True, exits=2, **flags).err
 
 
+@pytest.mark.slow
 def test_a_replay_on_the_card_gives_the_same_bits(train, tunecrate):
     run = train("lora", kernels="norm,loss", max_steps=1, nproc=1)
     assert tunecrate("verify", run.path, replay=True, json=True).json["ok"]
@@ -167,6 +169,7 @@ def test_flash_attn_gets_16_bits_from_dora_over_nf4(train, model_of, monkeypatch
     assert run.losses == pytest.approx(train("lora", use_cpu=True, **flags).losses, abs=0.02)
 
 
+@pytest.mark.slow
 def test_smaller_value_heads_pass_the_trial_under_fsdp(start, cards, model_of, chats):
     cards(2)
     run = start("sft", "run", model=model_of("deepseek_v3"), data=chats, max_steps=1, global_batch_size=2, **FSDP)

@@ -50,6 +50,7 @@ def test_no_kernel_is_fetched_though_the_config_names_one(tmp_path, fetched, arc
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.slow
 def test_bitsandbytes_fetches_nothing_on_a_cpu_with_avx512_bf16():
     program = """
 import ctypes, sys, types, trainer

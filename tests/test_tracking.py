@@ -29,6 +29,7 @@ def wandb_history(folder):
     return ids, [row for row in rows if "loss" in row]
 
 
+@pytest.mark.slow
 def test_trackers_hold_one_run_across_a_resume_and_no_secret(train, chats, monkeypatch):
     for name, value in {
         "WANDB_MODE": "offline",
