@@ -76,6 +76,7 @@ run --rm "${volumes[@]}" "${train[@]}"
 cmp "$work"/outputs/{lora,unbroken}/model/adapter_model.safetensors || fail "the resumed run ended on other bits"
 
 run --rm "${volumes[@]}" "$image" sft --model /data/model --data chats.jsonl --max_steps 2 --nproc 2 --report_to tensorboard
+run --rm "${volumes[@]}" --entrypoint python "$image" -c 'import tunecrate; assert tunecrate.doctor(checks="none").ok'
 
 refused() {
     local expected=$1 code=0
