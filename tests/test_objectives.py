@@ -142,6 +142,10 @@ def test_a_method_trains_only_its_weights(train, model, code):
     assert run.record["plan"]["trainable_parameters"] == sum(base[name].numel() for name in changed)
 
 
+def test_a_method_that_freezes_new_tokens_says_so(train, code):
+    assert "Top freezes the embeddings" in train(method=f"{code}:Top", chat_template="chatml", max_steps=1).err
+
+
 def test_the_file_is_part_of_the_run_and_may_move(train, tunecrate, code, tmp_path):
     stopped = train(objective=f"{code}:Pairs", stop_at_step=2, exits=75)
     assert "objective was" in stopped.again(objective=f"{code}:Doubled", exits=2).err

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import shards
+from trainer import console, shards
 from trainer.errors import UsageError
 from trainer.model import export, structure
 from trainer.model.source import ModelSource
@@ -100,6 +100,10 @@ class Method:
     ) -> "Method":
         """Make a loaded model ready to train. `folder` is for any weights that the method keeps on disk."""
         cls._freeze_the_rest(model)
+        if setup.token_rows and not model.get_input_embeddings().weight.requires_grad:
+            console.notice(
+                f"{cls.__name__} freezes the embeddings, so the tokens that are new to the model don't train."
+            )
         return cls(model)
 
     @classmethod
