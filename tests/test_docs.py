@@ -53,7 +53,7 @@ def test_the_tutorial(follow, tmp_path):
 def test_the_python_page(follow, tmp_path, capsys):
     follow("python.md")
     run, (first, second) = Run(tmp_path / "outputs/sums"), capsys.readouterr().out.splitlines()
-    assert first.split() == ["outputs/sums/model", run.sha, str(run.losses[0]), str(run.series("eval_loss")[-1])]
+    assert first.split() == [str(run.path / "model"), run.sha, str(run.losses[0]), str(run.series("eval_loss")[-1])]
     assert second.startswith("The model missed its threshold")
     assert float(second.split()[-1]) == pytest.approx(run.series("eval_loss")[-1], abs=1e-4)
 

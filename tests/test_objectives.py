@@ -61,6 +61,35 @@ class Shadowing(Doubled):
     metrics = ("tokens",)
 
 
+class Bare(Objective):
+    def loss(self, log_probs, unit):
+        return -log_probs[0].sum()
+
+
+class Indices(Doubled):
+    def units(self, step):
+        return [Unit([index]) for index in self.sampler.examples(step)]
+
+
+class Zero(Doubled):
+    def denominator(self, units):
+        return 0
+
+
+class Misspelt(Doubled):
+    def denominater(self, units):
+        return 1
+
+
+class NoComma(Doubled):
+    metrics = "wins"
+
+
+class Unbound(Method):
+    def trains(self, name):
+        return True
+
+
 class Top(Method):
     @classmethod
     def trains(cls, name):
@@ -170,6 +199,12 @@ def test_the_file_is_part_of_the_run_and_may_move(train, tunecrate, code, tmp_pa
         ("sft", "objective", "{}:Undeclared", "returned the metrics ['extra']"),
         ("sft", "objective", "{}:PerToken", "one number"),
         ("sft", "objective", "{}:Shadowing", "every run logs `tokens`"),
+        ("sft", "objective", "{}:Bare", "and a dict of metrics"),
+        ("sft", "objective", "{}:Indices", "a tuple of sequences"),
+        ("sft", "objective", "{}:Zero", "must be above 0"),
+        ("sft", "objective", "{}:Misspelt", "Did you mean denominator?"),
+        ("sft", "objective", "{}:NoComma", "Write ('wins',)"),
+        ("sft", "method", "{}:Unbound", "needs @classmethod"),
         ("sft", "method", "{}:Nothing", "accepts no parameter"),
         ("lora", "method", "{}:Top", "can't take effect"),
     ],

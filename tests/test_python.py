@@ -41,8 +41,9 @@ def test_a_signal_stops_the_call_and_rows_resume_to_the_command_line_s_bits(trai
     flags = {"model": model, "data": tiny.chats(13), "output_dir": tmp_path / "run", "max_steps": 40} | SHORT
     run, before = Run(tmp_path / "run"), state()
     threading.Thread(target=lambda: (run.wait_for_step(1), os.kill(os.getpid(), signal.SIGINT))).start()
-    with pytest.raises(api.Stopped, match="Stopped by SIGINT at step"):
+    with pytest.raises(api.Stopped, match="Stopped by SIGINT at step") as stopped:
         api.lora(**flags)
+    assert stopped.value.signal == "SIGINT"
     result = api.lora(**flags)
     said = capsys.readouterr()
     assert state() == before
@@ -115,6 +116,23 @@ def test_rows_of_any_kind_become_the_same_file():
 def test_what_is_not_rows_is_refused(data, message):
     with pytest.raises(api.UsageError, match=message):
         api.sft(model="m", data=data)
+
+
+def test_a_missing_cell_does_not_turn_a_column_of_integers_into_floats():
+    (path,) = settings_of("sft", data=pandas.DataFrame({"whole": [7, None], "real": [7.0, 8.0]})).data
+    assert Path(path).read_text() == '{"whole": 7, "real": 7.0}\n{"whole": null, "real": 8.0}\n'
+
+
+def test_a_run_stands_for_its_model_in_training_and_for_its_folder_elsewhere():
+    run = api.Run(output_dir="/out", model="/out/model")
+    assert [settings_of(command, model=run).model for command in ("lora", "eval")] == ["/out/model", "/out"]
+
+
+def test_a_file_named_trainer_is_named_as_the_cause(tmp_path):
+    (tmp_path / "trainer.py").touch()
+    command, environment = [sys.executable, "-c", "import tunecrate"], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert f"{tmp_path}/trainer.py hides it" in done.stderr
 
 
 def test_json_gives_the_final_losses(train):

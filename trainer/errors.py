@@ -40,6 +40,7 @@ class Stopped(CommandError):
     """A signal or a time limit ended the command, and nothing is lost."""
 
     exit_code = 75
+    signal: str | None = None  # In the Python interface: the signal that the calling process got, if any.
 
 
 class LostPeerError(CommandError):

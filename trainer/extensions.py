@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import sys
 import traceback
 from pathlib import Path
@@ -48,6 +49,12 @@ def load(setting: str, text: str, base: type[T]) -> type[T]:
         raise UsageError(f"--{setting}: {path} has no {name}.{nearest(name, vars(module))}")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UsageError(f"--{setting}: {name} in {path} must be a subclass of {base.__module__}.{base.__name__}.")
+    for member, value in vars(found).items():
+        if isinstance(inspect.getattr_static(base, member, None), classmethod) and inspect.isfunction(value):
+            raise UsageError(f"--{setting}: {name}.{member} needs @classmethod.")
+        is_new_method = inspect.isroutine(value) and not hasattr(base, member) and not member.startswith("_")
+        if is_new_method and (hint := nearest(member, dir(base))):
+            raise UsageError(f"--{setting}: {name}.{member} overrides nothing.{hint} Otherwise name it _{member}.")
     return found
 
 

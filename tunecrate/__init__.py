@@ -6,11 +6,19 @@
 Each call works in a process of its own, so it changes nothing in yours. Messages go to `sys.stderr`.
 """
 
+from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from trainer import __version__
+try:
+    from trainer import __version__, compat  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"tunecrate's code is in the package `trainer`, and {error.path} hides it. Rename that file or folder."
+    ) from None
+
 from trainer.commands.results import Diagnosis, Evaluation, Merged, Plan, Preview, Run, Verification
 from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError
+from trainer.run import metrics
 from tunecrate._flags import DoctorFlags, EvalFlags, MergeFlags, PreviewFlags, TrainFlags, VerifyFlags
 from tunecrate._process import call
 from tunecrate._values import Place
@@ -44,7 +52,10 @@ __all__ = [
 
 def _train(command: str, dry_run: bool, flags: TrainFlags) -> Run | Plan:
     result = call(command, {**flags, "dry_run": dry_run or None})
-    return Run(result) if "weights_sha256" in result else Plan(result)  # A recipe can ask for a dry run too.
+    if "weights_sha256" not in result:  # A recipe can ask for a dry run too.
+        return Plan(result)
+    paths = {name: str(Path(result[name]).absolute()) for name in ("output_dir", "model", "report")}
+    return Run(result | paths, metrics=metrics.read(Path(result["output_dir"], "metrics.jsonl")))
 
 
 @overload
@@ -52,7 +63,10 @@ def sft(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run:
 @overload
 def sft(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
 def sft(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
-    """Fine-tune all weights, or an adapter with `use_lora`. The same call resumes."""
+    """Fine-tune all weights, or an adapter with `use_lora`.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate sft --help` has the keywords. The same call resumes.
+    """
     return _train("sft", dry_run, flags)
 
 
@@ -61,7 +75,10 @@ def lora(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run
 @overload
 def lora(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
 def lora(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
-    """Train an adapter: LoRA, DoRA, rsLoRA, or QLoRA with `quantize="nf4"`. The same call resumes."""
+    """Train an adapter: LoRA, DoRA, rsLoRA, or QLoRA with `quantize="nf4"`.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate lora --help` has the keywords. The same call resumes.
+    """
     return _train("lora", dry_run, flags)
 
 
@@ -70,7 +87,10 @@ def int8(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run
 @overload
 def int8(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
 def int8(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
-    """Train an adapter over a base loaded with LLM.int8. The same call resumes."""
+    """Train an adapter over a base loaded with LLM.int8.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate int8 --help` has the keywords. The same call resumes.
+    """
     return _train("int8", dry_run, flags)
 
 
@@ -79,13 +99,17 @@ def dyntrain(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) ->
 @overload
 def dyntrain(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
 def dyntrain(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
-    """Train all weights, a rotating subset at a time. The same call resumes."""
+    """Train all weights, a rotating subset at a time.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate dyntrain --help` has the keywords. The same call resumes.
+    """
     return _train("dyntrain", dry_run, flags)
 
 
 def merge(adapter: Place, **flags: Unpack[MergeFlags]) -> Merged:
     """Fold an adapter into its base, and write the model to `output_dir`."""
-    return call("merge", {"adapter": adapter, **flags}, Merged)
+    result = call("merge", {"adapter": adapter, **flags})
+    return Merged(result, model=str(Path(result["model"]).absolute()))
 
 
 def evaluate(model: Place, **flags: Unpack[EvalFlags]) -> Evaluation:

@@ -13,7 +13,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from trainer import allocator, processes
@@ -26,17 +25,17 @@ ERRORS = {kind.exit_code: kind for kind in (UsageError, TrainingError, CheckErro
 
 def call(command: str, flags: Mapping[str, Any], kind: Callable[[Any], Any] = lambda result: result) -> Any:
     words = [command, *_values.as_words(command, flags)]
-    with tempfile.TemporaryFile() as answer, tempfile.NamedTemporaryFile() as message:
-        code = _run(words, answer.fileno(), message.name)
+    with tempfile.TemporaryFile() as answer, tempfile.NamedTemporaryFile() as message_file:
+        code, received = _run(words, answer.fileno(), message_file.name)
         answer.seek(0)
-        text, error_message = (
-            answer.read(),
-            Path(message.name).read_text(errors="replace").strip().removeprefix("error: "),
-        )
+        text, message = answer.read(), message_file.read().decode(errors="replace").strip().removeprefix("error: ")
     result = json.loads(text) if text and code in (0, CheckError.exit_code) else None
     if code == 0:
         return kind(result)
-    raise _error(code, error_message).carrying(None if result is None else kind(result))
+    error = _error(code, message)
+    if isinstance(error, Stopped) and received:
+        error.signal = signal.Signals(received[0]).name
+    raise error.carrying(None if result is None else kind(result))
 
 
 def _error(code: int, message: str) -> CommandError:
@@ -47,7 +46,8 @@ def _error(code: int, message: str) -> CommandError:
     return ERRORS.get(code, CommandError)(message or f"The process ended with exit code {code}.")
 
 
-def _run(words: list[str], answer: int, message_file: str) -> int:
+def _run(words: list[str], answer: int, message_file: str) -> tuple[int, list[int]]:
+    """Return the exit code, and the signals that this process got meanwhile."""
     environment = allocator.environment() | os.environ | processes.child_environment()
     with (
         subprocess.Popen(
@@ -60,7 +60,7 @@ def _run(words: list[str], answer: int, message_file: str) -> int:
             errors="replace",
             start_new_session=True,  # Ctrl+C then reaches it once, from here.
         ) as child,
-        _forwarding_signals(child),
+        _forwarding_signals(child) as received,
     ):
         assert child.stdin and child.stderr
         try:
@@ -73,11 +73,11 @@ def _run(words: list[str], answer: int, message_file: str) -> int:
             child.terminate()
             child.stderr.read()
             raise
-        return child.wait()
+        return child.wait(), received
 
 
 @contextmanager
-def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[None]:
+def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[list[int]]:
     """Forward stop signals to the child.
 
     Off the main thread that is impossible, and the child gets SIGTERM when this process dies.
@@ -92,7 +92,7 @@ def _forwarding_signals(child: subprocess.Popen[str]) -> Iterator[None]:
     numbers = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)]
     previous = {number: signal.signal(number, forward) for number in numbers}
     try:
-        yield
+        yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

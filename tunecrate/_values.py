@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainer import files, places
+from trainer.commands.results import Run
 from trainer.errors import UsageError, first_line
 from trainer.settings import arguments
+from trainer.settings.commands import COMMANDS
 
 Place = str | os.PathLike[str]
 TAKES_ROWS = ("data", "eval_data")
@@ -33,6 +35,8 @@ def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
     for name, value in flags.items():
         if value is not None and names[name] in TAKES_ROWS:
             value = _sources(value, name, places.cache(_text(flags.get("cache_dir") or "")))
+        if isinstance(value, Run) and names[name] == "model" and COMMANDS[command].takes_recipe:
+            value = value.model_dir
         if value is not None:
             words.append(f"--{name}={_text(value)}")
     return words
@@ -70,6 +74,9 @@ def _rows(data: Any, flag: str) -> Iterator[Any]:
     elif hasattr(data, "iloc"):  # pandas
         if getattr(data, "ndim", 2) != 2 or data.columns.has_duplicates:
             raise UsageError(f"`{flag}` must be a DataFrame whose columns have different names.")
+        # pandas turns a column of integers into floats when a cell is missing, and 7 would be trained as "7.0".
+        with_gaps = (name for name, column in data.items() if column.dtype.kind == "f" and column.hasnans)
+        data = data.astype({name: "Int64" for name in with_gaps if (data[name].dropna() % 1 == 0).all()})
         for start in range(0, len(data), ROWS_AT_ONCE):
             part = data.iloc[start : start + ROWS_AT_ONCE].astype(object)
             yield from part.where(part.notna(), None).to_dict("records")

@@ -1,21 +1,21 @@
 """What the commands return. Each is the object that `--json` prints, and its keys can be read as attributes too."""
 
 from pathlib import Path
-from typing import Any
-
-from trainer.run import metrics
+from typing import TYPE_CHECKING, Any
 
 
 class Result(dict[str, Any]):
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"This {type(self).__name__} has no {name}. It has: {', '.join(self)}.") from None
+    if not TYPE_CHECKING:  # A type checker then knows only the declared names, and finds typos.
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return self[name]
+            except KeyError:
+                raise AttributeError(f"This {type(self).__name__} has no {name}. It has: {', '.join(self)}.") from None
 
 
 class Run(Result):
-    """A finished run. Give it wherever a run folder is wanted."""
+    """A finished run. It is path-like, and stands for its folder."""
 
     output_dir: str
     status: str
@@ -24,6 +24,11 @@ class Run(Result):
     loss: float | None  # Of the last step.
     eval_loss: float | None  # Of the final weights, if examples were held out.
     base_eval_loss: float | None
+    report: str
+    metrics: list[dict[str, Any]]  # The lines of metrics.jsonl. `--json` leaves them out.
+
+    def __repr__(self) -> str:
+        return f"Run({ {key: value for key, value in self.items() if key != 'metrics'} })"
 
     def __fspath__(self) -> str:
         return self.output_dir
@@ -31,11 +36,6 @@ class Run(Result):
     @property
     def model_dir(self) -> Path:
         return Path(self["model"])
-
-    @property
-    def metrics(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl."""
-        return metrics.read(Path(self.output_dir, "metrics.jsonl"))
 
 
 class Plan(Result):
@@ -47,10 +47,22 @@ class Plan(Result):
     trainable_parameters: int
     device_memory: int
     fits: bool
+    tokens: int
+    tokens_saved: float
+    active_parameters: int
+    micro_batch_tokens: int
+    recompute_layers: int
+    device: str
+    capacity: int
+    memory: dict[str, int]
+    host_memory: int
+    checkpoint: int
+    disk: int
 
 
 class Merged(Result):
     dtype: str
+    logit_gap: float
 
     def __fspath__(self) -> str:
         return self["model"]
@@ -66,7 +78,14 @@ class Evaluation(Result):
     loss: float
     perplexity: float
     tokens: int
+    token_accuracy: float
+    exact_match: float  # These four with `generate`.
+    rouge_l: float
+    json_valid: float
+    stop_rate: float
+    base: dict[str, Any]  # With `compare`.
     answer: str
+    base_answer: str
 
 
 class Preview(Result):
@@ -77,8 +96,16 @@ class Preview(Result):
 class Verification(Result):
     ok: bool
     differences: list[str]
+    status: str
+    step: int
+    checks: dict[str, list[str]]
+    replayed_steps: int  # These two with `replay`.
+    environment: list[str]
 
 
 class Diagnosis(Result):
     ok: bool
     checks: list[dict[str, Any]]
+    packages: dict[str, str]
+    image: str | None
+    cpu: str

@@ -14,7 +14,7 @@ from trainer.data.prefix_tree import Splitter, inputs_of
 from trainer.engine import evaluation
 from trainer.engine.job import Job
 from trainer.engine.optimizer import LossScale, Optimizer
-from trainer.errors import TrainingError
+from trainer.errors import TrainingError, UsageError
 from trainer.methods.base import Method
 from trainer.model.scorer import Scorer
 from trainer.objectives.base import Objective, Unit
@@ -36,8 +36,12 @@ class Stepper:
 
     def take(self, step: int, loss_scale: LossScale | None, between: Callable[[], None]) -> dict[str, Any]:
         """Take a step and return its metrics. `between` runs before each micro-batch; if it raises, nothing changes."""
-        started, units = time.perf_counter(), self.objective.units(step)
+        started, units = time.perf_counter(), self.objective.checked_units(step)
         denominator, scale = self.objective.denominator(units), loss_scale.value if loss_scale else 1.0
+        if not denominator > 0:
+            raise UsageError(
+                f"{type(self.objective).__name__}.denominator is {denominator} at step {step}. It must be above 0."
+            )
         self.optimizer.forget(self.method.begin_step(step))
         self.scorer.computed_tokens = 0
         try:

@@ -53,12 +53,12 @@ class Workload:
         examples, sampler = objective.examples, objective.sampler
         per_step = len(sampler.examples(1))
         count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // per_step))
-        self._first = [objective.units(step + 1) for step in range(count)]
+        self._first = [objective.checked_units(step + 1) for step in range(count)]
         self.real_tokens = sum(len(one.ids) for step in self._first for unit in step for one in unit.sequences)
         # Rows vary in length, so one step in thousands can be twice the size of any early one.
         lengths, later = examples.lengths, range(count + 1, min(sampler.steps, WEIGHED_EXAMPLES // per_step) + 1)
         heaviest = heapq.nlargest(HEAVIEST_STEPS, later, lambda step: lengths[sampler.examples(step)].sum())
-        self._heaviest = [objective.units(step) for step in heaviest]
+        self._heaviest = [objective.checked_units(step) for step in heaviest]
         if count < sampler.steps:
             self._heaviest.append([Unit((examples[int(lengths.argmax())],))])
         scored = examples.select(sampler.spread()), held_out.select(slice(EXAMPLES_AT_ONCE))

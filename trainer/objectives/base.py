@@ -25,6 +25,10 @@ class Unit(NamedTuple):
         return sum(int(sequence.trained.sum()) for sequence in self.sequences)
 
 
+def _is_trainable(sequence: Any) -> bool:
+    return isinstance(sequence, Tokens) and bool(sequence.trained.any()) and not sequence.trained[0]
+
+
 class Objective:
     """A step's loss is the sum of its units' losses over `denominator`, however they are spread over workers.
 
@@ -41,6 +45,16 @@ class Objective:
         """Return the step's units. They must depend only on the seed and `step`, which counts from 1."""
         return [Unit((self.examples[index],)) for index in self.sampler.examples(step)]
 
+    def checked_units(self, step: int) -> list[Unit]:
+        units = list(self.units(step))
+        sequences = [sequence for unit in units if isinstance(unit, Unit) for sequence in unit.sequences]
+        if not (units and all(isinstance(unit, Unit) for unit in units) and all(map(_is_trainable, sequences))):
+            raise UsageError(
+                f"{type(self).__name__}.units({step}) must return a list of Unit. Each holds a tuple of sequences, "
+                "such as self.examples[index], that train some token, and not their first."
+            )
+        return units
+
     def denominator(self, units: Sequence[Unit]) -> float:
         return sum(unit.trained_tokens for unit in units)
 
@@ -51,14 +65,15 @@ class Objective:
     def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:
         """One micro-batch's loss and metrics."""
         log_probs = iter(scorer.log_probs([sequence for unit in units for sequence in unit.sequences]))
-        losses, metrics = zip(
-            *(self.loss(list(islice(log_probs, len(unit.sequences))), unit) for unit in units), strict=True
-        )
+        results = [self.loss(list(islice(log_probs, len(unit.sequences))), unit) for unit in units]
+        if not (isinstance(results[0], tuple) and len(results[0]) == 2 and isinstance(results[0][1], Mapping)):
+            raise UsageError(f"{type(self).__name__}.loss must return the loss and a dict of metrics, such as {{}}.")
+        losses, metrics = zip(*results, strict=True)
         if wrong := [found for found in metrics if found.keys() != set(self.metrics)]:
             raise UsageError(
                 f"{type(self).__name__}.loss returned the metrics {sorted(wrong[0])}, and its `metrics` lists "
                 f"{sorted(self.metrics)}. Make them the same."
             )
-        if losses[0].ndim or not losses[0].requires_grad:
+        if not isinstance(losses[0], Tensor) or losses[0].ndim or not losses[0].requires_grad:
             raise UsageError(f"{type(self).__name__}.loss must return one number that is computed from `log_probs`.")
         return torch.stack(losses).sum(), [sum(found[name] for found in metrics) for name in self.metrics]

@@ -16,6 +16,8 @@ def objective_for(settings: ExtensionSettings) -> type[Objective]:
     objective = extensions.load("objective", settings.objective, Objective)
     if objective.loss is Objective.loss and objective.summed is Objective.summed:
         raise UsageError(f"--objective: {objective.__name__} must define loss(self, log_probs, unit).")
+    if isinstance(objective.metrics, str):
+        raise UsageError(f"--objective: {objective.__name__}.metrics is a string. Write ({objective.metrics!r},).")
     if taken := LOGGED_NAMES.intersection(objective.metrics):
         raise UsageError(
             f"--objective: every run logs `{min(taken)}`. Give that metric of {objective.__name__} another name."

@@ -72,6 +72,7 @@ class MergeSettings(groups.ModelSettings, groups.SaveSettings, groups.OutputSett
     model: str | None = flag(
         None, "The base, if not the one that the adapter names.", "base_model", "base", roles=Role.PATH | Role.COMMON
     )
+    output_dir: str | None = flag(None, "Folder for the merged model.", free=True, roles=Role.PATH | Role.COMMON)
     adapter: str | None = flag(None, "Adapter folder, run folder or hub id.", roles=Role.PATH | Role.COMMON)
     check: bool | None = flag(None, "Compare merged and adapter logits (unset: if the model fits in memory).")
 

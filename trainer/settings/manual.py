@@ -21,7 +21,7 @@ def overview() -> str:
     return (
         "tunecrate fine-tunes language models. Stop it any time: the same command resumes.\n\n"
         f"Usage: tunecrate COMMAND [--flag VALUE ...]\n\n{commands}\n\n"
-        "Try `tunecrate sft --recipe demo`. `tunecrate COMMAND --help` shows an example and the flags."
+        "Try `tunecrate sft --recipe demo`. `tunecrate COMMAND --help` shows an example, and `--help all` every flag."
     )
 
 

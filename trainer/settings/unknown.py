@@ -42,7 +42,7 @@ OTHER_NAMES = {
     "system_prompt": "default_system",
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
-    "lora_target_modules": "target_modules lora_target lora_targets lora_modules lora_target_linear",
+    "lora_target_modules": "target_modules lora_targets lora_modules",
     "quantize nf4": "load_in_4bit use_4bit use_qlora qlora quantization_bit bits",
     "quantize int8": "load_in_8bit train_in_8bit use_8bit",
     "attn_implementation": "flash_attention flash_attn use_flash_attn use_flash_attention_2",
@@ -62,7 +62,21 @@ OUR_NAME = {theirs: ours for ours, names in OTHER_NAMES.items() for theirs in na
 # By (their name, our setting). Used if the command has our setting, and takes priority over OUR_NAME.
 ADVICE = {
     ("adapter", "prompt"): "Give the adapter as {0}model.",
-    ("adapter", "use_lora"): "{0}use_lora trains a new adapter. To go on from one, fold it in with `tunecrate merge`.",
+    ("adapter", "use_lora"): (
+        "{0}use_lora trains a new adapter, and with {0}quantize nf4 it is QLoRA. "
+        "To go on from one, fold it in with `tunecrate merge`."
+    ),
+    **dict.fromkeys(
+        [("lora_target", "use_lora"), ("lora_target_linear", "use_lora")],
+        "All linear layers are adapted by default. To choose some, use {0}lora_target_modules.",
+    ),
+    **{
+        (name, "use_lora"): "Leave it out: it is not needed."
+        for name in ("strict", "dataset_prepared_path", "pad_to_sequence_len", "overwrite_cache", "plot_loss")
+    },
+    ("stage", "use_lora"): "Leave it out: the command says what is trained.",
+    ("evals_per_epoch", "use_lora"): "Use {0}eval_steps; by default it is once an epoch.",
+    ("saves_per_epoch", "use_lora"): "Use {0}save_steps; -1 is once an epoch.",
     ("dtype", "bf16"): "Use {0}bf16 or {0}fp16.",
     ("torch_dtype", "bf16"): "Use {0}bf16 or {0}fp16.",
     ("mixed_precision", "bf16"): "Use {0}bf16 or {0}fp16.",
