@@ -161,6 +161,7 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     loop.train()
     journal.end_display()
     loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
+    job.machine.flush()  # Or the logits of the last check would come on top of the heap that training kept.
     loop.load_best()
     if loop.stepper.objective.lowers_cross_entropy:
         before, after = journal.record.get("base_losses", {}).get("trained"), _loss_on_sample(loop)
