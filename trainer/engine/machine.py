@@ -128,8 +128,6 @@ def configure(machine: Machine, settings: ComputeSettings) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if machine.has_gpu:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
-        for device in machine.devices:
-            torch.cuda.reset_peak_memory_stats(device)
     elif not settings.use_cpu and os.environ.get("TUNECRATE_FLAVOR") == "cuda":
         console.notice("No GPU is visible, so this runs on the CPU. With Docker, add --gpus all.")
 
