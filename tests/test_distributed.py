@@ -22,15 +22,7 @@ def two_ranks(model, chats, tmp_path):
         argv = words(
             command, output_dir=tmp_path / name, **{"model": model, "data": chats, "eval_data": chats} | FLAGS | flags
         )
-        shared = {
-            "WORLD_SIZE": "2",
-            "LOCAL_WORLD_SIZE": "2",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        ranks = [forked.start(argv, tmp_path / "log", shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
-        assert [forked.wait(rank) for rank in ranks] == [exits] * 2, (tmp_path / "log").read_text()[-3000:]
+        forked.run_ranks(argv, tmp_path / "log", free_port(), exits)
         return Run(tmp_path / name)
 
     return run

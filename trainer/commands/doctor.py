@@ -1,6 +1,5 @@
 """`doctor`: try this machine, on random weights and without a network."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from trainer.doctor.training import Rehearsal
 from trainer.engine import machine as machines
 from trainer.engine.machine import Machine
 from trainer.errors import CheckError
+from trainer.model import load
 from trainer.settings.commands import DoctorSettings
 from trainer.settings.groups import ComputeSettings
 from trainer.settings.request import Request
@@ -27,7 +27,7 @@ from trainer.signals import StopRequest
 def execute(request: Request[DoctorSettings], stop: StopRequest) -> Diagnosis:
     settings = request.settings
     stop.defer()  # So that the scratch folders are removed.
-    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # It warns of a cast on each call.
+    load.silence_int8_warnings()
     with warnings.catch_warnings(action="ignore"):
         checks = list(_Examination(settings, stop).checks())
     failed = [check for check in checks if not check.ok]

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -136,20 +137,23 @@ def _peaks(
         """A CPU's heap keeps the size of its deepest pass, so there all blocks count."""
         return weights.trained_share * (1 if on_gpu else weights.depth)
 
+    peak_of_model = partial(
+        Peak,
+        settings,
+        block=footprint.Block.of(bare, settings),
+        layers=len(structure.blocks(bare)),
+        vocabulary=len(bare.get_input_embeddings().weight),
+        tied=structure.is_tied(bare),
+        caps_logits=bool(head.LogitRule.candidates(bare.config)[0].softcap),
+        width=dtype.itemsize,
+        shards=ranks if settings.fsdp else 1,
+        offloads_optimizer=method.offloads_optimizer,
+    )
     return [
-        Peak(
-            settings,
+        peak_of_model(
             replace(weights, without_state=weights.active) if setup.steps == 1 else weights,
-            footprint.Block.of(bare, settings),
             kept_per_token=footprint.block_activations(bare, settings, share(weights), dtype, on_gpu),
-            layers=len(structure.blocks(bare)),
-            vocabulary=len(bare.get_input_embeddings().weight),
-            tied=structure.is_tied(bare),
-            caps_logits=bool(head.LogitRule.candidates(bare.config)[0].softcap),
-            width=dtype.itemsize,
             stream=footprint.stream_width(settings, weights.trained_share, dtype),
-            shards=ranks if settings.fsdp else 1,
-            offloads_optimizer=method.offloads_optimizer,
         )
         for weights in method.weights(skeleton, setup, stored)
     ]

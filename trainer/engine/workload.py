@@ -2,8 +2,8 @@
 
 import heapq
 from dataclasses import dataclass
+from functools import cache, partial
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -39,12 +39,6 @@ class Load:
         return sum(keys for _, keys in self.segments)
 
 
-class _Loads(NamedTuple):
-    first: list[Load]
-    heaviest: list[Load]
-    scored: list[Load]
-
-
 class Workload:
     """The run's first steps and its heaviest ones, cut into micro-batches of any size."""
 
@@ -62,10 +56,14 @@ class Workload:
         if count < sampler.steps:
             self._heaviest.append([Unit((examples[int(lengths.argmax())],))])
         scored = examples.select(sampler.spread()), held_out.select(slice(EXAMPLES_AT_ONCE))
-        self._scored = [[Unit((part[index],)) for index in range(len(part))] for part in scored if len(part)]
-        self._loads: dict[int, _Loads] = {}
+        scored_units = [[Unit((part[index],)) for index in range(len(part))] for part in scored if len(part)]
+        most = None if self._settings.packing else self._settings.per_device_train_batch_size
+        # Each takes a micro-batch size, and cuts its steps only when it is first asked.
+        self._first_loads = cache(partial(self._cut, self._first, most))
+        self._heaviest_loads = cache(partial(self._cut, self._heaviest, most))
+        self._scored_loads = cache(partial(self._cut, scored_units, self._settings.per_device_eval_batch_size))
 
-    def _loads_of(self, steps: list[list[Unit]], tokens: int, most_examples: int | None) -> list[Load]:
+    def _cut(self, steps: list[list[Unit]], most_examples: int | None, tokens: int) -> list[Load]:
         share = self._settings.share_prefixes and not self._padded
         splitter = prefix_tree.Splitter(tokens, most_examples, share, self._padded)
         return [
@@ -75,31 +73,22 @@ class Workload:
             for batch in rank
         ]
 
-    def _cut(self, tokens: int) -> _Loads:
-        if tokens not in self._loads:
-            settings = self._settings
-            most_examples = None if settings.packing else settings.per_device_train_batch_size
-            first, heaviest = (self._loads_of(steps, tokens, most_examples) for steps in (self._first, self._heaviest))
-            scored = self._loads_of(self._scored, tokens, settings.per_device_eval_batch_size)
-            self._loads[tokens] = _Loads(first, heaviest, scored)
-        return self._loads[tokens]
-
     def computed_tokens(self, tokens: int) -> int:
         """Of `real_tokens`, with micro-batches of at most `tokens`."""
-        return sum(load.tokens for load in self._cut(tokens).first)
+        return sum(load.tokens for load in self._first_loads(tokens))
 
     def may_accumulate(self, tokens: int) -> bool:
         """Whether a worker gets a second micro-batch in some step."""
-        first, heaviest, _ = self._cut(tokens)
+        first, heaviest = self._first_loads(tokens), self._heaviest_loads(tokens)
         return len(first) > len(self._first) * self._ranks or len(heaviest) > len(self._heaviest) * self._ranks
 
     def largest(self, tokens: int) -> set[Load]:
         """The micro-batches with the most tokens, the most labels and the most keys."""
-        return _largest(self._cut(tokens).first + self._cut(tokens).heaviest)
+        return _largest(self._first_loads(tokens) + self._heaviest_loads(tokens))
 
     def largest_scored(self, tokens: int) -> set[Load]:
         """The same, of those that are only scored. They can hold more examples than a training batch."""
-        return _largest(self._cut(tokens).scored)
+        return _largest(self._scored_loads(tokens))
 
 
 def _largest(loads: list[Load]) -> set[Load]:

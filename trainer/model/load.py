@@ -48,14 +48,17 @@ def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
+def silence_int8_warnings() -> None:
+    """bitsandbytes warns of a cast on each call of an int8 layer."""
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+
+
 def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, quantize: str | None = None) -> Any:
     """`device` may be "auto", which spreads the layers over the GPUs."""
     source.weight_files()
     options: dict[str, Any] = {} if str(device) == "cpu" and not quantize else {"device_map": _device_map(device)}
     if quantize == "int8":
-        logging.getLogger("bitsandbytes.autograd._functions").setLevel(
-            logging.ERROR
-        )  # It warns of a cast on each call.
+        silence_int8_warnings()
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     elif quantize == "nf4":
         options["quantization_config"] = BitsAndBytesConfig(
