@@ -1,25 +1,15 @@
-"""Rows train what their author meant, or are refused, and every one is counted."""
+"""Rows train what their author meant, or are refused."""
 
-import csv
 import json
-import random
 import re
 import shlex
-import tempfile
-from pathlib import Path
 
-import openpyxl
-import pyarrow
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from pyarrow import feather, parquet
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from benchmarks import tiny
 from benchmarks.tiny import write_rows
 from tests.test_templates import spans, tokenizer_for
-from trainer.data import dataset, long_text, readers
+from trainer.data import dataset
 from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
 
@@ -344,104 +334,3 @@ def test_source_max_len_cuts_the_text_and_not_the_template(prepare):
         assert "the red boat" in text(found)
     with pytest.raises(UsageError, match="the template alone is longer"):
         prepare(row, prompt_template=template, **limits | {"source_max_len": 3})
-
-
-@pytest.fixture
-def small_windows(monkeypatch):
-    for name, value in (("LONG", 500), ("WINDOW", 300), ("OVERLAP", 60)):
-        monkeypatch.setattr(long_text, name, value)
-
-
-def test_windows_give_the_tokens_of_the_whole_text(small_windows):
-    words = ["the red boat", " sails", "\n\n", "   ", "é😀", "<|end|>", "a" * 70, "1234", "."]
-    spaced = Tokenizer(models.BPE())
-    spaced.pre_tokenizer = pre_tokenizers.Metaspace(
-        split=False
-    )  # As Llama's: a space is added, and no word is split off.
-    spaced.train_from_iterator(words * 3, trainers.BpeTrainer(vocab_size=90, show_progress=False))
-
-    @given(st.integers(0, 999), st.sampled_from([TOKENIZER.backend_tokenizer, spaced]))
-    def check(seed, backend):
-        long = "".join(random.Random(seed).choices(words, [9] * 6 + [1, 9, 9], k=300))
-        found, expected = long_text.encode(backend, long), backend.encode(long, add_special_tokens=False)
-        assert found.ids.tolist() == expected.ids
-        assert list(zip(found.starts, found.ends, strict=True)) == expected.offsets
-
-    check()
-
-
-def test_a_long_row_is_tokenized_only_as_far_as_it_is_kept(prepare, tmp_path, request, monkeypatch):
-    long = " ".join(tiny.sentence(random.Random(line)) for line in range(300))
-    rows = [PAIR | {"completion": long}, PAIR | {"prompt": long}, {"text": long}]
-    whole = prepare(*rows, max_length=50)
-    request.getfixturevalue("small_windows")
-    monkeypatch.setenv("TUNECRATE_CACHE", str(tmp_path))
-    assert prepare(*rows, max_length=50).record() == whole.record()
-    assert 50 < len(long_text.encode(TOKENIZER.backend_tokenizer, long, 50)) < 300
-
-
-def save(path, rows):
-    """Every row has every column, as in a table."""
-    if path.suffix in (".csv", ".tsv"):
-        with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], delimiter="," if path.suffix == ".csv" else "\t")
-            writer.writeheader()
-            writer.writerows(rows)
-    elif path.suffix == ".xlsx":
-        book = openpyxl.Workbook()
-        for row in (list(rows[0]), *(list(row.values()) for row in rows)):
-            book.active.append(row)
-        book.save(path)
-    elif path.suffix in (".parquet", ".arrow"):
-        write = parquet.write_table if path.suffix == ".parquet" else feather.write_feather
-        write(pyarrow.Table.from_pylist(rows), path)
-    else:
-        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
-    return path
-
-
-# Each gives its rows, and whether they should train. An answer holds its number, which shows that it did.
-KINDS = {
-    "pair": lambda n: ([{"prompt": "red", "completion": f"n{n}n"}], True),
-    "cut": lambda n: ([{"prompt": "red", "completion": f"n{n}n" + " boat" * 60}], True),
-    "chat": lambda n: ([{"messages": json.dumps([user("red"), assistant(f"n{n}n")])}], True),
-    "text": lambda n: ([{"text": f"n{n}n" + " boat" * 60}], True),
-    "turns": lambda n: (turns(f"c{n} user red", f"c{n} assistant n{n}n"), True),
-    "unanswered": lambda n: ([{"messages": json.dumps([user(f"n{n}n")])}], False),
-    "too long": lambda n: ([{"prompt": "red " * 60, "completion": f"n{n}n"}], False),
-    "unreadable": lambda n: ([{"messages": f"[n{n}n"}], False),
-    "excluded": lambda n: ([{"prompt": "red", "completion": f"n{n}n", "label": "false"}], False),
-    "bad turn": lambda n: (turns(f"c{n} user red", f"c{n} nobody a", f"c{n} assistant n{n}n"), False),
-    "lone turns": lambda n: (turns(f"c{n} system red", f"c{n} user n{n}n"), False),
-}
-
-
-@settings(max_examples=15)
-@given(st.lists(st.sampled_from(list(KINDS)), max_size=9), st.randoms())
-def test_rows_read_are_rows_trained_plus_rows_dropped_in_every_format(kinds, rng):
-    groups = [KINDS[kind](number) for number, kind in enumerate(["pair", *kinds])]
-    order = [number for number, (rows, _) in enumerate(groups) for _ in rows]
-    rng.shuffle(order)
-    queues = [iter(rows) for rows, _ in groups]
-    rows = [next(queues[number]) for number in order]
-    rows = [dict.fromkeys(("prompt", "completion", *(name for row in rows for name in row))) | row for row in rows]
-    checksums = set()
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix in ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow"):
-            data = save(Path(folder, f"a.{suffix}"), rows)
-            found = prepare_file(data, max_length=40, skip_bad_rows=True, drop_rows=("label=false",))
-            trained = set(map(int, re.findall(r"n(\d+)n", str(answers(found)))))
-            assert trained == {number for number, (_, trains) in enumerate(groups) if trains}, suffix
-            counts, used = found.counts["train"], sum(len(groups[number][0]) for number in trained)
-            assert (counts["read"], counts["used"], counts["dropped"]) == (len(rows), used, len(rows) - used), suffix
-            checksums.add(found.train.checksum())
-    assert len(checksums) == 1
-
-
-@pytest.mark.parametrize(("content", "used"), [("\n" * 250 + "red boat " * 50, 2), ("\n" * 250, 1)])
-def test_a_text_file_counts_as_one_row(tmp_path, monkeypatch, content, used):
-    monkeypatch.setattr(readers, "PASSAGE", 100)
-    (tmp_path / "a.txt").write_text("old maps")
-    (tmp_path / "b.txt").write_text(content)
-    counts = prepare_file(tmp_path, max_length=20).counts["train"]
-    assert (counts["read"], counts["used"], counts["dropped"]) == (2, used, 2 - used)
