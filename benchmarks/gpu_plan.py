@@ -18,6 +18,7 @@ from benchmarks import common, tiny
 
 _NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _GEMMA = {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": 128}
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 96}
 # A sixteenth or an eighth of each model's widths, four layers, and a vocabulary that keeps the embeddings' share.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     name: (architecture, dict(zip(_NAMES, sizes, strict=True), tie_word_embeddings=tied, **more))
@@ -26,6 +27,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         ("Qwen3-8B", "qwen3", (1024, 256, 768, 8, 2, 32), False, {}),
         ("Qwen3-0.6B", "qwen3", (2560, 128, 384, 8, 4, 32), True, {}),
         ("Gemma-3-1B", "gemma3_text", (5120, 128, 768, 4, 1, 32), True, _GEMMA),
+        ("Qwen3-30B-A3B", "qwen3_moe", (1024, 256, 768, 16, 2, 32), False, _EXPERTS),
     )
 }
 COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -28,6 +28,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "gpt_neox": SIZES,
     "granite": {**GROUPED, "logits_scaling": 4.0},
     "mixtral": {**GROUPED, "num_local_experts": 4},
+    "qwen3_moe": {**GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "deepseek_v3": {**SIZES, **LATENT, "num_key_value_heads": 4, "first_k_dense_replace": 2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},

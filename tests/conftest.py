@@ -18,7 +18,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from benchmarks import tiny
+from benchmarks import families, tiny
 from tests import simulated_gpu
 from tests.support import Outcome, Run, words
 from trainer import cli
@@ -83,6 +83,15 @@ def model_of(tmp_path_factory):
     @functools.cache
     def make(architecture="llama", **changes):
         return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def base_of(tmp_path_factory):
+    @functools.cache
+    def make(family, **changes):
+        return families.save(tmp_path_factory.mktemp("family"), family, **changes)
 
     return make
 

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from benchmarks import families
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -86,6 +88,16 @@ def snapshot(folder):
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def served(folder, **options):
+    """The checkpoint on its own class, in fp32 and with transformers' plainest code."""
+    plain = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return families.own_class(folder).from_pretrained(folder, **plain | options)
+
+
+def tensors_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def summed_loss(network, row):

@@ -58,12 +58,17 @@ class TrainFlags(TypedDict, total=False):
     rotation_warmup_steps: int | None
     train_non_linear_layers: bool | None
     non_linear_lr_scale: float | None
+    add_tokens: str | Sequence[str] | None
+    router_aux_loss_coef: float | None
+    model_rules: int | None
     use_lora: bool | None
     lora_r: int | None
     lora_alpha: float | None
     lora_dropout: float | None
     lora_target_modules: str | Sequence[str] | None
     lora_modules_to_save: str | Sequence[str] | None
+    lora_experts: bool | None
+    lora_expert_r: int | None
     use_dora: bool | None
     use_rslora: bool | None
     save_merged_model: bool | None

@@ -11,6 +11,7 @@ from trainer.data.store import Tokens
 
 SHORTEST_SHARED = 4  # Below this, gathering a prefix's keys costs more than computing them again.
 KEY_COST = 1 / 16  # The memory of a gathered key, as a share of a computed token's.
+MOST_PADDING = 0.05  # Of a padded micro-batch.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class FlatRow:
     sources: np.ndarray
     targets: np.ndarray
     owners: np.ndarray
+    uses: np.ndarray | None = None  # For each position, how many examples it is part of.
 
 
 def inputs_of(example: Tokens) -> np.ndarray:
@@ -43,13 +45,16 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return length if length >= SHORTEST_SHARED else 0
 
 
-def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
-    """Lay examples out as one row. Each shares a prefix only with the previous one, which is optimal when sorted."""
+def flatten(examples: Sequence[Tokens], share: bool, whole: bool = False) -> FlatRow:
+    """Lay examples out as one row. Each shares a prefix only with the previous one, which is optimal when sorted.
+
+    With `whole`, the tokens that predict no label are in it too.
+    """
     ids, positions, keys, sources, targets, owners = [], [], [], [], [], []
-    query_edges, key_edges = [0], [0]
+    query_edges, key_edges, paths = [0], [0], []
     previous = path = np.empty(0, dtype=np.int64)
     for owner, example in enumerate(examples):
-        inputs = inputs_of(example)
+        inputs = example.ids if whole else inputs_of(example)
         shared = shared_length(previous, inputs) if share else 0
         start, added = query_edges[-1], len(inputs) - shared
         if added:
@@ -60,6 +65,7 @@ def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
             query_edges.append(start + added)
             key_edges.append(key_edges[-1] + len(path))
         trained = np.flatnonzero(example.trained)
+        paths.append(path[: len(inputs)])
         sources.append(path[trained - 1])
         targets.append(example.ids[trained])
         owners.append(np.full(len(trained), owner))
@@ -67,9 +73,8 @@ def flatten(examples: Sequence[Tokens], share: bool) -> FlatRow:
     def joined(parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts).astype(np.int64)
 
-    return FlatRow(
-        joined(ids), joined(positions), query_edges, key_edges, *map(joined, (keys, sources, targets, owners))
-    )
+    indices = joined(keys), joined(sources), joined(targets), joined(owners)
+    return FlatRow(joined(ids), joined(positions), query_edges, key_edges, *indices, np.bincount(joined(paths)))
 
 
 class _Span(NamedTuple):
@@ -94,6 +99,12 @@ class Splitter:
     most_examples: int | None = None
     share: bool = True
     padded: bool = False
+    most_padding: float = 1.0
+    rereads_prefixes: bool = False  # Recurrent layers read a prefix for each example, so sharing saves little memory.
+
+    @property
+    def _key_cost(self) -> float:
+        return 1.0 if self.rereads_prefixes else KEY_COST
 
     def split(self, examples: Sequence[Tokens], ranks: int = 1) -> list[list[list[int]]]:
         """For each rank, its micro-batches, as positions in `examples`."""
@@ -114,7 +125,9 @@ class Splitter:
         inputs = list(map(inputs_of, unit))
         shared = sum(self._common(*neighbours) for neighbours in pairwise(inputs))
         tokens = sum(map(len, inputs)) - shared
-        return _Span(inputs[0], inputs[-1], len(inputs), max(map(len, inputs)), tokens, tokens + shared * KEY_COST)
+        return _Span(
+            inputs[0], inputs[-1], len(inputs), max(map(len, inputs)), tokens, tokens + shared * self._key_cost
+        )
 
     def _shared(self, order: list[int], spans: list[_Span]) -> list[int]:
         """How many tokens each unit shares with the one before it."""
@@ -149,14 +162,17 @@ class Splitter:
         best: list[tuple[int, int, float, int]] = [(0, 0, 0, 0)] * (len(order) + 1)
         for start in reversed(range(len(order))):
             options: list[tuple[int, int, float, int]] = []
-            load = 0.0
+            load, real = 0.0, 0
             for end in range(start + 1, min(len(order), start + (self.most_examples or len(order))) + 1):
                 reused = shared[end - 1] if end > start + 1 else 0
                 added = ordered[end - 1]
                 load += (
-                    ordered[start].longest * added.sequences if self.padded else added.load - reused * (1 - KEY_COST)
+                    ordered[start].longest * added.sequences
+                    if self.padded
+                    else added.load - reused * (1 - self._key_cost)
                 )
-                if options and load > self.tokens:
+                real += added.tokens
+                if options and (load > self.tokens or (self.padded and load - real > self.most_padding * load)):
                     break
                 repeated, count, heaviest, _ = best[end]
                 options.append((repeated + shared[start], count + 1, max(heaviest, load), end))

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 IGNORED = -100
+SCANNED_AT_ONCE = 1 << 22
 FILES = ("tokens.bin", "trained.bin", "index.bin")
 INDEX = np.dtype(
     [
@@ -81,6 +82,14 @@ class Examples:
     @property
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
+
+    def occurring(self, ids: set[int]) -> set[int]:
+        """Those of `ids` that occur in the store, up to the end of this selection."""
+        end, wanted, found = int((self.index["offset"] + self.lengths).max(initial=0)), np.array(sorted(ids)), set()
+        for start in range(0, end if ids else 0, SCANNED_AT_ONCE):
+            piece = self._tokens[start : min(end, start + SCANNED_AT_ONCE)]
+            found.update(np.unique(piece[np.isin(piece, wanted)]).tolist())
+        return found
 
     def checksum(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.index["digest"].tobytes() + self.index["trained"].tobytes())

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from trainer.doctor.check import Check, FailedError, attempt
 from trainer.engine.machine import Machine
-from trainer.model import attention, fusion, head
+from trainer.model import attention, delta_rule, fusion, head
 from trainer.model.trials import Trials
 
 ATTENTION_CALLS = (
     attention.Call(8, 2, 128, 128),  # Llama's and Qwen's heads.
     attention.Call(2, 1, 256, 256, windowed=True),  # Gemma 3's.
     attention.Call(2, 1, 128, 128, softcap=50.0),  # Gemma 2's.
+    attention.Call(8, 1, 64, 64, sinks=True),  # gpt-oss's.
 )
 # Of random normal weights, nf4 loses 9% and int8 about 1%.
 QUANTIZATION_TOLERANCE = {"nf4": 0.2, "int8": 0.05}
@@ -51,6 +52,7 @@ def fused_kernels(machine: Machine) -> Iterator[Check]:
         ("gate", (1000, "GELUTanh")),
         ("rope", (8, 128, 128, dtype)),
         ("loss", (20_000, head.LogitRule(softcap=30.0), True)),
+        ("delta", (16, 32, 128, 128)),
     ]
 
     def trial(kernel: str, trials: Trials) -> str | None:
@@ -60,7 +62,8 @@ def fused_kernels(machine: Machine) -> Iterator[Check]:
         "A run uses the plain layer, and is slower. Triton needs a C compiler, Python's headers, the driver's libcuda "
         f"on LD_LIBRARY_PATH and a writable TRITON_CACHE_DIR. If it has those: {REPORT_IT}"
     )
-    for kernel in fusion.KERNELS if machine.has_gpu else ():
+    installed = [kernel for kernel in fusion.KERNELS if kernel != "delta" or delta_rule.has_kernels()]
+    for kernel in installed if machine.has_gpu else ():
         work = partial(_on_each, machine, partial(trial, kernel), "agrees with the plain layer, and repeats")
         yield attempt(f"kernel: {kernel}", work, fix)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.engine.family_footprint import Routed
 from trainer.methods.adapter import QUANTIZED_BYTES as QUANTIZED_BYTES
 from trainer.methods.base import Setup, Weights
 from trainer.methods.choice import method_for
@@ -47,24 +48,25 @@ class Block:
     soft_capped: bool
     window: int | None
     keeps_scores: bool  # In a padded batch. Attention code of a model's own is taken to keep them.
+    routed: Routed = Routed()  # noqa: RUF009  It is frozen.
 
     @classmethod
     def of(cls, model: Any, settings: TrainSettings) -> "Block":
         text, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
         block = max(structure.blocks(model).values(), key=structure.count, default=nn.Identity())
         linears = {name: structure.features(layer) for name, layer in structure.linears(block).items()}
-        heads = getattr(text, "num_attention_heads", None) or 1
-        size = getattr(text, "head_dim", None) or hidden // heads
+        heads = structure.setting(model.config, "num_attention_heads") or 1
+        size = structure.setting(model.config, "head_dim") or hidden // heads
         ends = tuple(f".{end}" for end in settings.lora_target_modules if settings.use_lora)
         rejoining = [inputs for inputs, outputs in linears.values() if outputs == hidden]
-        soft_capped = bool(getattr(text, "attn_logit_softcapping", None))
+        soft_capped = bool(structure.setting(model.config, "attn_logit_softcapping"))
         is_eager = text._attn_implementation == "eager"
         return cls(
             hidden=hidden,
             inner=rejoining[-1] if rejoining else hidden,
             heads=heads,
             queries=heads * size,
-            keys=(getattr(text, "num_key_value_heads", None) or heads) * size,
+            keys=(structure.setting(model.config, "num_key_value_heads") or heads) * size,
             linears=list(linears.values()),
             adapted=[shape for name, shape in linears.items() if ".all-linear" in ends or f".{name}".endswith(ends)],
             largest_matrix=max((inputs * outputs for inputs, outputs in linears.values()), default=0),
@@ -73,8 +75,9 @@ class Block:
             normalizes_heads=any(name.endswith(".q_norm") for name, _ in block.named_modules()),
             lean_layers={type(lean.replacement(part)) for part in block.modules()} if settings.fused_layers else set(),
             soft_capped=soft_capped,
-            window=getattr(text, "sliding_window", None),
+            window=structure.setting(model.config, "sliding_window"),
             keeps_scores=heads > 1 and (is_eager or soft_capped or not model._can_set_attn_implementation()),
+            routed=Routed.of(model, block, settings),
         )
 
     def attends_per_segment(self, backend: str) -> bool:
@@ -96,11 +99,14 @@ def block_activations(
     """Bytes per token that one block keeps for the backward pass. `trained_share` is of the block's own weights."""
     text, block, width = model.config.get_text_config(), Block.of(model, settings), dtype.itemsize
     hidden, inner = block.hidden, block.inner
-    experts = getattr(text, "num_experts_per_tok", None) or 0
-    routed = experts * 4 * (getattr(text, "moe_intermediate_size", None) or inner)
 
     # Every projection's output is kept, by attention or the MLP's activation, except the two that rejoin the stream.
-    elements: float = sum(outputs for _, outputs in block.linears) - 2 * hidden + block.queries + routed
+    elements: float = (
+        sum(outputs for _, outputs in block.linears) - 2 * hidden + block.queries + block.routed.kept_per_token
+    )
+    has_dense_mlp = not block.routed.kept_per_token or sum(outputs == hidden for _, outputs in block.linears) > 1
+    if not has_dense_mlp:
+        elements, inner = elements + hidden, 0
     if lean.LeanMLP not in block.lean_layers:
         elements += inner * (4 if getattr(text, "activation_function", "") == "gelu_new" else 1)
     kept = _norm_inputs(block, settings, trained_share, dtype) + 4 * block.heads * on_gpu
@@ -114,7 +120,11 @@ def block_activations(
     own_inputs = sum(inputs for inputs, _ in block.adapted)
     if settings.lora_dropout:
         kept += own_inputs * (width + (1 if on_gpu else 4))  # The dropped input, and its mask.
-    elif _has_lean_adapters(settings) and {lean.LeanMLP, lean.LeanNorm} <= block.lean_layers:
+    elif (
+        _has_lean_adapters(settings)
+        and lean.LeanNorm in block.lean_layers
+        and (lean.LeanMLP in block.lean_layers or not inner)
+    ):
         is_narrowed = stream_width(settings, trained_share, dtype) != width  # Such a copy can't be made again.
         elements += block.queries * (not on_gpu) + 2 * hidden * is_narrowed
     elif _has_lean_adapters(settings) or (settings.quantize and not settings.fused_layers) or width == 4:

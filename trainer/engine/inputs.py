@@ -12,6 +12,7 @@ from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
 from trainer.data.formatter import Formatter
 from trainer.data.rows import column_key
+from trainer.engine import new_tokens
 from trainer.errors import UsageError, nearest
 from trainer.model import source as model_sources
 from trainer.model import structure
@@ -79,6 +80,7 @@ def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple
     knows_chatml = own and _uses_chatml(tokenizer)
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
+    new_tokens.add(tokenizer, settings.add_tokens)
     dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, settings.eval_data, settings.eval_split)
     request = check_use(request, dataset)
     request = request.changed(dataset_commits=_commits(dataset))

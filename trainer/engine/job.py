@@ -1,6 +1,6 @@
 """Everything that a run decides before it loads a weight. `--dry_run` stops here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -8,9 +8,9 @@ import torch
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
-from trainer.data.prefix_tree import Splitter
+from trainer.data.prefix_tree import MOST_PADDING, Splitter
 from trainer.data.sampler import Sampler
-from trainer.engine import inputs, plan
+from trainer.engine import inputs, new_tokens, plan
 from trainer.engine.machine import Machine, no_gpu
 from trainer.errors import UsageError
 from trainer.methods.base import Method, Setup
@@ -26,6 +26,7 @@ from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
 
 DEFAULT_BATCH = 8
+MODEL_RULES = 2
 LARGEST_FOR_A_CPU = 3 * 10**9
 OVERFLOW_IN_FP16 = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
 
@@ -79,7 +80,8 @@ class Job:
 
     def splitter(self, route: Route, most_examples: int | None) -> Splitter:
         assert self.settings.micro_batch_tokens
-        return splitter(route, self.config, self.settings.max_length, self.settings.micro_batch_tokens, most_examples)
+        found = splitter(route, self.config, self.settings.max_length, self.settings.micro_batch_tokens, most_examples)
+        return replace(found, most_padding=1.0) if self.settings.has_first_rules else found
 
 
 def splitter(route: Route, config: Any, max_length: int | None, tokens: int, most_examples: int | None) -> Splitter:
@@ -87,7 +89,7 @@ def splitter(route: Route, config: Any, max_length: int | None, tokens: int, mos
     if route.rule is None or (switch and (max_length or 0) > switch):
         # Full logits must stay small, and with LongRoPE a long example would change the others' angles.
         most_examples = 1
-    return Splitter(tokens, most_examples, route.share, route.backend == PADDED)
+    return Splitter(tokens, most_examples, route.share, route.backend == PADDED, MOST_PADDING, route.rereads_prefixes)
 
 
 def implied_batch(settings: TrainSettings, ranks: int) -> int:
@@ -95,7 +97,7 @@ def implied_batch(settings: TrainSettings, ranks: int) -> int:
 
 
 def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Job:
-    request = _batch(request, ranks)
+    request = _batch(request, ranks).changed(model_rules=request.settings.model_rules or MODEL_RULES)
     request, source, config = inputs.locate_model(request)
     skeleton = load.skeleton(source)
     _refuse_impossible(request, machine, skeleton)
@@ -105,15 +107,55 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     assert settings.max_length
     sampler = Sampler(dataset.train.lengths, settings, settings.max_length)
     remarks.on_length(request, sampler.steps)
+    method = method_for(request.command, settings)
+    token_rows = _token_rows(token_rows, source, skeleton, dataset, settings, method)
     load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
     setup = Setup(settings, machine.dtype, token_rows, sampler.steps)
-    request = request.changed(**method_for(request.command, settings).choices(skeleton, setup))
+    request = _balancing(request.changed(**method.choices(skeleton, setup)), skeleton, method)
     layers = len(structure.blocks(skeleton))
     if (settings.recompute_layers or 0) > layers:
         raise UsageError(f"--recompute_layers {settings.recompute_layers} is more than the model's {layers} layers.")
     chosen = plan.make(request, machine, ranks, skeleton, config.dtype or torch.float32, dataset, sampler, token_rows)
     request = request.changed(micro_batch_tokens=chosen.micro_batch_tokens, recompute_layers=chosen.recompute_layers)
     return Job(request, machine, source, config, dataset, sampler, token_rows, chosen)
+
+
+def _token_rows(
+    grown: list[int],
+    source: ModelSource,
+    skeleton: Any,
+    dataset: Dataset,
+    settings: TrainSettings,
+    method: type[Method],
+) -> list[int]:
+    """The embedding rows that the base has never learned."""
+    ends = {structure.name_of(skeleton, skeleton.get_input_embeddings()).rpartition(".")[2], "lm_head"}
+    is_adapted = method.is_adapter and ends & {name.rpartition(".")[2] for name in settings.lora_target_modules}
+    if settings.has_first_rules or is_adapted:
+        return grown
+    rows = sorted({*grown, *new_tokens.find(source, skeleton, dataset, settings)})
+    if rows and method.is_adapter:
+        console.notice(
+            f"The base has never learned {len(rows)} token(s), so their rows of the embeddings and the head train "
+            f"too: {new_tokens.shown(dataset.formatter.tokenizer, rows)}"
+        )
+    return rows
+
+
+def _balancing(request: Request[TrainSettings], skeleton: Any, method: type[Method]) -> Request[TrainSettings]:
+    """Choose the weight of the load-balancing loss."""
+    settings, routers = request.settings, structure.routers(skeleton)
+    if not (routers and structure.experts(skeleton)):
+        return request.without(("router_aux_loss_coef",), "the model has no fused experts with a router")
+    if not method.trains_any(skeleton, settings, routers):
+        name = min(routers, key=len).rpartition(".")[2]
+        advice = f" (add --lora_modules_to_save {name})" * method.is_adapter
+        return request.without(("router_aux_loss_coef",), f"the router is frozen{advice}")
+    if settings.router_aux_loss_coef is not None or settings.has_first_rules:
+        return request
+    return request.changed(
+        router_aux_loss_coef=getattr(skeleton.config.get_text_config(), "router_aux_loss_coef", 0) or 0
+    )
 
 
 def _batch(request: Request[TrainSettings], ranks: int) -> Request[TrainSettings]:

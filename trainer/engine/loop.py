@@ -14,9 +14,10 @@ from trainer.engine import evaluation
 from trainer.engine.optimizer import LossScale
 from trainer.engine.step import Stepper
 from trainer.errors import CommandError, Stopped, TrainingError
+from trainer.model import towers
 from trainer.model.generate import Generator
 from trainer.model.watch import Watch
-from trainer.run.checkpoints import Checkpoints, Part
+from trainer.run.checkpoints import Checkpoints, Part, Saved
 from trainer.run.journal import Journal
 from trainer.signals import StopRequest
 
@@ -49,9 +50,15 @@ class Loop:
         state = self.checkpoints.state(step)
         scale = state.pop("loss_scale")
         self.progress = Progress(**state, loss_scale=LossScale(**scale) if scale else None)
-        self.stepper.method.load_state_dict(self.checkpoints.open(step, "weights"))
-        self.stepper.optimizer.load_state_dict(self.checkpoints.open(step, "optimizer"))
+        self.stepper.method.load_state_dict(self._open(step, "weights"))
+        self.stepper.optimizer.load_state_dict(self._open(step, "optimizer"))
         self._first_step = self._saved_step = step
+
+    def _open(self, step: int, part: str) -> Saved:
+        """Release 1.0 named a multimodal model's tensors after its text-only class, or saved its towers too."""
+        saved, model = self.checkpoints.open(step, part), self.stepper.method.model
+        of_towers = set(towers.holds(model, saved.names)) if self.settings.has_first_rules else ()
+        return saved.renamed({name: towers.own_name(model, name) for name in saved.names if name not in of_towers})
 
     def train(self) -> None:
         try:
@@ -208,7 +215,7 @@ class Loop:
             raise CommandError(
                 f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again."
             )
-        self.stepper.method.load_state_dict(self.checkpoints.open(best, "weights"))
+        self.stepper.method.load_state_dict(self._open(best, "weights"))
         console.say(f"Using the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
 
 

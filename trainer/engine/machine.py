@@ -147,7 +147,7 @@ def peak_host_memory() -> int:
 
 def environment(machine: Machine, ranks: int) -> Environment:
     packages = {"tunecrate": __version__, "python": platform.python_version()}
-    for name in (*PACKAGES, "triton") if machine.has_gpu else PACKAGES:
+    for name in (*PACKAGES, "triton", "fla-core") if machine.has_gpu else PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
     processor = platform.machine()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from trainer.engine.family_footprint import Recurrent
 from trainer.engine.footprint import Block
 from trainer.engine.workload import Load
 from trainer.methods.base import Weights
@@ -28,6 +29,7 @@ class Peak:
     stream: int
     shards: int
     offloads_optimizer: bool
+    recurrent: Recurrent = Recurrent()  # noqa: RUF009  It is frozen.
 
     @property
     def moment_bytes(self) -> float:
@@ -58,9 +60,14 @@ class Peak:
         """Each example that shares a prefix has its own copy of that prefix's keys and values."""
         return 2 * (load.keys - load.tokens) * self.block.keys * self.width
 
+    def _one_block(self, load: Load) -> float:
+        """What a block keeps, apart from attention's share and the casts of its weights."""
+        recurrent = self.recurrent.kept([keys for _, keys in load.segments])
+        return load.tokens * self.kept_per_token + recurrent + self.block.routed.adapter_padding * self.width
+
     def on_cpu(self, load: Load, recomputed: int, accumulates: bool) -> Uses:
         weights, hidden = self.weights, self.block.hidden
-        one_block = load.tokens * self.kept_per_token + self._repeated_keys(load)
+        one_block = self._one_block(load) + self._repeated_keys(load)
         blocks = self.layers - recomputed + (recomputed > 0) + 1  # One more for the gradients of the block at hand.
         activations = (blocks * one_block + load.tokens * recomputed * hidden * 4) * HEAP_OVERHEAD
         if not accumulates and self.shards == 1:  # The blocks' gradients then take the place of their activations.
@@ -120,6 +127,7 @@ class Peak:
         absent = 4 * (weights.active - weights.buffered) + self.moment_bytes * weights.active * self.offloads_optimizer
         stream = load.tokens * block.hidden * self.stream - absent / self.shards
         in_block: float = load.tokens * (3 * block.inner * self.width + 2 * block.hidden * self.stream)
+        in_block += (load.tokens * 2 * block.routed.working_per_token + block.routed.working) * self.width
         in_block += self._masks(load, block.attends_per_segment(backend)) + self._scores(load)
         rows = head.chunk_rows(load.labels, self.vocabulary, "cuda")
         logits = (8 + self.width * self.caps_logits) * rows * self.vocabulary
@@ -134,7 +142,7 @@ class Peak:
         weights, block, settings = self.weights, self.block, self.settings
         # Autocast's copies of the matrices last as long as their block's activations.
         casts = 2 * (self._trained_in_blocks + weights.frozen_in_fp32 - weights.buffered) * self._is_autocast
-        one_block = load.tokens * self.kept_per_token + casts / self.layers + self._attention_kept(load, per_segment)
+        one_block = self._one_block(load) + casts / self.layers + self._attention_kept(load, per_segment)
         if settings.use_dora and settings.lora_dropout:  # peft then keeps its own copy of each weight.
             one_block += self.width * sum(inputs * outputs for inputs, outputs in block.adapted)
         crossed = self.layers * weights.depth
@@ -178,6 +186,8 @@ class Peak:
         if block.soft_capped and per_segment:
             scores = max(min(queries, attention.CAPPED_TILE) * keys for queries, keys in load.segments) * block.heads
             needs.append(stream + scores * (3 * self.width + 12))
+        of_experts = block.routed.working * (self.width + 4 * bool(self.weights.trained_share))
+        needs.append(stream + load.tokens * block.routed.working_per_token * self.width + of_experts)
         needs.append(stream + 2 * self._scores(load) * block.keeps_scores)
         gathered = block.parameters * (2 * self.width + 4 * self.weights.trained_share) * (self.shards > 1)
         return gathered + max(needs)

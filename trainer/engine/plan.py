@@ -12,6 +12,7 @@ import torch
 from trainer.data.dataset import Dataset
 from trainer.data.sampler import Sampler
 from trainer.engine import footprint
+from trainer.engine.family_footprint import Recurrent
 from trainer.engine.machine import Machine
 from trainer.engine.peak import HEAP_OVERHEAD as HEAP_OVERHEAD
 from trainer.engine.peak import OPTIMIZER_BYTES as OPTIMIZER_BYTES
@@ -21,7 +22,7 @@ from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
 from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.choice import method_for
-from trainer.model import attention, head, probe, structure
+from trainer.model import attention, head, mixers, probe, structure
 from trainer.model.scorer import PADDED
 from trainer.objectives.choice import objective_for
 from trainer.settings.commands import TrainSettings
@@ -75,7 +76,7 @@ def make(
     peaks = _peaks(method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps), stored, on_gpu, ranks)
     peak = max(peaks, key=lambda peak: peak.weights.active)
     weights, objective = peak.weights, objective_for(settings)(dataset.train, sampler, settings)
-    workload = Workload(objective, dataset.held_out, ranks, backend == PADDED)
+    workload = Workload(objective, dataset.held_out, ranks, backend == PADDED, bool(mixers.of(skeleton)))
 
     def estimates(peak: Peak, tokens: int, recomputed: int) -> Iterator[Uses]:
         accumulates = workload.may_accumulate(tokens)
@@ -148,6 +149,7 @@ def _peaks(
         width=dtype.itemsize,
         shards=ranks if settings.fsdp else 1,
         offloads_optimizer=method.offloads_optimizer,
+        recurrent=Recurrent.of(bare, settings, dtype, on_gpu),
     )
     return [
         peak_of_model(

@@ -6,7 +6,7 @@ import torch
 
 from trainer.engine.machine import Machine
 from trainer.errors import UsageError
-from trainer.model import probe, structure
+from trainer.model import deferred, probe, structure
 from trainer.model.scorer import Route, Scorer
 from trainer.ranks import Ranks
 from trainer.settings.commands import TrainSettings
@@ -42,7 +42,9 @@ def shard(scorer: Scorer, settings: TrainSettings, frozen_dtype: torch.dtype, ra
     for unit in (*units, scorer):
         for parameter in unit.parameters():
             if not is_sharded(parameter):
-                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
+                parameter.data = deferred.values(parameter).to(
+                    torch.float32 if parameter.requires_grad else frozen_dtype
+                )
         reshards = settings.fsdp == "full_shard" and unit is not scorer
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
 

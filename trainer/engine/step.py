@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from trainer import shards
 from trainer.data.prefix_tree import Splitter, inputs_of
 from trainer.engine import evaluation
+from trainer.engine.balance import Balance
 from trainer.engine.job import Job
 from trainer.engine.optimizer import LossScale, Optimizer
 from trainer.errors import TrainingError, UsageError
@@ -46,7 +47,7 @@ class Stepper:
         self.scorer.computed_tokens = 0
         try:
             with self.method.accumulating():
-                sums = self._accumulate(step, units, scale / denominator, between)
+                sums, of_experts = self._accumulate(step, units, scale, denominator, between)
             if not self.job.settings.fsdp:
                 self.ranks.sum_gradients(list(self.optimizer.active.values()))
             *sums, computed = self.ranks.sum_numbers(*sums, self.scorer.computed_tokens)
@@ -81,29 +82,42 @@ class Stepper:
             **({"loss_scale": scale} if loss_scale else {}),
             **dict(zip(self.objective.metrics, measured, strict=True)),
             **self.method.metrics(step),
+            **of_experts,
             **watched,
             "seconds": time.perf_counter() - started,
         }
 
-    def _accumulate(self, step: int, units: list[Unit], weight: float, between: Callable[[], None]) -> list[float]:
-        """This rank's sums of the loss and of each metric."""
-        sharded = bool(self.job.settings.fsdp)
+    def _accumulate(
+        self, step: int, units: list[Unit], scale: float, denominator: float, between: Callable[[], None]
+    ) -> tuple[list[float], dict[str, float]]:
+        """This rank's sums of the loss and of each metric, and the step's metrics of any experts."""
+        sharded, weight = bool(self.job.settings.fsdp), scale / denominator
         # Sum on the device and read once at the end, to avoid a host sync per micro-batch.
         sums = torch.zeros(1 + len(self.objective.metrics), device=self.scorer.device)
         split = self.splitter.split_units([unit.sequences for unit in units], self.ranks.size)
-        for number, chosen in enumerate(evaluation.own_batches(split, self.ranks)):
-            between()
-            seed = np.random.SeedSequence([self.job.settings.seed, step, self.ranks.rank, number]).generate_state(1)
-            torch.manual_seed(int(seed[0]))
+
+        def micro_batches() -> Iterator[list[Unit]]:
+            for number, chosen in enumerate(evaluation.own_batches(split, self.ranks)):
+                between()
+                seed = np.random.SeedSequence([self.job.settings.seed, step, self.ranks.rank, number]).generate_state(1)
+                torch.manual_seed(int(seed[0]))
+                yield [units[index] for index in chosen]
+
+        balance = Balance(self.scorer, self.job.settings, self.ranks)
+        if sum(map(len, split)) > 1:
+            balance.count_ahead(micro_batches())
+        for chosen in micro_batches():
             if chosen:
-                loss, metrics = self.objective.summed(self.scorer, [units[index] for index in chosen])
+                with balance.watching():
+                    loss, metrics = self.objective.summed(self.scorer, chosen)
                 _add(sums, (loss, *metrics))
+                loss = balance.added_to(loss, denominator)
                 (loss * (weight * self.ranks.size if sharded else weight)).backward()  # FSDP averages over ranks.
                 del loss, metrics  # Free the graph now: custom functions keep tensors on their ctx.
             elif sharded:
                 (self.scorer(evaluation.FILLER) * 0).backward()
                 self.scorer.computed_tokens -= 1
-        return sums.tolist()
+        return sums.tolist(), balance.metrics()
 
     def _watched(self, scale: float) -> dict[str, float]:
         watch, norms = self.job.settings.wandb_watch, {}

@@ -42,7 +42,10 @@ class Load:
 class Workload:
     """The run's first steps and its heaviest ones, cut into micro-batches of any size."""
 
-    def __init__(self, objective: Objective, held_out: Examples, ranks: int, padded: bool) -> None:
+    def __init__(
+        self, objective: Objective, held_out: Examples, ranks: int, padded: bool, rereads_prefixes: bool = False
+    ) -> None:
+        self._rereads_prefixes = rereads_prefixes
         self._settings, self._ranks, self._padded = objective.settings, ranks, padded
         examples, sampler = objective.examples, objective.sampler
         per_step = len(sampler.examples(1))
@@ -65,7 +68,8 @@ class Workload:
 
     def _cut(self, steps: list[list[Unit]], most_examples: int | None, tokens: int) -> list[Load]:
         share = self._settings.share_prefixes and not self._padded
-        splitter = prefix_tree.Splitter(tokens, most_examples, share, self._padded)
+        padding = 1.0 if self._settings.has_first_rules else prefix_tree.MOST_PADDING
+        splitter = prefix_tree.Splitter(tokens, most_examples, share, self._padded, padding, self._rereads_prefixes)
         return [
             Load.of([sequence for index in batch for sequence in step[index].sequences], share, self._padded)
             for step in steps

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,15 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 
-from trainer import files, shards
+from trainer import console, files, shards
 from trainer.errors import CommandError, TrainingError
 from trainer.methods.base import Method, Setup, Weights
-from trainer.model import adapters, structure, tensor_files
+from trainer.model import adapters, formats, quantized, structure, targets, tensor_files
 from trainer.model.lean_lora import LeanLora, StepBuffers
+from trainer.model.packed import STACK_BYTES
 from trainer.model.source import ModelSource
 from trainer.ranks import Ranks
+from trainer.settings.commands import TrainSettings
 
 QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.516}
 
@@ -29,13 +32,18 @@ class Adapter(Method):
         return compute
 
     @classmethod
+    def choices(cls, skeleton: Any, setup: Setup) -> dict[str, Any]:
+        return targets.choices(skeleton, setup.settings)
+
+    @classmethod
+    def trains_any(cls, skeleton: Any, settings: TrainSettings, modules: Collection[str]) -> bool:
+        whole = tuple(f"{name}." for name in targets.find(skeleton, settings).whole)
+        return any(f"{name}.".startswith(whole) or any(own.startswith(f"{name}.") for own in whole) for name in modules)
+
+    @classmethod
     def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
-        settings, width, tied = setup.settings, setup.dtype.itemsize, structure.is_tied(skeleton)
-        blocks = structure.blocks(skeleton).values()
-        linear = sum(layer.weight.numel() for block in blocks for layer in structure.linears(block).values())
-        base = (structure.count(skeleton) - linear) * width + linear * QUANTIZED_BYTES.get(
-            settings.quantize or "", width
-        )
+        settings, tied = setup.settings, structure.is_tied(skeleton)
+        base = _base_bytes(skeleton, settings, setup.dtype.itemsize)
         # DoRA reads the weights' norms, and a meta model has no values.
         plain = settings.model_copy(update={"use_dora": False})
         adapters.attach(skeleton, plain, setup.token_rows, use_lean=settings.fused_layers and not settings.use_dora)
@@ -55,7 +63,13 @@ class Adapter(Method):
     ) -> "Adapter":
         settings = setup.settings
         is_lean = settings.fused_layers and "Linear" not in settings.sharded_classes
-        return cls(adapters.attach(model, settings, setup.token_rows, is_lean), source)
+        wrapped = adapters.attach(model, settings, setup.token_rows, is_lean)
+        console.say(
+            "Adapters are on {:.0%} of the weights, and on {:.0%} of those in the blocks.".format(
+                *targets.coverage(model)
+            )
+        )
+        return cls(wrapped, source)
 
     def __init__(self, wrapped: Any, source: ModelSource) -> None:
         super().__init__(wrapped.get_base_model())
@@ -102,6 +116,20 @@ class Adapter(Method):
                 "The adapter is still all zero, so it would change nothing and is not saved. The learning rate "
                 "was zero at every step, or fp16 skipped them all: train for longer, with --overwrite."
             )
+
+
+def _base_bytes(skeleton: Any, settings: TrainSettings, width: int) -> float:
+    kind = settings.quantize or formats.name_of(skeleton.config)
+    if kind not in QUANTIZED_BYTES or settings.fsdp:
+        return structure.count(skeleton) * width
+    linear = sum(skeleton.get_submodule(name).weight.numel() for name in quantized.linears(skeleton))
+    stacks = structure.expert_stacks(skeleton).values() if settings.quantize and not settings.has_first_rules else ()
+    stacked = sum(stack.numel() for stack in stacks)
+    return (
+        (structure.count(skeleton) - linear - stacked) * width
+        + linear * QUANTIZED_BYTES[kind]
+        + stacked * STACK_BYTES[kind]
+    )
 
 
 def _is_saved_whole(layer: Any) -> bool:

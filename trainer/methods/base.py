@@ -1,5 +1,6 @@
 """What the loop needs from a training method, and full fine-tuning, which the others build on."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,12 @@ class Method:
     def trains(cls, name: str) -> bool:
         """Whether to train the parameter with this name, such as model.layers.0.mlp.up_proj.weight."""
         return True
+
+    @classmethod
+    def trains_any(cls, skeleton: Any, settings: TrainSettings, modules: Collection[str]) -> bool:
+        """Whether the weights themselves train in any of these modules."""
+        parameters = (own for name in modules for own, _ in skeleton.get_submodule(name).named_parameters(name))
+        return any(map(cls.trains, parameters))
 
     @classmethod
     def base_dtype(cls, compute: torch.dtype) -> torch.dtype:

@@ -7,46 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.model import structure
+from trainer.model.packed import BLOCK as BLOCK
+from trainer.model.packed import BYTES as BYTES
+from trainer.model.packed import Packed as Packed
 from trainer.model.products import compute_dtype
-
-BLOCK = {"int8": 256, "nf4": 64}
-BYTES = {None: 2.0, "int8": 1 + 4 / BLOCK["int8"], "nf4": 0.5 + 4 / BLOCK["nf4"]}
-
-
-class Packed:
-    """A frozen matrix, in 16 bits, blockwise int8 or nf4."""
-
-    def __init__(self, master: Tensor, quantize: str | None, half: torch.dtype) -> None:
-        self.shape, self.quantize = master.shape, quantize
-        if quantize is None:
-            self.codes = master.to(half, copy=True)
-            return
-        flat = master.float().flatten()
-        blocks = functional.pad(flat, (0, -len(flat) % BLOCK[quantize])).view(-1, BLOCK[quantize])
-        if quantize == "int8":
-            # Evenly spaced levels suit weights better than bitsandbytes' code for Adam's moments, and unpack faster.
-            self.scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-            self.codes = (blocks / self.scales).round_().to(torch.int8)
-        else:
-            from bitsandbytes.functional import quantize_4bit
-
-            self.codes, self.state = quantize_4bit(blocks, blocksize=BLOCK["nf4"], quant_type="nf4")
-            self.scales = self.state.absmax
-
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + (self.scales.nbytes if self.quantize else 0)
-
-    def unpack(self, dtype: torch.dtype) -> Tensor:
-        if self.quantize is None:
-            return self.codes.to(dtype)
-        if self.quantize == "int8":
-            blocks = self.codes.to(dtype).mul_(self.scales)
-        else:
-            from bitsandbytes.functional import dequantize_4bit
-
-            blocks = dequantize_4bit(self.codes, self.state).to(dtype)
-        return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
 
 class _FrozenProduct(torch.autograd.Function):

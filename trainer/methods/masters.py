@@ -1,11 +1,12 @@
 """The fp32 weights of groups that are not active, in files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
 
 from trainer import files, ownership
-from trainer.model import tensor_files
+from trainer.model import deferred, tensor_files
 from trainer.ranks import Ranks
 from trainer.run.checkpoints import StoredFile
 from trainer.run.folder import MASTER_FILES
@@ -18,8 +19,11 @@ class Masters:
     can hard-link them.
     """
 
-    def __init__(self, folder: Path, originals: dict[str, Tensor], ranks: Ranks) -> None:
-        self.folder, self.originals, self.ranks = folder, originals, ranks
+    def __init__(
+        self, folder: Path, originals: dict[str, Tensor], ranks: Ranks, rename: Callable[[str], str] = str
+    ) -> None:
+        """`rename` gives today's name for one in a file."""
+        self.folder, self.originals, self.ranks, self._rename = folder, originals, ranks, rename
         self.stored: dict[int, StoredFile] = {}
         self._base_files = tensor_files.MappedFiles()
 
@@ -27,7 +31,9 @@ class Masters:
         return self.folder / f"group-{group:04}.safetensors"
 
     def read(self, group: int, name: str) -> Tensor:
-        return tensor_files.read(self._path(group))[name] if group in self.stored else self.originals[name]
+        if group not in self.stored:
+            return deferred.values(self.originals[name])
+        return {self._rename(key): tensor for key, tensor in tensor_files.read(self._path(group)).items()}[name]
 
     def release(self, name: str) -> None:
         self._base_files.release([self.originals[name]])

@@ -1,5 +1,6 @@
 """Train all weights, a few groups at a time."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
+from trainer import console
 from trainer.methods import groups, schedule
 from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.frozen import BYTES, NarrowHead, Packed, RotatingLinear, ends_can_stay_narrow
 from trainer.methods.masters import Masters
-from trainer.model import export, structure
+from trainer.model import deferred, experts, export, structure, towers
+from trainer.model.packed import STACK_BYTES
 from trainer.model.source import ModelSource
 from trainer.ranks import Ranks
 from trainer.run.checkpoints import Saved, StoredFile
@@ -35,6 +38,10 @@ class Rotation(Method):
     def weights(cls, skeleton: Any, setup: Setup, stored: torch.dtype) -> list[Weights]:
         settings, sizes = setup.settings, [group.size for group in groups.find(skeleton)]
         rotating, rest = sum(sizes), structure.count(skeleton) - sum(sizes)
+        stacked = sum(stack.numel() for stack in structure.expert_stacks(skeleton).values()) / rotating
+        is_packed = settings.quantize and not settings.has_first_rules
+        of_stacks = STACK_BYTES[str(settings.quantize)] if is_packed else setup.dtype.itemsize
+        frozen_width = (1 - stacked) * BYTES[settings.quantize] + stacked * of_stacks
         rest_trains = settings.train_non_linear_layers
         stays_in_16_bits = not rest_trains and ends_can_stay_narrow(skeleton, stored, setup.dtype)
         rest_bytes = 0 if rest_trains else rest * (stored if stays_in_16_bits else setup.dtype).itemsize
@@ -42,7 +49,7 @@ class Rotation(Method):
             Weights(
                 rotating + rest * rest_trains,
                 turn.active + rest * rest_trains,
-                frozen_bytes=(rotating - turn.active) * BYTES[settings.quantize] + rest_bytes,
+                frozen_bytes=(rotating - turn.active) * frozen_width + rest_bytes,
                 head_trains=rest_trains,
                 head_is_narrow=stays_in_16_bits,
                 embeddings_train=rest_trains,
@@ -58,6 +65,8 @@ class Rotation(Method):
     def prepare(
         cls, model: Any, setup: Setup, source: ModelSource, devices: list[torch.device], folder: Path, ranks: Ranks
     ) -> "Rotation":
+        if setup.token_rows and not setup.settings.train_non_linear_layers:
+            console.notice("The embeddings are frozen, so new tokens don't train. Add --train_non_linear_layers.")
         return cls(model, setup.settings, setup.dtype, devices, folder, ranks)
 
     def __init__(
@@ -71,9 +80,13 @@ class Rotation(Method):
     ) -> None:
         self.model, self.settings, self.dtype = model.requires_grad_(False), settings, dtype
         self.groups = groups.find(model)
-        self.masters = Masters(
-            folder, {name: value.data for name, value in export.stored_tensors(model).items()}, ranks
-        )
+        originals = {name: deferred.detached(value) for name, value in export.stored_tensors(model).items()}
+        self.masters = Masters(folder, originals, ranks, partial(towers.own_name, model))
+        self._stacks = {  # The experts' weights that are quantized while frozen.
+            name: model.get_submodule(name.rpartition(".")[0])
+            for name in structure.expert_stacks(model)
+            if settings.quantize and not settings.has_first_rules
+        }
         self.active: set[int] = set()
         stored = self.masters.originals[self.groups[0].parameters[0]].dtype
         self._half = next(kind for kind in (dtype, stored, torch.bfloat16) if kind.itemsize == 2)
@@ -129,7 +142,7 @@ class Rotation(Method):
         rest = {name: value for name, value in self.parameters.items() if name not in self._group_of}
         for name, value in rest.items():
             dtype = value.dtype if id(value) in kept_in_16_bits else torch.float32 if trains else self.dtype
-            value.data = value.data.to(device_of(name), dtype, copy=True)
+            value.data = deferred.values(value).to(device_of(name), dtype, copy=True)
             value.requires_grad_(trains)
             self.masters.release(name)
             if not trains:
@@ -153,6 +166,10 @@ class Rotation(Method):
             if layer := self._layers.get(name):
                 value.data = torch.empty(0, device=self._devices[number])
                 layer.packed = Packed(master.to(self._devices[number]), self.settings.quantize, self._half)
+            elif owner := self._stacks.get(name):
+                value.data = value.new_empty(0)  # Free the trained copy first.
+                how = str(self.settings.quantize), self.dtype, self._devices[number]
+                value.data = experts.pack(owner, name.rpartition(".")[2], master, *how)
             else:
                 value.data = master.to(self._devices[number], self.dtype, copy=True)
             self.masters.release(name)
@@ -162,6 +179,8 @@ class Rotation(Method):
         for name in self.groups[number].parameters:
             if layer := self._layers.get(name):
                 layer.packed = None
+            elif owner := self._stacks.get(name):
+                owner.packed.pop(name.rpartition(".")[2], None)
             value = self.parameters[name]
             value.data = self.masters.read(number, name).to(self._devices[number], torch.float32, copy=True)
             value.requires_grad_(True)

@@ -6,51 +6,60 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from trainer.errors import UsageError, first_line, nearest
-from trainer.model import lean_lora, load, structure, tensor_files
+from trainer.errors import UsageError, first_line
+from trainer.model import deferred, experts, lean_lora, load, structure, targets, tensor_files, towers
 from trainer.model.source import ModelSource
 from trainer.settings.groups import AdapterSettings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 ADAPTER_KEY = re.compile(r"lora_|trainable_tokens_delta|modules_to_save")
+NAMING_FIELDS = (
+    "target_modules",
+    "target_parameters",
+    "modules_to_save",
+    "trainable_token_indices",
+    "rank_pattern",
+    "alpha_pattern",
+)
 # These initializations don't change the base's weights, so loading the adapter fully overrides them.
 HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lean: bool) -> Any:
     """Changes `model` in place, and returns peft's wrapper of it. `token_rows` are embedding rows to train."""
-    adaptable = (*structure.LINEAR, nn.Embedding)
-    targets = _matching(model, settings.lora_target_modules, adaptable, "lora_target_modules")
-    whole = _matching(model, settings.lora_modules_to_save, (nn.Module,), "lora_modules_to_save")
+    chosen = targets.find(model, settings)
+    modules, whole = chosen.modules, chosen.whole
     tied = structure.is_tied(model)
     embeddings_and_head = [
         structure.name_of(model, module) for module in (model.get_input_embeddings(), model.get_output_embeddings())
     ]
-    if token_rows and set(embeddings_and_head) & targets:
+    if token_rows and set(embeddings_and_head) & modules:
         raise UsageError(
             "Added tokens train rows of the embeddings and the head, so those can't be LoRA targets too. "
             "Move them to --lora_modules_to_save."
         )
     covered = embeddings_and_head if tied and set(embeddings_and_head) & whole else whole
     rows = {name: token_rows for name in embeddings_and_head[: 1 if tied else 2] if token_rows and name not in covered}
-    names = set(settings.lora_target_modules)
-    if "all-linear" in names:
-        targets -= {name for name in targets for kept in whole if f"{name}.".startswith(f"{kept}.")}
+    saved_whole = list(settings.lora_modules_to_save)
+    if towers.names(model):  # A short name would match in the towers too.
+        saved_whole = sorted(name.rpartition(".")[2] if name in embeddings_and_head else name for name in whole)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=int(settings.lora_alpha) if settings.lora_alpha % 1 == 0 else settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=_short_names(model, targets) if "all-linear" in names else sorted(names),
-        modules_to_save=list(settings.lora_modules_to_save) or None,
+        lora_dropout=0.0 if chosen.stacks else settings.lora_dropout,  # peft refuses it on experts, also to load.
+        exclude_modules=towers.pattern(model),
+        modules_to_save=saved_whole or None,
         trainable_token_indices=(token_rows if tied else rows) if rows else None,
         ensure_weight_tying=tied and bool(set(embeddings_and_head) & whole),
-        fan_in_fan_out=any(isinstance(model.get_submodule(name), structure.LINEAR[1]) for name in targets),
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), structure.LINEAR[1]) for name in modules),
         use_dora=settings.use_dora,
         use_rslora=settings.use_rslora,
+        **targets.peft_options(model, chosen, settings),
     )
     if use_lean:
         config._register_custom_module({nn.Linear: lean_lora.LeanLora})
@@ -61,39 +70,14 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
             wrapped = get_peft_model(model, config, low_cpu_mem_usage=is_skeleton)
         except (ValueError, TypeError) as error:
             raise UsageError(f"peft can't adapt this model as asked: {first_line(error)}") from None
+    experts.install_adapters(model)
+    for layer in list(model.modules()) if chosen.stacks and settings.lora_dropout else ():
+        if isinstance(layer, LoraLayer):
+            layer.lora_dropout[lean_lora.ADAPTER] = nn.Dropout(settings.lora_dropout)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapped
-
-
-def _matching(model: Any, names: tuple[str, ...], kinds: tuple[type, ...], flag: str) -> set[str]:
-    modules = {name: module for name, module in model.named_modules() if isinstance(module, kinds) and name}
-    found: set[str] = set()
-    for wanted in names:
-        if wanted == "all-linear":
-            inside = tuple(f"{block}." for block in structure.blocks(model))
-            matches = {
-                name
-                for name, module in modules.items()
-                if isinstance(module, structure.LINEAR) and name.startswith(inside)
-            }
-        else:
-            matches = {name for name in modules if f".{name}".endswith(f".{wanted}")}
-        if not matches:
-            known = sorted({name.rpartition(".")[2] for name in modules if not name[-1].isdigit()})
-            raise UsageError(
-                f"--{flag}: the model has no '{wanted}'.{nearest(wanted, known)} Its modules: {', '.join(known)}."
-            )
-        found |= matches
-    return found
-
-
-def _short_names(model: nn.Module, targets: set[str]) -> list[str]:
-    """Shorten module names to their last part (q_proj), unless those would match more than `targets`."""
-    short = {name.rpartition(".")[2] for name in targets}
-    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
-    return sorted(short if matched == targets else targets)
 
 
 def read_config(source: ModelSource) -> Any:
@@ -118,6 +102,37 @@ def read_weights(source: ModelSource) -> dict[str, Tensor]:
     raise UsageError(f"{source.name} has no {WEIGHTS}. Copy the whole adapter folder.")
 
 
+def renamed(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Name an adapter's tensors as `model` does, and leave out those of towers that it was loaded without."""
+    absent = towers.holds(model, weights) if towers.are_removed(model) else ()
+    names = {key: key.removeprefix(PREFIX) for key in weights if key not in absent}
+    return {key.removesuffix(name) + towers.own_name(model, name): weights[key] for key, name in names.items()}
+
+
+def _rename_targets(config: Any, model: Any, weights: dict[str, Tensor]) -> None:
+    """Fit the config of an adapter that was made on the text-only class to the checkpoint's own."""
+    if not towers.names(model):
+        return
+    for field in NAMING_FIELDS:
+        names = getattr(config, field, None)
+        if isinstance(names, dict):
+            setattr(config, field, {_own_target(model, name): value for name, value in names.items()})
+        elif isinstance(names, list | set):
+            setattr(config, field, type(names)(_own_target(model, name) for name in names))
+    if not towers.holds(model, weights):
+        given = config.exclude_modules or ()
+        others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+        config.exclude_modules = "|".join([str(towers.pattern(model)), *others])
+        if getattr(config, "modules_to_save", None):
+            saved = [name for name, _ in model.named_modules() if name.endswith(tuple(config.modules_to_save))]
+            if in_towers := towers.holds(model, saved):
+                config.modules_to_save = [name for name in saved if name not in in_towers]
+
+
+def _own_target(model: Any, name: Any) -> Any:
+    return towers.own_name(model, name) if str(name).startswith("model.") else name
+
+
 def _plain_name(key: str) -> str:
     return key.removeprefix(PREFIX).replace(".base_layer", "").replace(".token_adapter", "")
 
@@ -128,7 +143,7 @@ def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) 
         f"{structure.name_of(model, layer)}.weight"
         for layer in (model.get_input_embeddings(), model.get_output_embeddings())
     }
-    stored = [len(tensor) for key, tensor in weights.items() if _plain_name(key) in embeddings_and_head]
+    stored = [len(tensor) for key, tensor in renamed(model, weights).items() if _plain_name(key) in embeddings_and_head]
     if stored and stored[0] < model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(stored[0])
     elif stored or any("trainable_tokens_delta" in key for key in weights):
@@ -137,14 +152,15 @@ def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) 
 
 def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -> Any:
     """Load a stored adapter onto `model`, and refuse any missing or unexpected tensor."""
-    config = read_config(source)
+    config, weights = read_config(source), renamed(model, weights)
+    _rename_targets(config, model, weights)
     if getattr(config, "init_lora_weights", None) in HARMLESS_INITS:
         config.init_lora_weights = True
     replaced = {_plain_name(key) for key in weights}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in replaced:
             # Copy it, so that loading doesn't write into the memory-mapped base.
-            parameter.data = parameter.data.clone()
+            parameter.data = deferred.values(parameter).clone()
     mismatch = f"The adapter {source.name} doesn't fit the base {model.name_or_path}"
     advice = "Name the model that it was trained on."
     config.base_model_name_or_path = model.name_or_path
@@ -167,4 +183,5 @@ def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -
         raise UsageError(
             f"The adapter {source.name} has values that are not finite, in {broken[0]}. Use an earlier one."
         )
+    experts.install_adapters(model)
     return wrapped.eval().requires_grad_(False)

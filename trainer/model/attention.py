@@ -2,9 +2,10 @@
 
 import importlib.util
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -24,6 +25,7 @@ NAME = "tunecrate"
 TILE, LONGEST_TILED = 64, 1024
 CAPPED_TILE = 256  # Soft-capping has no fused kernel in torch, so a GPU holds the scores of this many queries.
 MASK_ALIGNMENT = 16  # CUDA's kernel copies a mask, in every layer, unless its rows start at multiples of this.
+SINK_DIMENSIONS = 8  # The kernels take head sizes that are multiples of 8.
 # Keyword arguments that reach an attention function without changing what it computes.
 HARMLESS = {
     "position_ids",
@@ -45,6 +47,7 @@ class Options:
     window: int | None
     softcap: float | None
     dropout: float
+    chunk: int | None = None  # A query sees only the keys in its own chunk of this many positions.
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,14 @@ class Call:
     value_size: int
     windowed: bool = False
     softcap: float | None = None
+    sinks: bool = False
 
 
 class Layout:
     """A row's segments. It travels to each layer as a keyword argument, so recomputation sees it too."""
 
-    def __init__(self, row: FlatRow, backend: str) -> None:
-        self.row, self.backend = row, backend
+    def __init__(self, row: FlatRow, backend: str, has_sinks: bool = False) -> None:
+        self.row, self.backend, self.has_sinks = row, backend, has_sinks
         self.query_lengths = [end - start for start, end in pairwise(row.query_edges)]
         self.key_lengths = [end - start for start, end in pairwise(row.key_edges)]
         self.shares = self.query_lengths != self.key_lengths
@@ -76,13 +80,31 @@ class Layout:
             self._kept[field, device] = send(np.asarray(getattr(self.row, field)), device, dtype)
         return self._kept[field, device]
 
-    def bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    def index(self, name: str, device: torch.device, make: Callable[[], np.ndarray]) -> Tensor:
+        """Indices that all layers share, so they are made and sent once."""
+        if (name, device) not in self._kept:
+            self._kept[name, device] = send(make(), device, torch.int64)
+        return self._kept[name, device]
+
+    @cached_property
+    def with_sinks(self) -> "Layout":
+        """The same row, with one more key before each segment's own: the one that follows the row's last token."""
+        row = self.row
+        keys = np.insert(row.keys, row.key_edges[:-1], len(row.ids))
+        edges = [edge + number for number, edge in enumerate(row.key_edges)]
+        return Layout(replace(row, keys=keys, key_edges=edges), self.backend, has_sinks=True)
+
+    def bias(self, queries: int, keys: int, window: int | None, like: Tensor, chunk: int | None = None) -> Tensor:
         """Return an additive causal mask, aligned bottom right: the queries are the last of the keys."""
-        key = (queries, keys, window, like.device, like.dtype)
+        key = (queries, keys, window, chunk, like.device, like.dtype)
         if key not in self._kept:
             mask = like.new_full((queries, keys + -keys % MASK_ALIGNMENT), -torch.inf)
             future = mask.triu(keys - queries + 1)
-            self._kept[key] = (future.add_(mask.tril_(keys - queries - window)) if window else future)[:, :keys]
+            self._kept[key] = bias = (future.add_(mask.tril_(keys - queries - window)) if window else future)[:, :keys]
+            for start in range(chunk, keys, chunk) if chunk else ():
+                bias[max(0, start - (keys - queries)) :, :start] = -torch.inf
+            if self.has_sinks:
+                bias[:, 0] = 0
         return self._kept[key]
 
 
@@ -101,22 +123,55 @@ def attend(
     """Takes [1, heads, tokens, size], as `AttentionInterface` hands it over, and gives [1, tokens, heads, size]."""
     if flat_layout is None or attention_mask is not None:
         raise UnsupportedAttentionError("its layers don't let the mask be replaced")
+    longest, sinks = max(flat_layout.key_lengths), extra.pop("s_aux", None)
     windowed = bool(extra.get("sliding_window"))
-    window = _window(module, extra, max(flat_layout.key_lengths))
+    options = Options(scaling, _window(module, extra, longest), softcap, dropout, _chunk(module, longest))
     if unknown := [name for name, given in extra.items() if given is not None and name not in HARMLESS]:
         raise UnsupportedAttentionError(f"its attention takes {unknown[0]}")
     flat_layout.calls += 1
-    flat_layout.kinds_of_call[Call(query.shape[1], key.shape[1], key.shape[3], value.shape[3], windowed, softcap)] = (
-        None
-    )
+    call = Call(query.shape[1], key.shape[1], key.shape[3], value.shape[3], windowed, softcap, sinks is not None)
+    flat_layout.kinds_of_call[call] = None
     # Autocast doesn't reach the GPU's kernels, and RoPE, DoRA and quantized layers can all hand over fp32.
     dtype = compute_dtype(value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    query = _with_own_temperature(module, query, flat_layout)
+    if sinks is not None:
+        options, flat_layout = replace(options, scale=scaling or call.key_size**-0.5), flat_layout.with_sinks
+        query, key, value = _with_sinks(query, key, value, sinks.float() / options.scale)
     if flat_layout.shares:
         keys = flat_layout.tensor("keys", key.device, torch.int64)
         key, value = key.index_select(0, keys), value.index_select(0, keys)
-    output = BACKENDS[flat_layout.backend](query, key, value, flat_layout, Options(scaling, window, softcap, dropout))
-    return output.unsqueeze(0), None
+    needs_mask = options.chunk or (options.window and call.sinks)
+    output = (_per_segment if needs_mask else BACKENDS[flat_layout.backend])(query, key, value, flat_layout, options)
+    return (output[..., : call.value_size] if call.sinks else output).unsqueeze(0), None
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add one key with a zero value, on which each head's query scores `scores`, so that any kernel has sinks.
+
+    The score travels in new dimensions of the query: in two, because one would round it to 16 bits.
+    """
+    rounded = scores.to(query.dtype)
+    both = torch.stack([rounded, (scores - rounded).to(query.dtype)], 1)
+    query = torch.cat([query, functional.pad(both, (0, SINK_DIMENSIONS - 2)).expand(len(query), -1, -1)], -1)
+    key, value = (functional.pad(states, (0, SINK_DIMENSIONS, 0, 0, 0, 1)) for states in (key, value))
+    key[-1, :, -SINK_DIMENSIONS:] = 1
+    return query, key, value
+
+
+def _chunk(module: Any, longest: int) -> int | None:
+    kinds = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    is_chunked = "chunked_attention" in kinds and kinds[module.layer_idx] == "chunked_attention"
+    return module.config.attention_chunk_size if is_chunked and module.config.attention_chunk_size < longest else None
+
+
+def _with_own_temperature(module: Any, query: Tensor, layout: Layout) -> Tensor:
+    """Llama 4 has scaled each query by its place in the row. Scale it by its position in its example instead."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope or len(query) < module.floor_scale:
+        return query
+    places = np.stack([layout.row.positions, np.arange(len(query))])
+    wanted, applied = np.log1p((places + 1) // module.floor_scale) * module.attn_scale + 1
+    return (query * send(wanted / applied, query.device, torch.float32)[:, None, None]).to(query.dtype)
 
 
 def _window(module: nn.Module, extra: dict[str, Any], longest: int) -> int | None:
@@ -157,8 +212,8 @@ def _per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, opti
     for tile in _tiles(query, key, value, layout, bool(options.softcap)):
         q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in tile)
         queries, keys = q.shape[2], k.shape[2]
-        plain = queries == keys and keys <= (options.window or keys) and not options.softcap
-        bias = None if plain else layout.bias(queries, keys, options.window, q)
+        plain = queries == keys and keys <= (options.window or options.chunk or keys) and not options.softcap
+        bias = None if plain else layout.bias(queries, keys, options.window, q, options.chunk)
         if options.softcap and q.is_cuda:  # Computed again in the backward pass, so that no scores are kept.
             output = checkpoint(_capped, q, k, v, bias, options, use_reentrant=False)
         elif options.softcap:

@@ -1,23 +1,23 @@
-"""Write a model folder that plain `from_pretrained` loads."""
+"""Write a model folder that is a drop-in for its base."""
 
 import copy
 import hashlib
 from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
-from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
 
 from trainer import files
 from trainer.errors import TrainingError
-from trainer.model import tensor_files
+from trainer.model import base_files, deferred, formats, stored, tensor_files
 from trainer.model.source import WEIGHTS_INDEX
 
 SHARD_BYTES = 5 * 10**9
+LINKS_AT_ONCE = 2  # The files interleave each expert's part of a layer's two stacks.
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -27,56 +27,90 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if name not in copies}
 
 
+class _Result:
+    """The tensors of the base's files, under the same names: the model's where it has them, else the stored ones."""
+
+    def __init__(
+        self, model: Any, shapes: Mapping[str, Tensor], produce: Callable[[str], Tensor], dtype: torch.dtype
+    ) -> None:
+        self.model, self.shapes, self.produce, self.dtype = model, shapes, produce, dtype
+        self.base = base = stored.of(model)
+        self._keeps_types = dtype == formats.main_dtype(base.in_files)
+        self._links = [link for link in base.links if all(self._held_as(name) in shapes for name in link.names)]
+        linked = {self._held_as(name) for link in self._links for name in link.names}
+        self._links += [stored.Link([name]) for name in shapes if name not in linked]
+        self._mapped, self._link_of = tensor_files.MappedFiles(), {}
+        self._carried: list[Tensor] = []
+        self._reverted = lru_cache(LINKS_AT_ONCE)(self._revert)
+        self.layout = {key: self._blank(key, tensor) for key, tensor in base.in_files.items()}
+        for number, link in enumerate(self._links):
+            likes = {name: shapes[self._held_as(name)] for name in link.names}
+            blanks = {name: torch.empty(like.shape, dtype=like.dtype, device="meta") for name, like in likes.items()}
+            reverted = base.revert(model, link, blanks)
+            for key in link.keys.keys() - reverted.keys():
+                del self.layout[key]
+            self.layout |= {key: self._blank(key, like) for key, like in reverted.items()}
+            self._link_of |= dict.fromkeys(reverted, number)
+
+    def _held_as(self, name: str) -> str:
+        """Some bases store both tensors of a tied pair."""
+        return name if name in self.shapes else self.model.all_tied_weights_keys.get(name, name)
+
+    def _blank(self, key: str, like: Tensor) -> Tensor:
+        original, protected = self.base.in_files.get(key), self.model._keep_in_fp32_modules_strict or ()
+        if original is not None and self._keeps_types:
+            dtype = original.dtype
+        else:
+            is_cast = like.is_floating_point() and not any(part in key for part in protected)
+            dtype = self.dtype if is_cast else like.dtype
+        return torch.empty(like.shape, dtype=dtype, device="meta")
+
+    def _revert(self, number: int) -> dict[str, Tensor]:
+        link = self._links[number]
+        return self.base.revert(self.model, link, {name: self.produce(self._held_as(name)) for name in link.names})
+
+    @torch.no_grad()
+    def fetch(self, key: str) -> Tensor:
+        self._mapped.release(self._carried)
+        if key not in self._link_of:
+            self._carried = [self.base.in_files[key]]
+            return deferred.values(self._carried[0])
+        number, dtype = self._link_of[key], self.layout[key].dtype
+        tensor = (self._reverted if len(self._links[number].keys) > 1 else self._revert)(number)[key]
+        if (
+            tensor.numel()
+            and tensor.is_floating_point()
+            and not torch.stack(tensor.aminmax()).to(dtype).isfinite().all()
+        ):
+            raise TrainingError(f"{key} is not finite in {dtype}, so no model is written.")
+        return tensor
+
+
 def write_weights(
     folder: Path | None, model: Any, shapes: Mapping[str, Tensor], produce: Callable[[str], Tensor], dtype: torch.dtype
 ) -> None:
-    """Write under the names of the base's own files, asking `produce` for one tensor at a time.
+    """Write the weights and the config, asking `produce` for one tensor at a time.
 
     Without a folder the same tensors are asked for in the same order, which a rank needs to take part in gathering.
     """
-    protected = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-
-    def blank(name: str, like: Tensor) -> Tensor:
-        cast = like.is_floating_point() and not any(part in name for part in protected)
-        return torch.empty(like.shape, dtype=dtype if cast else like.dtype, device="meta")
-
-    blanks = {name: blank(name, like) for name, like in shapes.items()}
-
-    def checked(name: str) -> Tensor:
-        tensor = produce(name).detach()
-        if tensor.numel() and tensor.is_floating_point():
-            extremes = torch.stack(tensor.aminmax()).to(blanks[name].dtype)
-            if not extremes.isfinite().all():
-                raise TrainingError(f"{name} is not finite in {blanks[name].dtype}, so no model is written.")
-        return tensor
-
-    layout, own_names = revert_weight_conversion(model, blanks), {id(like): name for name, like in blanks.items()}
-    fetch: Callable[[str], Tensor] = lambda name: checked(own_names[id(layout[name])])  # noqa: E731
-    # The file layout differs from the module's, as with fused experts.
-    if any(id(like) not in own_names for like in layout.values()):
-        layout = revert_weight_conversion(model, {name: checked(name).to("cpu", blanks[name].dtype) for name in blanks})
-        fetch = layout.__getitem__
-    shards = _shards(layout)
+    result = _Result(model, shapes, produce, dtype)
+    shards = _shards(result.layout)
     for name, shard in shards.items():
         if folder:
-            tensor_files.write(folder / name, shard, fetch)
+            tensor_files.write(folder / name, shard, result.fetch)
         else:
             for key in tensor_files.write_order(shard):
-                fetch(key)
+                result.fetch(key)
     if folder and len(shards) > 1:
         places = {key: name for name, shard in shards.items() for key in shard}
-        total = sum(like.nbytes for like in layout.values())
+        total = sum(like.nbytes for like in result.layout.values())
         files.write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    if folder:
+    if folder and result.base.source:
+        base_files.write_config(folder, result.base.source, model.config, dtype)
+    elif folder:
         config = copy.deepcopy(model.config)
-        for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-            part.dtype = dtype
-        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.dtype, config.architectures = dtype, [type(model).__name__]
         config.save_pretrained(folder)
-        if model.is_remote_code():
-            from transformers.dynamic_module_utils import custom_object_save
-
-            custom_object_save(model, folder, config=config)
 
 
 def _shards(layout: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -90,16 +124,11 @@ def _shards(layout: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 
 
 def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[int]) -> None:
-    """The tokenizer, its chat template, and a generation config that stops where the training data does."""
-    tokenizer.save_pretrained(folder)
-    generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
-    known = generation.eos_token_id
-    stops = list(dict.fromkeys([*stop_ids, *(known if isinstance(known, list) else [] if known is None else [known])]))
-    generation.eos_token_id = stops or None
-    generation._from_model_config = False
-    if tokenizer.pad_token_id is not None:
-        generation.pad_token_id = tokenizer.pad_token_id
-    generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses configs that many bases have.
+    """Write all but the weights and their config: the tokenizer, the stop tokens, and the base's other files."""
+    if source := stored.of(model).source:
+        base_files.copy_the_rest(folder, source)
+    base_files.write_tokenizer(folder, tokenizer, source)
+    base_files.write_stops(folder, model, tokenizer, stop_ids)
 
 
 def checksums(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:

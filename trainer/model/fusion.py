@@ -49,6 +49,8 @@ def _layer_uses(layer: Any, residual_dtype: torch.dtype, dtype: torch.dtype) -> 
         )
     elif layer.kernel == "gate":
         yield "gate", (structure.features(layer.down_proj)[0], layer.activation)
+    elif layer.kernel == "delta":
+        yield "delta", (layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
     else:
         config, size = layer.config, layer.head_dim
         rotated_size = int(size * config.rope_parameters.get("partial_rotary_factor", 1))

@@ -1,150 +1,248 @@
-"""Load a causal language model: onto its device, as views of its files, or as shapes alone."""
+"""Load a language model: onto its device, as views of its files, or as shapes alone.
 
-import logging
-from typing import Any
+`from_pretrained` can't leave out a tower, quantize fused experts, or go from one quantized format to another. So
+transformers builds the model and says which stored tensor is which, and the tensors are put in place here.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from accelerate import init_empty_weights
-from accelerate.hooks import remove_hook_from_module
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from trainer import console
-from trainer.errors import TrainingError, UsageError, first_line
+from trainer.errors import UsageError, first_line
 from trainer.hub_kernels import no_hub_kernels
-from trainer.model import structure, tensor_files
+from trainer.model import deferred, experts, formats, placement, quantized, structure, towers
+from trainer.model.quantized import silence_int8_warnings as silence_int8_warnings
 from trainer.model.source import ModelSource
+from trainer.model.stored import StoredWeights
+from trainer.model.tensor_files import MappedFiles
+
+NEVER_LOADED = (r"rotary_emb\.inv_freq", r"\.position_ids$")  # Old checkpoints have them, and models compute them.
 
 
 def stored_dtype(source: ModelSource) -> torch.dtype:
     """Return the main dtype of the weight files, which configs often misstate."""
-    with source.loading("weights"):
-        totals = tensor_files.bytes_by_dtype(source.weight_files())
-    floats = [dtype for dtype in totals if dtype.is_floating_point]
-    return max(floats, key=totals.__getitem__) if floats else source.config().dtype or torch.float32
+    config = source.config()
+    return formats.main_dtype(formats.read(source, config)) or config.dtype or torch.float32
+
+
+def _auto_class(source: ModelSource, config: Any) -> Any:
+    is_remote = source.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return AutoModelForCausalLM if is_remote else towers.auto_class(config)
 
 
 def plain_config(source: ModelSource) -> Any:
     """Load the config, and refuse a model that can't be trained or merged into, before any weight is read."""
     config = source.config()
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source.name} is stored quantized. Give its 16-bit original, with --quantize if need be.")
-    is_remote = source.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+    formats.require_readable(source, config)
+    if not _auto_class(source, config):
         raise UsageError(f"{source.name} is not a causal language model: its type is {config.model_type}.")
     # A config can name a kernel on the hub, which transformers would then download and run.
     config._attn_implementation = config._experts_implementation = None
     return config
 
 
-def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
+def skeleton(source: ModelSource, dtype: torch.dtype = torch.float32, with_towers: bool = False) -> Any:
     """Build the model with its parameters on the meta device. Buffers are real."""
     config = plain_config(source)
+    towers.do_without_timm(config)
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA would leave the cap out.
     try:
         with init_empty_weights(include_buffers=False), no_hub_kernels():
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
-    except ValueError as error:
+            model = _auto_class(source, config).from_config(config, **options)
+    except (ValueError, ImportError) as error:
         raise UsageError(f"{source.name} can't be built from its config: {first_line(error)}") from None
     model.tie_weights()
+    if not with_towers:
+        towers.remove(model)
     return model
 
 
-def silence_int8_warnings() -> None:
-    """bitsandbytes warns of a cast on each call of an int8 layer."""
-    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+def load(
+    source: ModelSource,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    quantize: str | None = None,
+    quantize_experts: bool = True,
+    dequantize: bool = False,
+) -> Any:
+    """`device` may be "auto", which spreads the layers over the GPUs.
+
+    Weights that are stored in bitsandbytes nf4 or int8 stay so, unless `quantize` or `dequantize` says otherwise.
+    """
+    model = _matched(source, dtype)
+    experts.install(model)
+    stored, kinds = model.stored_weights, {} if dequantize else _formats(model, quantize, quantize_experts)
+    places = placement.choose(model, kinds) if device == "auto" else {"": device}
+    in_fp32 = [part.replace("*", ".*") for part in model._get_dtype_plan(dtype)]
+
+    def placed(name: str, like: Tensor) -> Tensor:
+        (owner, _, attribute), tensor = name.rpartition("."), stored.by_name[name]
+        place, module = placement.device_of(name, places), model.get_submodule(owner)
+        if name not in kinds:
+            wanted = torch.float32 if any(re.search(part, name) for part in in_fp32) else like.dtype
+            return deferred.values(tensor).to(place, wanted)
+        if not isinstance(module, structure.LINEAR):
+            return experts.pack(module, attribute, deferred.values(tensor), kinds[name], dtype, place)
+        tensor = (
+            stored.parts[name][0]
+            if quantized.format_of(stored.parts[name][0]) and len(stored.parts[name]) == 1
+            else tensor
+        )
+        model.set_submodule(owner, layer := quantized.layer_for(module, tensor, kinds[name], dtype, place))
+        return layer.weight
+
+    _fill(model, placed)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        _set(model, name, buffer.to(placement.device_of(name, places)))
+    if kinds:
+        model.is_quantized = True
+        setattr(model, "is_loaded_in_4bit" if "nf4" in kinds.values() else "is_loaded_in_8bit", True)  # For peft.
+    if device == "auto":
+        placement.connect(model, places)
+    return model
 
 
-def load(source: ModelSource, dtype: torch.dtype, device: torch.device | str, quantize: str | None = None) -> Any:
-    """`device` may be "auto", which spreads the layers over the GPUs."""
-    source.weight_files()
-    options: dict[str, Any] = {} if str(device) == "cpu" and not quantize else {"device_map": _device_map(device)}
-    if quantize == "int8":
-        silence_int8_warnings()
-        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    elif quantize == "nf4":
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
-        )
-    config = plain_config(source)
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA would leave the cap out.
-    with source.loading("weights"), no_hub_kernels():
-        model, found = AutoModelForCausalLM.from_pretrained(
-            source.name,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-            **source.options,
-        )
-    if wrong := sorted(found["missing_keys"]) + sorted(entry[0] for entry in found["mismatched_keys"]):
+def _formats(model: Any, quantize: str | None, quantize_experts: bool) -> dict[str, str]:
+    """The weights to hold quantized, and the format of each."""
+    stored = model.stored_weights
+    linears, stacks = [f"{name}.weight" for name in quantized.linears(model)], list(structure.expert_stacks(model))
+    if quantize:
+        return dict.fromkeys(linears + stacks * quantize_experts, quantize)
+    kind = formats.name_of(model.config)
+    if kind not in formats.TRAINABLE_AS_STORED:
+        return {}
+    return {name: str(kind) for name in linears + stacks if quantized.format_of(stored.parts[name][0])}
+
+
+def mapped(source: ModelSource, compute: torch.dtype, defer: Literal["experts", "all"] | None = None) -> Any:
+    """Load with memory-mapped weights, in their stored type. Constants such as Gemma's scale use `compute`.
+
+    Weights that have to be converted can't be mapped. They take host memory, unless they are deferred.
+    """
+    model = _matched(source, compute)
+    experts.install(model)
+    return _map(model, defer)
+
+
+def whole(source: ModelSource) -> Any:
+    """Map the model for merging: with its towers, and with transformers' own layers."""
+    return _map(_matched(source, torch.float32, with_towers=True), "all")
+
+
+def _map(model: Any, defer: str | None) -> Any:
+    stored = model.stored_weights
+    main = formats.main_dtype(stored.in_files) or torch.float32
+    in_blocks = [
+        name for prefix, block in structure.blocks(model).items() for name, _ in block.named_parameters(prefix)
+    ]
+    deferrable = {None: (), "experts": structure.expert_stacks(model), "all": set(in_blocks)}[defer]
+
+    def view(name: str, _like: Tensor) -> Tensor:
+        tensor = stored.by_name[name]
+        if deferred.is_deferred(tensor) and name in deferrable:
+            return tensor
+        keeps_type = not tensor.is_floating_point() or tensor.dtype == torch.float32
+        return deferred.values(tensor).to(tensor.dtype if keeps_type else main)
+
+    _fill(model, view)
+    return model
+
+
+def _matched(source: ModelSource, dtype: torch.dtype, with_towers: bool = False) -> Any:
+    """A skeleton that knows its stored tensors. Raise if they don't fit it."""
+    model = skeleton(source, dtype, with_towers)
+    tensors = formats.read(source, model.config)
+    with source.loading("weights"):
+        model.stored_weights = stored = StoredWeights(model, source, tensors)
+    for name, layer in structure.linears(model).items():
+        weight = stored.by_name.get(f"{name}.weight")
+        if not isinstance(layer, nn.Linear) and weight is not None and quantized.format_of(weight):
+            stored.by_name[f"{name}.weight"] = _transposed(weight)  # bitsandbytes stores Conv1D as it does Linear.
+    if wrong := _misfits(model):
         raise UsageError(
             f"{len(wrong)} weights of {source.name} are missing or have another shape than its config says, such as "
             f"{wrong[0]}. They would start from random values. Copy or download the model again."
         )
-    if unused := sorted(found["unexpected_keys"]):
-        console.notice(f"{len(unused)} stored tensors are not used by the model and are left out, such as {unused[0]}.")
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # Otherwise evaluating repacks nf4 weights and changes training.
-        if type(module).__name__ == "Linear8bitLt":
-            module.register_forward_hook(_forget_input)
-            module.register_forward_hook(_keep_scales_on_weight)
-    if device == "auto":
-        _finish_device_map(model)
+    expected = (*NEVER_LOADED, *(model._keys_to_ignore_on_load_unexpected or ()))
+    unexpected = {key for key in stored.unused if not any(re.search(part, key) for part in expected)}
+    if unused := unexpected.difference(towers.holds(model, unexpected)):
+        console.notice(f"{len(unused)} stored tensors are not used by the model, such as {min(unused)}.")
+    if path := source.file("generation_config.json"):
+        with source.loading("generation config"):
+            model.generation_config = GenerationConfig.from_pretrained(path.parent)
     return model
 
 
-def _finish_device_map(model: Any) -> None:
-    placed = getattr(model, "hf_device_map", {})
-    if spilled := [name for name, place in placed.items() if place in ("cpu", "disk")]:
-        raise TrainingError(
-            f"Out of memory: the GPUs have no room for {spilled[0] or 'the model'}. Add cards, or use --quantize nf4."
-        )
-    for block in structure.blocks(model).values():
-        # The block's hook moves its inputs. Remove its layers' hooks, which would prevent lean replacements.
-        if hasattr(block, "_hf_hook") and len({value.device for value in block.parameters()}) == 1:
-            for layer in list(block.modules())[1:]:
-                vars(remove_hook_from_module(layer)).pop("forward", None)
+def _transposed(matrix: Tensor) -> Tensor:
+    return deferred.defer(matrix.shape[::-1], matrix.dtype, lambda: deferred.values(matrix).T.contiguous())
 
 
-def _forget_input(_layer: Any, _inputs: Any, output: Any) -> None:
-    """Free the input that bitsandbytes keeps outside activation checkpointing. A frozen layer never reads it."""
-    for name, nothing in (("A", None), ("tensors", (None, None, None))):  # On a CPU, and on a GPU.
-        if hasattr(output.grad_fn, name):
-            setattr(output.grad_fn, name, nothing)
+def _misfits(model: Any) -> list[str]:
+    stored, tensors = model.stored_weights.by_name, model.state_dict(keep_vars=True)
+    found = {id(tensor) for name, tensor in tensors.items() if name in stored}  # Either name of a tied pair will do.
+    optional = model._keys_to_ignore_on_load_missing or ()
+    missing = [
+        name
+        for name, tensor in tensors.items()
+        if id(tensor) not in found and (tensor.is_meta or not any(re.search(part, name) for part in optional))
+    ]
+
+    def fits(tensor: Tensor, like: Tensor) -> bool:
+        is_encoded = like.is_floating_point() and (tensor.itemsize == 1 or not tensor.is_floating_point())
+        return tensor.shape == like.shape and not (is_encoded and like.is_meta)
+
+    return sorted(missing) + sorted(
+        name for name in tensors if name in stored and not fits(stored[name], tensors[name])
+    )
 
 
-def _keep_scales_on_weight(layer: Any, _inputs: Any, _output: Any) -> None:
-    """On a CPU, peft's DoRA copies the weight, and bitsandbytes then takes the layer's scales from that copy."""
-    layer.weight.SCB = layer.state.SCB
+def _fill(model: Any, make: Callable[[str, Tensor], Tensor]) -> None:
+    stored, tensors, files = model.stored_weights.parts, model.state_dict(), MappedFiles()
+    for name, like in tensors.items():
+        if name in stored:
+            _set(model, name, make(name, like))
+            files.release(stored[name])
+    model.tie_weights(missing_keys=tensors.keys() - stored.keys(), recompute_mapping=False)
+    for name in towers.names(model):
+        owner, _, attribute = name.rpartition(".")
+        if tower := model.get_submodule(owner)._modules[attribute]:
+            tower.requires_grad_(False)
+    model.eval()
 
 
-def _device_map(device: torch.device | str) -> Any:
-    return "auto" if device == "auto" else {"": device}
+def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    if attribute in module._buffers:
+        module._buffers[attribute] = tensor
+    else:
+        setattr(module, attribute, tensor if isinstance(tensor, nn.Parameter) else deferred.as_parameter(tensor))
 
 
-def mapped(source: ModelSource, compute: torch.dtype) -> Any:
-    """Load with memory-mapped weights, in their stored type. Constants such as Gemma's scale use `compute`."""
-    model = load(source, stored_dtype(source), "cpu")
-    stored = model.state_dict().keys()
-    for name, buffer in skeleton(source, compute).named_buffers():
-        if name not in stored:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer)
-    return model
+def _token_tables(model: Any) -> dict[str, nn.Module]:
+    """The head and all embeddings. Gemma 3n and 4 have a second table, with a row for each token and layer."""
+    head = model.get_output_embeddings()
+    return {name: part for name, part in model.named_modules() if isinstance(part, nn.Embedding) or part is head}
 
 
 def grow_vocabulary(model: Any, size: int) -> None:
     """Grow the embeddings. New rows start at the old rows' mean, to keep predictions, plus noise to differ."""
-    known = model.get_input_embeddings().weight.shape[0]
-    if size <= known:
+    if size <= model.get_input_embeddings().weight.shape[0]:
         return
+    before = {name: len(table.weight) for name, table in _token_tables(model).items()}  # type: ignore[arg-type]
     model.resize_token_embeddings(size, mean_resizing=False)
     generator = torch.Generator().manual_seed(0)
-    modules = (model.get_input_embeddings(), model.get_output_embeddings())
-    for weight in {id(module.weight): module.weight.data for module in modules}.values():
-        if not weight.is_meta:
+    grown = ((table.weight, before[name]) for name, table in _token_tables(model).items())
+    for weight, known in {id(weight): (weight.data, known) for weight, known in grown}.values():
+        if not weight.is_meta and len(weight) > known:
             sample = weight[: known : max(1, known // 4096)].float().cpu()
-            noise = torch.randn(size - known, weight.shape[1], generator=generator)
+            noise = torch.randn(len(weight) - known, weight.shape[1], generator=generator)
             weight[known:] = (sample.mean(0) + 0.1 * sample.std(0) * noise).to(weight)

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from trainer import console
 from trainer.data.store import Tokens
 from trainer.errors import TrainingError, UsageError, first_line
-from trainer.model import attention, structure
+from trainer.model import attention, delta_rule, mixers, structure
 from trainer.model.head import LogitRule
 from trainer.model.scorer import PADDED, Batch, Route, Scorer
 from trainer.model.trials import Trials
 from trainer.settings.groups import ComputeSettings
 
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+WITHOUT_MIXING = {"mlp", "moe"}
+FLAT_LAYERS = {*PLAIN_LAYERS, *WITHOUT_MIXING, "attention", "chunked_attention"}
+WITH_MIXERS = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
 def choose_route(
@@ -32,25 +35,29 @@ def choose_route(
     Pass `on_cpu_as` if the model is still on the CPU, in that dtype, and not yet on `device`.
     """
     model.eval()
+    delta_rule.fix_launch_settings()
     place = (torch.device("cpu"), on_cpu_as) if on_cpu_as else (device, dtype)
     padded = Route(PADDED, attention.selected(model), None)
     examples = _examples(model.get_input_embeddings().weight.shape[0])
     reference = Scorer(model, padded, *place)
     padded = replace(padded, rule=_logit_rule(reference, examples[0]))
-    asked = settings.attn_implementation
+    asked, is_quantized = settings.attn_implementation, bool(settings.quantize) or hasattr(model, "is_quantized")
     if asked == PADDED:
         return padded
     problem = padding_reason(model) if padded.rule else "it has custom logit code, so full logits are computed"
     if not problem:
         with torch.no_grad(), reference.autocast():
             expected = torch.cat([reference.hidden(reference.batch([example])) for example in examples])
+        mixers.isolate(model, lean=True)
         available = attention.candidates(device, dtype)
         for backend in ([asked] if insist else dict.fromkeys([asked, *available])) if asked else available:
-            route = replace(padded, backend=backend, share=settings.share_prefixes)
+            route = replace(
+                padded, backend=backend, share=settings.share_prefixes, rereads_prefixes=bool(mixers.of(model))
+            )
             attention.select(model, attention.NAME)
             scorer = Scorer(model, replace(route, backend="sdpa") if on_cpu_as else route, *place)
             batch = scorer.batch(examples)
-            problem = _check_flat_row(scorer, batch, len(examples[0].ids) - 1, expected, bool(settings.quantize))
+            problem = _check_flat_row(scorer, batch, len(examples[0].ids) - 1, expected, is_quantized)
             if device.type == "cuda" or on_cpu_as:
                 for call in batch.inputs["flat_layout"].kinds_of_call:
                     problem = problem or Trials(device, dtype).attention(backend, call)
@@ -101,9 +108,14 @@ def _logit_rule(scorer: Scorer, example: Tokens) -> LogitRule | None:
 
 def padding_reason(model: Any) -> str | None:
     """Why the model can't run flat rows, as far as that shows without its weights."""
-    if other := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - PLAIN_LAYERS:
+    known = FLAT_LAYERS | WITH_MIXERS if mixers.of(model) else FLAT_LAYERS
+    if other := set(_layer_types(model)) - known:
         return f"it has {min(other)} layers"
     return None if model._can_set_attn_implementation() else "its attention can't be replaced"
+
+
+def _layer_types(model: Any) -> list[str]:
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
 def _check_flat_row(scorer: Scorer, batch: Batch, unrelated: int, expected: Tensor, quantized: bool) -> str | None:
@@ -126,7 +138,8 @@ def _check_flat_row(scorer: Scorer, batch: Batch, unrelated: int, expected: Tens
         raise
     except Exception as error:  # Whatever goes wrong here, the padded path still works.
         return first_line(error).rstrip(".")
-    if batch.inputs["flat_layout"].calls < len(structure.blocks(scorer.model)):
+    idle_blocks = sum(kind in WITHOUT_MIXING for kind in _layer_types(scorer.model))
+    if batch.inputs["flat_layout"].calls < len(structure.blocks(scorer.model)) - idle_blocks:
         return "not all of its layers use attention"
     if not (hidden.isfinite().all() and influence.isfinite().all()):
         return "a flat row gives values that are not finite"

@@ -1,7 +1,7 @@
 """Run a model on a micro-batch of examples, and get the loss on their trained tokens."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from trainer.data import prefix_tree
 from trainer.data.store import Tokens
-from trainer.model import attention, head
+from trainer.model import attention, head, structure
+from trainer.model.routing import Routing
 from trainer.model.transfer import send
 
 PADDED = "padded"
@@ -27,6 +28,7 @@ class Route:
     rule: head.LogitRule | None  # None: only the model itself can make its logits.
     share: bool = False
     fused_loss: bool = False
+    rereads_prefixes: bool = False  # It has recurrent layers.
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Batch:
     sources: Tensor  # Positions in the flattened output.
     targets: Tensor
     owners: np.ndarray
+    uses: np.ndarray | None = None  # For each position, how many examples it is part of.
 
 
 class _HeadReachedError(Exception):
@@ -46,6 +49,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.route, self.device, self.dtype = model, route, device, dtype
         self.computed_tokens = 0
+        self.routing: Routing | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -55,24 +59,37 @@ class Scorer(nn.Module):
         losses = self(sequences, per_token=True)  # FSDP gathers the weights only for a call of the module itself.
         return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
 
-    def forward(self, examples: Sequence[Tokens], per_example: bool = False, per_token: bool = False) -> Tensor:
-        """The summed loss; or each token's loss; or each example's summed loss and count of correct tokens."""
+    def forward(
+        self, examples: Sequence[Tokens], per_example: bool = False, per_token: bool = False, headless: bool = False
+    ) -> Tensor:
+        """The summed loss; or each token's loss; or each example's summed loss and count of correct tokens.
+
+        With `headless`, return the hidden states, and don't count the tokens.
+        """
         batch = self.batch(examples)
+        with self.autocast(), self._routed(batch):
+            return self.hidden(batch) if headless else self._losses(batch, len(examples), per_example, per_token)
+
+    def _routed(self, batch: Batch) -> AbstractContextManager[None]:
+        if not (self.routing and self.routing.tally and batch.uses is not None):
+            return nullcontext()
+        return self.routing.forward_pass(send(batch.uses, self.device, torch.float32))
+
+    def _losses(self, batch: Batch, examples: int, per_example: bool, per_token: bool) -> Tensor:
         self.computed_tokens += batch.inputs["input_ids"].numel()
         rule = self.route.rule
-        with self.autocast():
-            if rule is None:
-                logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float()
-                if not per_example:
-                    return functional.cross_entropy(logits, batch.targets, reduction="none" if per_token else "sum")
-                scores = head.scores_of(logits, batch.targets)
-            else:
-                arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
-                if not per_example:
-                    loss = head.token_losses if per_token else head.summed_loss
-                    return loss(*arguments, self.route.fused_loss).to(self.device)
-                scores = head.token_scores(*arguments)
-        totals = torch.zeros(len(examples), 2, dtype=torch.float64)
+        if rule is None:
+            logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float()
+            if not per_example:
+                return functional.cross_entropy(logits, batch.targets, reduction="none" if per_token else "sum")
+            scores = head.scores_of(logits, batch.targets)
+        else:
+            arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
+            if not per_example:
+                loss = head.token_losses if per_token else head.summed_loss
+                return loss(*arguments, self.route.fused_loss).to(self.device)
+            scores = head.token_scores(*arguments)
+        totals = torch.zeros(examples, 2, dtype=torch.float64)
         return totals.index_add_(0, torch.from_numpy(batch.owners), scores.to("cpu", torch.float64))
 
     def hidden(self, batch: Batch) -> Tensor:
@@ -90,7 +107,10 @@ class Scorer(nn.Module):
         raise AssertionError("The model never called its head.")
 
     def batch(self, examples: Sequence[Tokens]) -> Batch:
-        row = prefix_tree.flatten(examples, self.route.share)
+        # LongRoPE picks its angles by the example's length, so dropping the last tokens must not cross its limit.
+        limit = structure.rope_switch(self.model.config) or 0
+        whole = any(len(prefix_tree.inputs_of(one)) <= limit < len(one.ids) for one in examples)
+        row = prefix_tree.flatten(examples, self.route.share, whole)
         if self.route.backend != PADDED:
             layout = attention.Layout(row, self.route.backend)
             inputs = {"input_ids": self._send(row.ids[None]), "position_ids": self._send(row.positions[None])}
@@ -99,6 +119,7 @@ class Scorer(nn.Module):
                 self._send(row.sources),
                 self._send(row.targets),
                 row.owners,
+                row.uses,
             )
         lengths = np.diff(row.query_edges)
         real = np.arange(lengths.max()) < lengths[:, None]
@@ -106,7 +127,9 @@ class Scorer(nn.Module):
         ids[real] = row.ids
         inputs = {"input_ids": self._send(ids), "attention_mask": self._send(real.astype(np.int64))}
         sources = np.flatnonzero(real)[row.sources]
-        return Batch({**inputs, "use_cache": False}, self._send(sources), self._send(row.targets), row.owners)
+        return Batch(
+            {**inputs, "use_cache": False}, self._send(sources), self._send(row.targets), row.owners, real.flatten()
+        )
 
     def _send(self, values: np.ndarray) -> Tensor:
         return send(values, self.device)

@@ -3,10 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from trainer import console, files, places
 from trainer.errors import CommandError, UsageError, first_line
@@ -14,6 +17,13 @@ from trainer.settings.groups import ModelSettings
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+QUANTIZED_NAME = re.compile(r"[-_.](gptq|awq|gguf|mlx|exl\d|nvfp4|hqq|aqlm|quantized|w\d+a\d+|int\d|\d+-?bit).*", re.I)
+TEMPLATES = "additional_chat_templates"
+# Weights in any format, a trainer's state, and the files that describe one particular result.
+NOT_SIDE_FILES = re.compile(
+    r"\..*|.*\.(safetensors|bin|pth?|ckpt|pkl|npz|h5|msgpack|ot|onnx(_data)?|gguf|tflite|nemo|index\.json)"
+    r"|README\.md|(tunecrate|adapter_config|trainer_state|quantize_config|hf_quant_config)\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -55,14 +65,32 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Return the safetensors files, downloading them if needed. The list is empty for other formats."""
-        if single := self.file(WEIGHTS):
+        return self._shards(WEIGHTS)
+
+    def pickled_weight_files(self) -> list[Path]:
+        if not (found := self._shards("pytorch_model.bin")):
+            raise UsageError(f"{self.name} has no {WEIGHTS}. Copy or download the model again.")
+        return found
+
+    def _shards(self, name: str) -> list[Path]:
+        if single := self.file(name):
             return [single]
-        index = self.file(WEIGHTS_INDEX)
+        index = self.file(f"{name}.index.json")
         names = sorted(set(files.read_json(index)["weight_map"].values())) if index else []
         shards = {name: self.file(name) for name in names}
         if missing := [name for name, path in shards.items() if path is None]:
             raise UsageError(f"{self.name} lacks {missing[0]}. Copy or download the model again.")
         return [path for path in shards.values() if path]
+
+    def side_files(self) -> dict[str, Path]:
+        """The files beside the weights, by name. They are downloaded if the hub can be reached."""
+        marker = self.file("config.json") or self.file("tokenizer_config.json")
+        folder = Path(self.name) if self.is_local or not marker else marker.parent
+        names = {str(path.relative_to(folder)) for pattern in ("*", f"{TEMPLATES}/*") for path in folder.glob(pattern)}
+        names.update(() if self.is_local or self.offline else _hub_listing(self.name, self.commit))
+        beside = (name for name in names if str(Path(name).parent) in (".", TEMPLATES))
+        found = {name: self.file(name) for name in sorted(beside) if not NOT_SIDE_FILES.fullmatch(name)}
+        return {name: path for name, path in found.items() if path}
 
     def checksum(self) -> str | None:
         """Checksum a local model's files. Returns None for a hub model, which its commit identifies."""
@@ -79,6 +107,8 @@ class ModelSource:
         if not self.file("config.json"):
             if self.file("adapter_config.json"):
                 raise UsageError(f"{self.name} is an adapter. Fold it into its base with `tunecrate merge` first.")
+            if self.is_local and any(Path(self.name).glob("*.gguf")):
+                raise UsageError(f"{self.name} is in GGUF, which can't be trained. Give {original_of(self)}.")
             advice = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."
             raise UsageError(f"{self.name} has no config.json. {advice}")
         with self.loading("config"):
@@ -91,6 +121,7 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 or not hasattr(tokenizer, "backend_tokenizer"):
             raise UsageError(f"{self.name} has no tokenizer that `tokenizers` can run. Give one with --tokenizer.")
+        tokenizer.source = self
         return tokenizer
 
     @contextmanager
@@ -110,6 +141,16 @@ class ModelSource:
             raise kind(f"Can't load the {part} of {self.name}: {first_line(error).rstrip('.')}.{advice}") from None
 
 
+@cache
+def _hub_listing(name: str, commit: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(name, revision=commit)
+    except Exception:  # Whichever HTTP library is in use. The files in the cache then have to do.
+        return []
+
+
 def locate(name: str, settings: ModelSettings, revision: str | None = None, marker: str = "config.json") -> ModelSource:
     """Find a local or hub model, and pin its commit. `marker` is a small file to download to learn that commit."""
     cache_dir = str(Path(settings.cache_dir, "hub")) if settings.cache_dir else None
@@ -126,7 +167,8 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
             filter(None, map(unpinned.file, dict.fromkeys((marker, "config.json", "adapter_config.json")))), None
         )
         if not found:
-            raise UsageError(f"{name} has no {marker}, so it isn't in transformers' format.")
+            advice = f" Give {original_of(unpinned)}." * bool(QUANTIZED_NAME.search(name))
+            raise UsageError(f"{name} has no {marker}, so it isn't in transformers' format.{advice}")
         revision = found.parent.name
     return ModelSource(name, revision, cache_dir, settings.trust_remote_code, offline)
 
@@ -144,6 +186,24 @@ def _only_the_cache_has(name: str, marker: str, cache_dir: str | None, revision:
         console.notice(f"The hub can't be reached, so {name} comes from the cache.")
         return True
     return False
+
+
+def original_of(source: ModelSource) -> str:
+    """Name the model that a quantized one was made from, by its model card, its config or its name."""
+    named: list[Any] = []
+    with suppress(CommandError, OSError, ValueError, IndexError, AttributeError, yaml.YAMLError):
+        if card := source.file("README.md"):
+            bases = yaml.safe_load(card.read_text("utf-8").split("---")[1]).get("base_model")
+            named += bases if isinstance(bases, list) else [bases]
+    with suppress(CommandError, OSError, ValueError, AttributeError):
+        if path := source.file("config.json"):
+            named.append(files.read_json(path).get("_name_or_path"))
+    for name in named:
+        if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not QUANTIZED_NAME.search(name):
+            return f"its 16-bit original, {name}"
+    own = Path(source.name).name if source.is_local else source.name
+    guess = QUANTIZED_NAME.sub("", own)
+    return "its 16-bit original" + f", probably {guess}" * (guess != own)
 
 
 def local_folder(name: str) -> Path | None:

@@ -1,14 +1,14 @@
 """Compute in fp32 with a model that stays in its files, one layer at a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.model import structure
+from trainer.model import deferred, structure, towers
 from trainer.model.tensor_files import ELEMENTS_AT_ONCE, MappedFiles
 
 
@@ -18,7 +18,7 @@ def float_copies(module: nn.Module, mapped: MappedFiles, rows: Tensor | None = N
     originals = [(parameter, parameter.data) for parameter in module.parameters() if parameter.is_floating_point()]
     for parameter, data in originals:
         if rows is None:
-            parameter.data = data.to(torch.float32, copy=True)
+            parameter.data = deferred.values(parameter).to(torch.float32, copy=True)
         else:  # Pages that are never written take no memory.
             parameter.data = torch.empty(data.shape).index_copy_(0, rows, data[rows].float())
         mapped.release([data])
@@ -47,8 +47,13 @@ class _HeadInPieces(nn.Module):
 @torch.no_grad()
 def logits(model: Any, ids: Tensor) -> Tensor:
     """Return the logits for one row of `ids`. This modifies the model, which can't be used afterwards."""
-    mapped, embeddings, head = MappedFiles(), model.get_input_embeddings(), model.get_output_embeddings()
-    units = [embeddings, *structure.blocks(model).values()]
+    towers.remove(model)
+    mapped, head = MappedFiles(), model.get_output_embeddings()
+    units = list(structure.blocks(model).values())
+    tables = [model.get_input_embeddings()]
+    with suppress(AttributeError):  # Gemma 3n and 4 have a second, larger table.
+        tables.append(model.get_per_layer_input_embeddings())
+    units += tables
     if type(head) is nn.Linear:
         model.set_submodule(structure.name_of(model, head), _HeadInPieces(head, mapped))
     else:
@@ -57,11 +62,11 @@ def logits(model: Any, ids: Tensor) -> Tensor:
     for parameter in model.parameters():
         if id(parameter) not in inside:
             parameter.data = parameter.data.float()
-    is_lookup = isinstance(embeddings, nn.Embedding) and len(list(embeddings.parameters())) == 1
+    lookups = [table for table in tables if isinstance(table, nn.Embedding) and len(list(table.parameters())) == 1]
     with ExitStack() as held:
 
         def enter(unit: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            rows = inputs[0].unique() if unit is embeddings and is_lookup else None
+            rows = inputs[0].unique() if unit in lookups else None
             held.enter_context(float_copies(unit, mapped, rows))
 
         for unit in units:

@@ -4,6 +4,7 @@ import ctypes
 import json
 import mmap
 import struct
+import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -70,6 +71,11 @@ def read(path: Path) -> dict[str, Tensor]:
     """Return memory-mapped tensors, which use only the page cache."""
     with safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_pickled(path: Path) -> dict[str, Tensor]:
+    """Read torch's own format. Only its newer, zipped form can be mapped."""
+    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
 def bytes_by_dtype(paths: Iterable[Path]) -> dict[torch.dtype, int]:

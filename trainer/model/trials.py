@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from trainer.data import prefix_tree
 from trainer.data.store import Tokens
 from trainer.errors import first_line
-from trainer.model import attention, head, pointwise
+from trainer.model import attention, delta_rule, head, pointwise
 
 # The largest error of any row, as a share of a typical row. Several roundings lie between the two results.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.float32: 0.005}
@@ -55,6 +55,23 @@ class Trials:
 
         return self._compare_fused(summed, (hidden.requires_grad_(), layer.weight))
 
+    def delta(self, key_heads: int, heads: int, key_size: int, value_size: int) -> str | None:
+        if not delta_rule.has_kernels():
+            return "fla-core is not installed"
+        examples = [Tokens(ids, ids > 0) for ids in (np.arange(151), np.arange(TOKENS + 1))]
+        layout = attention.Layout(prefix_tree.flatten(examples, share=False), "sdpa")
+        tokens = len(layout.row.ids)
+        pair, value, gates = self.random(
+            (2, tokens, key_heads, key_size), (1, tokens, heads, value_size), (2, tokens, heads)
+        )
+        inputs = pair[:1], pair[1:], value, -gates[:1].float().sigmoid() / 8, gates[1:].sigmoid()
+
+        def flattened(*parts: Tensor, fused: bool) -> Tensor:
+            query, key, value, decay, strength = parts
+            return delta_rule.apply(query, key, value, decay, strength, layout, fused)
+
+        return self._compare_fused(flattened, [part.clone().requires_grad_() for part in inputs])
+
     def attention(self, backend: str, call: attention.Call) -> str | None:
         """Compare with fp32 on the CPU. Two examples share a prefix, and each spans several of a kernel's blocks."""
         examples = np.arange(150), np.r_[np.arange(90), np.arange(200, 260)], np.arange(300, 317)
@@ -65,6 +82,7 @@ class Trials:
         def attend(backend: str, *states: Tensor) -> Tensor:
             query, key, value = (part.transpose(1, 2) for part in states)
             options: dict[str, Any] = {"softcap": call.softcap, "sliding_window": WINDOW if call.windowed else None}
+            options["s_aux"] = torch.linspace(-2, 2, call.heads, device=query.device) if call.sinks else None
             layout = attention.Layout(row, backend)
             return attention.attend(nn.Identity(), query, key, value, None, flat_layout=layout, **options)[0]
 

@@ -8,6 +8,7 @@ from trainer.settings.groups import ExtensionSettings
 
 LOGGED_NAMES = {"step", "loss", "learning_rate", "grad_norm", "tokens", "trained_tokens", "computed_tokens"}
 LOGGED_NAMES |= {"tokens_saved", "epoch", "seconds", "loss_scale", "eval_loss", "generation", "trained_share"}
+LOGGED_NAMES |= {"expert_load", "idle_experts", "router_aux_loss"}
 
 
 def objective_for(settings: ExtensionSettings) -> type[Objective]:

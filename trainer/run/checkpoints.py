@@ -3,7 +3,7 @@
 import errno
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,6 +43,12 @@ class Saved:
     def __init__(self, paths: list[Path], linked: list[StoredFile]) -> None:
         self._shards = [tensor_files.read(path) for path in paths]
         self.names, self.linked = list(self._shards[0]), linked
+
+    def renamed(self, names: Mapping[str, str]) -> "Saved":
+        """Keep only the tensors in `names`, under the names that it gives."""
+        self._shards = [{new: shard[old] for old, new in names.items()} for shard in self._shards]
+        self.names = list(names.values())
+        return self
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         pieces = [shard[name] for shard in self._shards]

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer import console, files
 from trainer.data import tokenizer as tokenizers
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, export, load, outputs, streamed, structure, tensor_files
+from trainer.model import adapters, card, deferred, export, formats, load, outputs, streamed, structure
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
 from trainer.model.watch import Watch
@@ -47,8 +47,10 @@ def merge(
     watches = [Watch(source) for source in inputs]
     tokenizer, weights = result.tokenizer(access, base), adapters.read_weights(result.source)
     dtype = getattr(torch, save_dtype) if save_dtype else load.stored_dtype(base)
-    model = load.mapped(base, torch.float32)
-    _restore_stored_types(model, base)
+    model = load.whole(base)
+    weights = adapters.renamed(model, weights)
+    if stored_as := formats.name_of(model.config):
+        console.notice(f"{base.name} is stored in {stored_as}. The merged model is not quantized.")
     adapters.fit_vocabulary(model, weights, len(tokenizer))
     merger = Merger(model, result.source, weights)
     ids = [token for token in tokenizer(PROBE_TEXT)["input_ids"] if token < merger.vocabulary][:32]
@@ -72,35 +74,25 @@ def merge(
             del merger, model
             gc.collect()
             written = ModelSource(str(partial.absolute()), trust_remote_code=base.trust_remote_code)
-            merged = streamed.logits(load.mapped(written, torch.float32), probe)
+            merged = streamed.logits(load.whole(written), probe)
             if not merged.isfinite().all():
                 raise CommandError(
                     "The merged model's logits are not finite, so it is not written. Try --save_dtype float32."
                 )
             facts |= _gap(merged, expected, "", "the adapter over the base")
             if quantize := result.provenance.get("quantize"):
-                facts |= _quantized_gap(base, result.source, len(tokenizer), quantize, probe, merged, bool(check))
+                facts |= _quantized_gap(base, result, len(tokenizer), quantize, probe, merged, bool(check))
         list(synced)  # Raise any sync error here: the kernel reports a failed write only to the first fsync.
         for watch in watches:
             watch.require_unchanged()
     return facts
 
 
-def _restore_stored_types(model: Any, base: ModelSource) -> None:
-    """Restore weights that loading rounded to the model's main dtype, such as the fp32 norms of a bf16 model."""
-    tensors = model.state_dict(keep_vars=True)
-    for path in base.weight_files():
-        for name, stored in tensor_files.read(path).items():
-            held = tensors.get(name)
-            if held is not None and held.is_floating_point() and held.dtype not in (stored.dtype, torch.float32):
-                held.data = stored.to(torch.float32, copy=True)
-
-
 def _attach_unrounded(model: Any, adapter: ModelSource, weights: dict[str, Tensor]) -> None:
     """peft loads saved modules, token rows and biases in the base's type, so they are loaded again in fp32."""
     if getattr(adapters.read_config(adapter), "init_lora_weights", True) not in adapters.HARMLESS_INITS:
         for parameter in model.parameters():  # PiSSA and its like rewrite the base's weights.
-            parameter.data = parameter.data.float()
+            parameter.data = deferred.values(parameter).float()
     # Keep references, so that no address is reused.
     of_base = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}
     wrapped = adapters.attach_stored(model, adapter, weights)
@@ -159,7 +151,7 @@ class Merger:
         self._last = getattr(module, attribute)
         assert self._last is not None
         if not isinstance(layer, BaseTunerLayer):
-            return self._last
+            return deferred.values(self._last)
         chain = [part for part in layer.modules() if isinstance(part, BaseTunerLayer)]
         with streamed.float_copies(module, self._files):
             for part in chain:
@@ -182,14 +174,16 @@ def _gap(merged: Tensor, expected: Tensor, prefix: str, what: str) -> dict[str, 
 
 @torch.no_grad()
 def _quantized_gap(
-    base: ModelSource, adapter: ModelSource, vocabulary: int, quantize: str, ids: Tensor, merged: Tensor, insist: bool
+    base: ModelSource, result: results.Result, vocabulary: int, quantize: str, ids: Tensor, merged: Tensor, insist: bool
 ) -> dict[str, float]:
     if not insist and 3 * structure.count(load.skeleton(base)) > host_memory():
         console.notice(
             f"The {quantize} base doesn't fit in memory, so the gap to it is not measured. --check forces it."
         )
         return {}
-    model, weights = load.load(base, torch.float32, "cpu", quantize), adapters.read_weights(adapter)
+    model = load.load(base, torch.float32, "cpu", quantize, result.quantizes_experts)
+    adapter = result.source
+    weights = adapters.read_weights(adapter)
     adapters.fit_vocabulary(model, weights, vocabulary)
     expected = adapters.attach_stored(model, adapter, weights)(input_ids=ids, use_cache=False).logits[0].float()
     return _gap(merged, expected, "quantized_", f"the adapter over the {quantize} base that it was trained on")

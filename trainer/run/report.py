@@ -34,7 +34,9 @@ class Chart:
 
 
 def reproducing_settings(record: Record) -> dict[str, Any]:
-    settings = {name: value for name, value in record["settings"].items() if name not in NOT_REPRODUCED}
+    settings = {
+        name: value for name, value in resume.completed(record["settings"]).items() if name not in NOT_REPRODUCED
+    }
     if settings["max_steps"]:
         del settings["num_train_epochs"]
     # Record the back end really used: a recipe's choice can fall back, but a flag can't.
@@ -138,6 +140,8 @@ def render(record: Record, lines: list[Line]) -> str:
         "Gradient norm": series("grad_norm"),
         "Tokens per second": [(line["step"], line["tokens"] / line["seconds"]) for line in trained],
         "Share of the model trained": series("trained_share"),
+        "Busiest expert's load, over the mean": series("expert_load"),
+        "Load-balancing loss": series("router_aux_loss"),
     }
     stops = [start["last_step"] for start in record["starts"] if start.get("outcome") not in (None, "finished")]
     figures = {"Steps": f"{record['step']:,} of {record['steps']:,}"}

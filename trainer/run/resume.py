@@ -22,9 +22,15 @@ def dump(settings: TrainSettings) -> dict[str, Any]:
     return settings.model_dump(mode="json", exclude={"overwrite", "dry_run", "as_json"})
 
 
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Add what a record of release 1.0 leaves unsaid."""
+    return {"model_rules": 1} | settings
+
+
 def settings_of(record: Record, key: Literal["settings", "requested"] = "settings") -> TrainSettings:
     """Load a record's settings. One added since takes its default, which keeps the earlier behaviour."""
-    return TrainSettings(**{name: value for name, value in record[key].items() if name in TrainSettings.model_fields})
+    stored = completed(record["settings"]) if key == "settings" else record[key]
+    return TrainSettings(**{name: value for name, value in stored.items() if name in TrainSettings.model_fields})
 
 
 def refusal(folder: str | None, differences: list[str]) -> UsageError:

@@ -79,7 +79,7 @@ class Subject:
         origin = result.source if tuned and not result.is_adapter else self.base
         assert origin
         load.plain_config(origin)
-        model = load.load(origin, machine.dtype, machine.device, settings.quantize)
+        model = load.load(origin, machine.dtype, machine.device, settings.quantize, result.quantizes_experts)
         weights = adapters.read_weights(result.source) if tuned and result.is_adapter else None
         if weights is not None:
             adapters.fit_vocabulary(model, weights, len(self.tokenizer))

@@ -14,6 +14,7 @@ class TrainSettings(
     groups.BatchSettings,
     groups.OptimizerSettings,
     groups.AdapterSettings,
+    groups.FamilySettings,
     groups.RotationSettings,
     groups.ComputeSettings,
     groups.MachineSettings,

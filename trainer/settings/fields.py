@@ -1,9 +1,11 @@
 """How a setting is declared, and how text becomes its value."""
 
 import enum
+import json
 import re
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
@@ -116,7 +118,8 @@ def read_value(field: FieldInfo, value: Any) -> Any:
     optional = has_kind(field, types.NoneType)
     if has_kind(field, tuple):
         items = [] if value is None else value if isinstance(value, list) else [value]
-        split = [part for item in items for part in _split(item)]
+        cut = _split_text if extra_of(field, "roles") & Role.MODEL_TEXT else _split
+        split = [part for item in items for part in cut(item)]
         return () if [str(item).lower() for item in split] == ["none"] else tuple(split)
     if not isinstance(value, str):
         return value
@@ -142,6 +145,16 @@ def read_seconds(text: str) -> float:
         return float(text)
     except ValueError:
         raise ValueError("give seconds, or a duration such as 90m, 4h, 1h30m or 04:00:00") from None
+
+
+def _split_text(item: Any) -> list[Any]:
+    """Split a JSON list of strings, or else at commas. Unlike in `_split`, [TOOL] keeps its brackets."""
+    if not isinstance(item, str):
+        return [item]
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(item), list) and all(isinstance(part, str) for part in parsed):
+            return list(filter(None, parsed))
+    return [part.strip() for part in item.split(",") if part.strip()]
 
 
 def _split(item: Any) -> list[Any]:

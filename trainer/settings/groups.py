@@ -11,7 +11,7 @@ Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit", "sgd"]
-Kernel = Literal["norm", "gate", "rope", "loss"]
+Kernel = Literal["norm", "gate", "rope", "loss", "delta"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -161,6 +161,31 @@ class ExtensionSettings(Group):
     )
 
 
+class FamilySettings(Group):
+    """Tokens and experts"""
+
+    add_tokens: tuple[str, ...] = flag(
+        (), "Tokens to add to the tokenizer. Their rows train, also under an adapter.", roles=Role.MODEL_TEXT
+    )
+    router_aux_loss_coef: float | None = flag(
+        None,
+        "Weight of the experts' load-balancing loss, where the router trains (unset: the model's own).",
+        ge=0,
+        roles=Role.CHOSEN,
+    )
+    model_rules: int | None = flag(
+        None,
+        "1 treats experts, new tokens and padding as release 1.0 did, for its runs (unset: 2).",
+        ge=1,
+        le=2,
+        roles=Role.CHOSEN,
+    )
+
+    @property
+    def has_first_rules(self) -> bool:
+        return self.model_rules == 1
+
+
 class AdapterSettings(Group):
     """Adapter"""
 
@@ -174,6 +199,12 @@ class AdapterSettings(Group):
     lora_dropout: float = flag(0, "Dropout on the adapter's input.", ge=0, lt=1)
     lora_target_modules: tuple[str, ...] = flag(("all-linear",), "Modules to adapt.", min_length=1, needs="use_lora")
     lora_modules_to_save: tuple[str, ...] = flag((), "Modules to train whole beside the adapter.", "modules_to_save")
+    lora_experts: bool | None = flag(
+        None, "Adapt the routed experts of a mixture (unset: yes, except with DoRA).", roles=Role.CHOSEN
+    )
+    lora_expert_r: int | None = flag(
+        None, "Rank of each expert's adapter (unset: lora_r over the experts per token).", ge=1, roles=Role.CHOSEN
+    )
     use_dora: bool = flag(False, "Learn each row's magnitude apart from its direction (DoRA).")
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(r) (rsLoRA).")
     save_merged_model: bool = flag(

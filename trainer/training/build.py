@@ -14,7 +14,8 @@ from trainer.engine.job import Job
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.step import Stepper
 from trainer.errors import UsageError
-from trainer.model import fusion, lean, load, probe, structure
+from trainer.model import formats, fusion, lean, load, mixers, probe, structure
+from trainer.model.routing import Routing
 from trainer.model.scorer import PADDED, Route, Scorer
 from trainer.ranks import Ranks
 
@@ -22,26 +23,37 @@ from trainer.ranks import Ranks
 def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     settings, machine = job.settings, job.machine
     held_as = job.method.base_dtype(machine.dtype)
-    if job.method.maps_weights or settings.fsdp:
-        model = load.mapped(job.source, machine.dtype)
-    else:
-        place = "auto" if len(machine.devices) > 1 else machine.device
-        model = load.load(job.source, held_as, place, settings.quantize)
+    model = _load(job, held_as)
     load.grow_vocabulary(model, len(job.tokenizer))
-    if getattr(model.config.get_text_config(), "output_router_logits", False):
-        console.notice("The router's load-balancing term is not added to the loss.")
     torch.manual_seed(settings.seed)
     method = job.method.prepare(model, job.setup, job.source, machine.devices, masters_folder, ranks)
     if settings.fused_layers:
         lean.slim(model, spared_classes=settings.sharded_classes)  # FSDP must find those, and see them called.
+    mixers.isolate(model, settings.fused_layers)
     job, route = _choose_kernels_and_route(model, job, ranks)
     _recompute(model, settings.recompute_layers or 0)
     scorer = Scorer(model, route, machine.device, machine.dtype)
+    if structure.experts(model):
+        scorer.routing = Routing(model, machine.device)
     if settings.fsdp:
         sharding.shard(scorer, settings, held_as, ranks)
     method.finish_setup(machine.dtype, bool(settings.fsdp))
     optimizer = Optimizer(method, settings, job.sampler.steps, ranks)
     return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
+
+
+def _load(job: Job, held_as: torch.dtype) -> Any:
+    settings, machine = job.settings, job.machine
+    job.source.side_files()  # Download them now, so that the end of the run doesn't depend on the hub.
+    stored_as = formats.name_of(job.config)
+    keeps_format = job.method.is_adapter and stored_as in formats.TRAINABLE_AS_STORED and not settings.fsdp
+    if stored_as and not (keeps_format and settings.quantize in (None, stored_as)):
+        console.notice(f"{job.source.name} is stored in {stored_as}, and is dequantized as it loads.")
+    if job.method.maps_weights or settings.fsdp:
+        return load.mapped(job.source, machine.dtype, defer="experts" if settings.fsdp else "all")
+    place = "auto" if len(machine.devices) > 1 else machine.device
+    quantizes_experts = not settings.has_first_rules
+    return load.load(job.source, held_as, place, settings.quantize, quantizes_experts, not job.method.is_adapter)
 
 
 def _choose_kernels_and_route(model: Any, job: Job, ranks: Ranks) -> tuple[Job, Route]:

@@ -34,6 +34,7 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
         "base_checksum": base_checksum,
         "command": job.request.command,
         "quantize": settings["quantize"] if job.method.is_adapter else None,
+        "model_rules": settings["model_rules"],
         "steps": job.sampler.steps,
         "data": [Path(source.name).name for source in job.dataset.train_sources],
         "plain_text": job.dataset.is_plain_text,

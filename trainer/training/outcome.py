@@ -7,7 +7,7 @@ import torch
 
 from trainer import console
 from trainer.errors import TrainingError
-from trainer.model import tensor_files
+from trainer.model import deferred, formats, tensor_files
 from trainer.model.source import ModelSource
 
 MAX_NORM_GROWTH = 100  # Of a matrix's norm. Fine-tuning moves it by a few percent.
@@ -41,7 +41,7 @@ def check_weights(folder: Path, source: ModelSource, prefix: str, rate: float) -
     for name, tensor in _tensors(ModelSource(str(folder.absolute())), prefix).items():
         if name not in base or tensor.ndim == 0 or tensor.shape[1:] != base[name].shape[1:]:
             continue
-        original = base[name].to(tensor.dtype)
+        original = deferred.values(base[name]).to(tensor.dtype)
         trained = tensor[: len(original)]  # Added tokens make the embeddings longer.
         compared += 1
         if not torch.equal(trained, original):
@@ -60,8 +60,7 @@ def check_weights(folder: Path, source: ModelSource, prefix: str, rate: float) -
 
 def _tensors(source: ModelSource, prefix: str) -> dict[str, torch.Tensor]:
     """Read all weights, with `prefix` removed from their names: some bases are stored without it."""
-    stored = (item for path in source.weight_files() for item in tensor_files.read(path).items())
-    return {name.removeprefix(f"{prefix}."): tensor for name, tensor in stored}
+    return {name.removeprefix(f"{prefix}."): tensor for name, tensor in formats.read(source, source.config()).items()}
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -1,0 +1,68 @@
+"""The load of a mixture's experts in one step, and the loss that evens it out."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from trainer.engine import evaluation, sharding
+from trainer.model import routing
+from trainer.model.scorer import Scorer
+from trainer.objectives.base import Unit
+from trainer.ranks import Ranks
+from trainer.settings.commands import TrainSettings
+
+
+class Balance:
+    """For a model without experts, it does nothing."""
+
+    def __init__(self, scorer: Scorer, settings: TrainSettings, ranks: Ranks) -> None:
+        self.scorer, self.routing, self.ranks, self.is_sharded = scorer, scorer.routing, ranks, bool(settings.fsdp)
+        self.weight = (settings.router_aux_loss_coef or 0) if self.routing and self.routing.router_trains else 0
+        self._step_counts: Tensor | None = None
+        self._tally: routing.Tally | None = None
+        if self.routing:
+            self.routing.sums_probabilities = bool(self.weight)
+            self._counts, self._loss = (torch.zeros(shape, device=scorer.device) for shape in (self.routing.shape, ()))
+
+    @torch.no_grad()
+    def count_ahead(self, micro_batches: Iterable[list[Unit]]) -> None:
+        """Route the whole step once without gradients. The loss of each micro-batch needs the load of them all."""
+        if not (self.routing and self.weight):
+            return
+        counts = torch.zeros_like(self._counts)
+        for units in micro_batches:
+            if units:
+                with self.routing.tallying() as tally:
+                    self.scorer([sequence for unit in units for sequence in unit.sequences], headless=True)
+                counts += tally.counts
+            elif self.is_sharded:
+                self.scorer(evaluation.FILLER, headless=True)
+        sharding.reshard(self.scorer)
+        self._step_counts = self.ranks.sum(counts)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A context around one micro-batch's forward pass."""
+        if not self.routing:
+            yield
+            return
+        with self.routing.tallying() as self._tally:
+            yield
+        self._counts += self._tally.counts
+
+    def added_to(self, loss: Tensor, denominator: float) -> Tensor:
+        """Add the watched micro-batch's part to its summed loss, which will be divided by `denominator`."""
+        tally, self._tally = self._tally, None
+        if not (self.routing and self.weight and tally):
+            return loss
+        part = self.routing.balancing_loss(tally, tally.counts if self._step_counts is None else self._step_counts)
+        self._loss += part.detach()
+        return loss + part * (self.weight * denominator)
+
+    def metrics(self) -> dict[str, float]:
+        if not self.routing:
+            return {}
+        found = routing.load_metrics(self.ranks.sum(self._counts.cpu()))
+        return found | {"router_aux_loss": self.ranks.sum_numbers(float(self._loss))[0]} if self.weight else found

@@ -1,0 +1,75 @@
+"""Find the tokens that a run uses and its base has never learned. Their rows must train, even under an adapter."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tokenizers import AddedToken
+
+from trainer import console
+from trainer.data import tokenizer as tokenizers
+from trainer.data.dataset import Dataset
+from trainer.errors import UsageError
+from trainer.model import deferred, formats, structure
+from trainer.model.source import ModelSource
+from trainer.model.stored import StoredWeights
+from trainer.settings.commands import TrainSettings
+
+# Rows that training never told apart stay this close, as a share of a typical row's length. In SmolLM2, ChatML's
+# tokens are at 0.02 in the base and at 0.13 after instruction tuning.
+TWIN_DISTANCE = 0.05
+MOST_COMPARED = 8192
+
+
+def add(tokenizer: Any, tokens: tuple[str, ...]) -> None:
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+
+
+def find(source: ModelSource, skeleton: Any, dataset: Dataset, settings: TrainSettings) -> list[int]:
+    """Of the rows that the base has, those that `--add_tokens` names or that the data needs and nothing trained."""
+    tokenizer, rows = dataset.formatter.tokenizer, len(skeleton.get_input_embeddings().weight)
+    asked = {tokenizer.convert_tokens_to_ids(token) for token in settings.add_tokens}
+    suspects = _unknown_to_the_base(source, tokenizer, settings)
+    if source.is_local or not settings.dry_run:  # A dry run downloads no weights.
+        with suppress(UsageError):  # Loading will say what is wrong with the files.
+            suspects |= _twins(source, skeleton, tokenizer)
+    used = dataset.train.occurring(suspects | asked)
+    if idle := asked - used:
+        console.notice(f"The data never has {shown(tokenizer, sorted(idle))}, so training can't teach its use.")
+    return sorted(token for token in used | asked if token < rows)
+
+
+def shown(tokenizer: Any, ids: list[int]) -> str:
+    return console.excerpt(", ".join(map(str, tokenizer.convert_ids_to_tokens(ids[:20]))), 200)
+
+
+def _unknown_to_the_base(source: ModelSource, tokenizer: Any, settings: TrainSettings) -> set[int]:
+    """Tokens that the base's tokenizer lacks, and those of a new template that the base's own doesn't write."""
+    if not (settings.tokenizer or settings.chat_template):
+        return set()
+    try:
+        own = source.tokenizer()
+    except UsageError:
+        return set()
+    ours, theirs = ("".join(tokenizers.template_sources(side).values()) for side in (tokenizer, own))
+    familiar = {own.bos_token, own.eos_token}
+    added = tokenizer.get_added_vocab()
+    of_template = (token for token in added if token.strip() and token in ours and token not in theirs)
+    return {added[token] for token in of_template if token not in familiar} | {*range(len(own), len(tokenizer))}
+
+
+def _twins(source: ModelSource, skeleton: Any, tokenizer: Any) -> set[int]:
+    """Added tokens whose row is nearly that of another added token, or a spare one."""
+    stored, found = StoredWeights(skeleton, source, formats.read(source, skeleton.config)).by_name, set()
+    for layer in (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()):
+        if (table := stored.get(f"{structure.name_of(skeleton, layer or skeleton)}.weight")) is None:
+            continue
+        table = deferred.values(table)
+        added = sorted(token for token in tokenizer.added_tokens_decoder if token < len(table))
+        ids = torch.tensor([*added, *range(len(tokenizer), len(table))][:MOST_COMPARED], dtype=torch.int64)
+        if len(ids) > 1:
+            rows, typical = table[ids].float(), table[:: len(table) // 1024 + 1].float().norm(dim=1).median()
+            nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)
+            found.update(ids[nearest < TWIN_DISTANCE * typical].tolist())
+    return found
