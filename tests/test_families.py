@@ -11,7 +11,7 @@ from tests.support import ROOT, mean_loss, served, tensors_in
 
 IDS = torch.tensor([[0, 7, 20, 33, 9, 150, 5, 2, 270, 280, 290, 11, 12, 300, 8, 301]])
 SHORT = {"max_steps": 2, "shuffle": False, "learning_rate": 3e-3}
-ROTATION = {"reshuffle_steps": 1, "max_instant_params": 0.09}
+ROTATION = {"reshuffle_steps": 1, "max_instant_params": 0.1}
 RUNS = {
     "lora": ("lora", {}),
     "nf4": ("lora", {"quantize": "nf4"}),
@@ -85,7 +85,8 @@ def check_run(train, base, first_loss, kind, tolerance):
     assert whole.losses[0] == pytest.approx(
         first_loss(base), abs=0.25 if "nf4" in kind else max(tolerance, 0.1 * (kind == "int8"))
     )
-    train(command, model=base, **SHORT, **flags, stop_at_step=1, exits=75).again().assert_same_as(whole)
+    stopped = train(command, model=base, **SHORT, **flags, stop_at_step=1, exits=75)
+    stopped.again(gradient_checkpointing=True).assert_same_as(whole)
     if command in ("sft", "dyntrain"):
         assert_drop_in(whole.path / "model", base)
     return whole

@@ -315,3 +315,15 @@ def test_run_folders_of_format_1_resume(tunecrate, tmp_path, command):
     resumed = tunecrate(command, recipe=tmp_path / f"{command}.yaml", model=tmp_path / "base", output_dir=run.path)
     assert "Resuming from step 3" in resumed.err
     assert run.losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text())[command], abs=1e-4)
+
+
+@pytest.mark.parametrize("command", ["lora", "dyntrain"])
+def test_a_multimodal_run_of_release_1_keeps_its_targets_under_the_new_names(tunecrate, tmp_path, command):
+    """Stopped at step 2 of 4, on Qwen3.5-MoE's text-only class, with frozen experts and no balancing loss."""
+    shutil.copytree(FIXTURE.with_name("format-1-multimodal"), tmp_path, dirs_exist_ok=True)
+    run = Run(tmp_path / command)
+    resumed = tunecrate(command, recipe=tmp_path / f"{command}.yaml", model=tmp_path / "base", output_dir=run.path)
+    assert "Resuming from step 2" in resumed.err
+    assert run.losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text())[command], abs=1e-4)
+    assert any("model.language_model.layers" in name for name in run.weights)
+    assert any(".experts." in name for name in run.weights) == (command == "dyntrain")

@@ -42,6 +42,8 @@ def register(namespace: str, name: str, kernel: Callable[..., Any], key: str = "
 def host(tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
         return tensor
+    if tensor.is_conj():  # torch would resolve it with a copy, which comes back here.
+        return host(tensor.conj()).conj()
     with torch._C._AutoDispatchBelowADInplaceOrView():
         return torch.ops.simulated_gpu.host_view.default(tensor)
 

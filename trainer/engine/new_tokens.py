@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
+from trainer.data.template import PROBE
 from trainer.errors import UsageError
 from trainer.model import deferred, formats, structure
 from trainer.model.source import ModelSource
@@ -52,11 +53,16 @@ def _unknown_to_the_base(source: ModelSource, tokenizer: Any, settings: TrainSet
         own = source.tokenizer()
     except UsageError:
         return set()
-    ours, theirs = ("".join(tokenizers.template_sources(side).values()) for side in (tokenizer, own))
-    familiar = {own.bos_token, own.eos_token}
-    added = tokenizer.get_added_vocab()
-    of_template = (token for token in added if token.strip() and token in ours and token not in theirs)
-    return {added[token] for token in of_template if token not in familiar} | {*range(len(own), len(tokenizer))}
+    familiar = {own.bos_token_id, own.eos_token_id, *_written_by_template(own)}
+    return (_written_by_template(tokenizer) - familiar) | {*range(len(own), len(tokenizer))}
+
+
+def _written_by_template(tokenizer: Any) -> set[int]:
+    """The added tokens in a template's text, and those that it puts together, as from `<|`, a role and `|>`."""
+    text = "".join(tokenizers.template_sources(tokenizer).values())
+    if template := tokenizers.usable_template(tokenizer):
+        text += template.render([{"role": "system", "content": "-"}] * template.takes_system + PROBE)
+    return {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in text}
 
 
 def _twins(source: ModelSource, skeleton: Any, tokenizer: Any) -> set[int]:

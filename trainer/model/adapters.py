@@ -124,7 +124,8 @@ def _rename_targets(config: Any, model: Any, weights: dict[str, Tensor]) -> None
         others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
         config.exclude_modules = "|".join([str(towers.pattern(model)), *others])
         if getattr(config, "modules_to_save", None):
-            saved = [name for name, _ in model.named_modules() if name.endswith(tuple(config.modules_to_save))]
+            endings = tuple(f".{name}" for name in config.modules_to_save)
+            saved = [name for name, _ in model.named_modules() if f".{name}".endswith(endings)]
             if in_towers := towers.holds(model, saved):
                 config.modules_to_save = [name for name in saved if name not in in_towers]
 

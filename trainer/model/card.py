@@ -36,16 +36,29 @@ def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
     }
     if not Path(base).is_absolute():
         header["base_model"] = base
-    package, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     # Markdown shows an indented block verbatim, so the values need no escaping.
     facts = "".join(
         f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines()
     )
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {'An adapter' if is_adapter else 'A model'} made with tunecrate\n\n"
-        f'    from {package} import {loader}\n\n    model = {loader}.from_pretrained("PATH_OF_THIS_FOLDER")\n\n'
+        f"{_loading(provenance.get('model_class'), is_adapter)}\n\n"
         f"The licences of the base model and of the data apply.\n\n## Origin\n\n{facts}"
     )
+
+
+def _loading(own_class: str | None, is_adapter: bool) -> str:
+    """`own_class` is that of a multimodal base. The Auto classes for text would build its text model alone."""
+    if own_class and is_adapter:
+        return (
+            f"    from peft import PeftModel\n    from transformers import {own_class}\n\n"
+            f'    base = {own_class}.from_pretrained("BASE_MODEL")\n'
+            '    model = PeftModel.from_pretrained(base, "PATH_OF_THIS_FOLDER")'
+        )
+    package, loader = (
+        ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", own_class or "AutoModelForCausalLM")
+    )
+    return f'    from {package} import {loader}\n\n    model = {loader}.from_pretrained("PATH_OF_THIS_FOLDER")'
 
 
 def read(source: ModelSource, typed: Any = None) -> dict[str, Any]:

@@ -106,10 +106,11 @@ def isolate(model: Any, lean: bool) -> None:
         for mixer in found:
             structure.override(mixer, GatedDeltaNet if lean and is_gated_delta_net(mixer) else Mixer)
         if found:
-            block.register_forward_pre_hook(_hand_over_layout, with_kwargs=True)
+            vars(block)["mixers_on_flat_rows"] = found
+            block.register_forward_pre_hook(lambda block, _, kwargs: hand_over_layout(block, kwargs), with_kwargs=True)
 
 
-def _hand_over_layout(block: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-    """Not every block passes its keyword arguments on. The hook also runs when a block is recomputed."""
-    for mixer in find(block):
+def hand_over_layout(block: nn.Module, kwargs: dict[str, Any]) -> None:
+    """Give a block's mixers the layout of its call. Not every block passes its keyword arguments on."""
+    for mixer in getattr(block, "mixers_on_flat_rows", ()):
         mixer.layout = kwargs.get("flat_layout")

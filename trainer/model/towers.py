@@ -29,6 +29,11 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if causal else None
 
 
+def multimodal_class(config: Any) -> str | None:
+    is_own = auto_class(config) is AutoModelForImageTextToText
+    return modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config.model_type] if is_own else None
+
+
 class _EmptyTower(PreTrainedModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer import console, files
 from trainer.data import tokenizer as tokenizers
 from trainer.errors import CommandError, UsageError, first_line
-from trainer.model import adapters, card, deferred, export, formats, load, outputs, streamed, structure
+from trainer.model import adapters, card, deferred, export, formats, load, outputs, streamed, structure, towers
 from trainer.model.source import ModelSource
 from trainer.model.tensor_files import MappedFiles
 from trainer.model.watch import Watch
@@ -66,6 +66,7 @@ def merge(
             "base_revision": base.commit,
             "adapter": result.source.name,
             "quantize": None,
+            "model_class": towers.multimodal_class(model.config),
         }
         origin |= {"base_checksum": None} if access.model else {}
         card.write(partial, result.provenance | origin, is_adapter=False)

@@ -80,4 +80,12 @@ def _recompute(model: Any, layers: int) -> None:
         if not hasattr(block, "gradient_checkpointing"):
             raise UsageError("This model's layers can't be recomputed. Give --gradient_checkpointing false.")
         block.gradient_checkpointing = True  # type: ignore[assignment]
-        block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)  # type: ignore[assignment]
+        block._gradient_checkpointing_func = partial(_recomputable, block)  # type: ignore[assignment]
+
+
+def _recomputable(block: Any, forward: partial[Any], *inputs: Any) -> Any:
+    def run(*inputs: Any) -> Any:
+        mixers.hand_over_layout(block, forward.keywords)  # The block's hooks don't run again.
+        return forward(*inputs)
+
+    return checkpoint(run, *inputs, use_reentrant=False)

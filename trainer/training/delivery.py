@@ -13,7 +13,7 @@ from trainer.data import prompts
 from trainer.engine.job import Job
 from trainer.errors import UsageError
 from trainer.methods.base import Method
-from trainer.model import card, export, load
+from trainer.model import card, export, load, towers
 from trainer.model.outputs import ModelFolder
 from trainer.ranks import Ranks
 from trainer.run import merging
@@ -35,6 +35,7 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
         "command": job.request.command,
         "quantize": settings["quantize"] if job.method.is_adapter else None,
         "model_rules": settings["model_rules"],
+        "model_class": towers.multimodal_class(job.config),
         "steps": job.sampler.steps,
         "data": [Path(source.name).name for source in job.dataset.train_sources],
         "plain_text": job.dataset.is_plain_text,
