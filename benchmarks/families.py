@@ -16,7 +16,7 @@ WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atte
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}  # type: ignore[dict-item]
+DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
 QWEN_3_5 = (
     TEXT | DELTA | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 )

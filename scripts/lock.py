@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LOCKS = ROOT / "requirements"
-CUDA_ONLY = re.compile(r"(torch|triton|nvidia-.*|cuda-.*)==")
+CUDA_ONLY = re.compile(r"(torch|triton|fla-core|nvidia-.*|cuda-.*)==")
 PLATFORM = ["--universal", "--python-version", "3.11"]
 
 
@@ -40,7 +40,8 @@ def main(uv: str) -> None:
         "harness": ["--extra", "harness"],
         "dev": ["--group", "lint"],
     }
-    everything = resolve(uv, pins, "pyproject.toml", *(flag for flags in layers.values() for flag in flags))
+    selection = ["--extra", "hybrids", *(flag for flags in layers.values() for flag in flags)]
+    everything = resolve(uv, pins, "pyproject.toml", *selection)
     split = {"cuda": [entry for entry in everything if CUDA_ONLY.match(entry)]}
     placed = {name_of(entry) for entry in split["cuda"]}
     runtime: set[str] = set()

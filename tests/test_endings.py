@@ -7,12 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from benchmarks import faults, forked, tiny
 from tests.support import ROOT, Run, snapshot, words
 from trainer.engine.step import Stepper
 from trainer.methods.base import Method
+from trainer.model import base_files
 from trainer.run import journal
 
 
@@ -102,7 +102,7 @@ def test_a_full_disk_in_the_final_save(train, monkeypatch):
         raise Exception("No space left on device (os error 28)")  # As the tokenizers library raises it.
 
     with monkeypatch.context() as patch:
-        patch.setattr(PreTrainedTokenizerFast, "save_pretrained", full)
+        patch.setattr(base_files, "write_tokenizer", full)
         run = train(exits=1)
     assert "The disk is full" in run.err
     assert not list(run.path.glob("*model*"))

@@ -73,7 +73,7 @@ def test_an_adapter_acts_on_the_checkpoints_own_class_and_merges_into_it(
     assert_drop_in(tmp_path / "merged", base)
 
     assert run.record["attention"] == "sdpa" and row["Padding"] == "none"
-    assert (row["Shared prefixes"] != "no") == (max(run.series("tokens_saved")) > 0)
+    assert (not row["Shared prefixes"].startswith("no")) == (max(run.series("tokens_saved")) > 0)
     assert (row["Experts"] == "adapted") == any(".experts." in name for name in run.weights)
     assert ("vision" in row["Carried over"]) == any(re.search("vis(ion|ual)", name) for name in tensors_in(base))
     assert not [name for name in run.weights if re.search(r"\.(gate|router)\.|vis(ion|ual)", name)]

@@ -20,6 +20,7 @@ PLANS = [
     ("Qwen3-0.6B", "lora", T4 | {"shared": 100}),
     ("Qwen3-0.6B", "nf4", {"use_dora": True}),
     ("Qwen3-8B", "lora", {"attn_implementation": "padded"}),
+    ("Qwen3-30B-A3B", "nf4", {"tokens": 1024}),
     ("Qwen3-8B", "sft", {"gradient_checkpointing": True}),
     ("Gemma-3-1B", "lora", {"per_device_train_batch_size": 1}),  # Scoring then takes more than training.
 ]
@@ -29,7 +30,7 @@ PLANS = [
 def test_the_plan_is_within_a_tenth_of_the_peak_and_hardly_ever_under_it(cards, tmp_path, name, way, changes):
     cards(capability="7.5" if "fp16" in changes else None)
     (command, flags), changes = gpu_plan.COMMANDS[way], dict(changes)
-    data = gpu_plan.save_rows(tmp_path / "rows.jsonl", 256, changes.pop("shared", 0))
+    data = gpu_plan.save_rows(tmp_path / "rows.jsonl", changes.pop("tokens", 256), changes.pop("shared", 0))
     model = gpu_plan.save_model(tmp_path / "model", name)
     planned, peak = gpu_plan.planned_and_measured(command, tmp_path / "run", model=model, data=data, **flags | changes)
     assert 0.98 <= planned / peak <= 1.1

@@ -48,6 +48,12 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.parametrize(("recipe", "family"), [("qwen3.5", "Qwen3.5"), ("gemma4", "Gemma 4"), ("gpt-oss", "gpt-oss")])
+def test_the_starter_recipes_run_on_their_families(tunecrate, base_of, chats, tmp_path, recipe, family):
+    tunecrate("lora", recipe=recipe, model=base_of(family), data=chats, output_dir=tmp_path)
+    assert Run(tmp_path).record["attention"] == "sdpa" and Run(tmp_path).series("eval_loss")
+
+
 @pytest.mark.parametrize("recipe", SCRIPTS)
 def test_each_recipe_runs_with_its_scripts_flags(tunecrate, model_of, chats, tmp_path, monkeypatch, recipe):
     command, architecture, flags = SCRIPTS[recipe]

@@ -102,7 +102,7 @@ def test_any_command_line_is_read_or_refused(words):
 
 def test_every_setting_survives_the_way_back_to_a_command_line():
     special = {"encoding": "gbk", "chat_template_kwargs": '{"a": false}', "template_date": "2020-01-02"}
-    special |= {"churn_percent": "50", "max_length": "9", "data": "a b,c"}
+    special |= {"churn_percent": "50", "max_length": "9", "model_rules": "1", "data": "a b,c"}
     for name, field in COMMANDS["sft"].settings.model_fields.items():
         options = [option for option in choices(field.annotation) if option != field.default]
         other = {bool: str(not field.default), int: "7", float: "0.25"}

@@ -25,7 +25,7 @@ PADDED = ("bloom", "mamba")
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_sft_matches_a_plain_loop(train, preview, model_of, chats, architecture):
     model = model_of(architecture)
-    run = train(model=model, shuffle=False, max_steps=5, weight_decay=0.1, learning_rate=1e-3)
+    run = train(model=model, router_aux_loss_coef=0, shuffle=False, max_steps=5, weight_decay=0.1, learning_rate=1e-3)
     network, rows = load(model), preview(chats)
     losses, norms = plain_loop(network, rows, 5, rate=1e-3, decay=0.1)
     assert run.losses == pytest.approx(losses, abs=1e-4)

@@ -19,6 +19,7 @@ class Routed:
     """A block's experts. Sizes are in elements of the compute type."""
 
     kept_per_token: float = 0
+    inputs_per_token: float = 0  # Kept as well, if the experts train or have adapters.
     working_per_token: float = 0
     working: float = 0  # An unpacked piece of a stack, or a stack's gradient.
     adapter_padding: float = 0  # Each adapter's rank is padded for the grouped product.
@@ -33,12 +34,12 @@ class Routed:
         projected, inner = first[0].numel() // hidden, last[0].numel() // hidden
         rank = settings.lora_expert_r or 0
         padded_rank = rank + -rank % experts.ALIGNMENT
-        keeps_inputs = bool(rank) or not settings.use_lora
         activation = inner * (4 if hasattr(module, "limit") else 1)  # A clamped gate keeps each of its steps.
-        kept = projected + activation + hidden + (hidden + inner) * keeps_inputs + 2 * padded_rank + 16
+        kept = projected + activation + hidden + 2 * padded_rank + 16
         piece = packed.experts_at_once(first) * first[0].numel() if settings.quantize else 0
         return cls(
             kept_per_token=chosen * kept + 2 * len(first),
+            inputs_per_token=chosen * (hidden + inner),
             working_per_token=chosen * max(2 * hidden, 2 * projected),
             working=piece if settings.use_lora else first.numel(),
             adapter_padding=(padded_rank - rank) * len(first) * (2 * hidden + projected + inner),

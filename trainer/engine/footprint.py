@@ -104,6 +104,7 @@ def block_activations(
     elements: float = (
         sum(outputs for _, outputs in block.linears) - 2 * hidden + block.queries + block.routed.kept_per_token
     )
+    elements += block.routed.inputs_per_token * (1 if settings.lora_expert_r else trained_share)
     has_dense_mlp = not block.routed.kept_per_token or sum(outputs == hidden for _, outputs in block.linears) > 1
     if not has_dense_mlp:
         elements, inner = elements + hidden, 0

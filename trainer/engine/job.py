@@ -145,6 +145,8 @@ def _token_rows(
 def _balancing(request: Request[TrainSettings], skeleton: Any, method: type[Method]) -> Request[TrainSettings]:
     """Choose the weight of the load-balancing loss."""
     settings, routers = request.settings, structure.routers(skeleton)
+    if settings.router_aux_loss_coef == 0:
+        return request
     if not (routers and structure.experts(skeleton)):
         return request.without(("router_aux_loss_coef",), "the model has no fused experts with a router")
     if not method.trains_any(skeleton, settings, routers):

@@ -58,7 +58,8 @@ class Loop:
         """Release 1.0 named a multimodal model's tensors after its text-only class, or saved its towers too."""
         saved, model = self.checkpoints.open(step, part), self.stepper.method.model
         of_towers = set(towers.holds(model, saved.names)) if self.settings.has_first_rules else ()
-        return saved.renamed({name: towers.own_name(model, name) for name in saved.names if name not in of_towers})
+        own_name = towers.renamer(model)
+        return saved.renamed({name: own_name(name) for name in saved.names if name not in of_towers})
 
     def train(self) -> None:
         try:

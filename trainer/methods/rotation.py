@@ -1,6 +1,5 @@
 """Train all weights, a few groups at a time."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +80,7 @@ class Rotation(Method):
         self.model, self.settings, self.dtype = model.requires_grad_(False), settings, dtype
         self.groups = groups.find(model)
         originals = {name: deferred.detached(value) for name, value in export.stored_tensors(model).items()}
-        self.masters = Masters(folder, originals, ranks, partial(towers.own_name, model))
+        self.masters = Masters(folder, originals, ranks, towers.renamer(model))
         self._stacks = {  # The experts' weights that are quantized while frozen.
             name: model.get_submodule(name.rpartition(".")[0])
             for name in structure.expert_stacks(model)

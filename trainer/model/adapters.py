@@ -104,21 +104,26 @@ def read_weights(source: ModelSource) -> dict[str, Tensor]:
 
 def renamed(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Name an adapter's tensors as `model` does, and leave out those of towers that it was loaded without."""
-    absent = towers.holds(model, weights) if towers.are_removed(model) else ()
+    absent, own_name = set(towers.holds(model, weights) if towers.are_removed(model) else ()), towers.renamer(model)
     names = {key: key.removeprefix(PREFIX) for key in weights if key not in absent}
-    return {key.removesuffix(name) + towers.own_name(model, name): weights[key] for key, name in names.items()}
+    return {key.removesuffix(name) + own_name(name): weights[key] for key, name in names.items()}
 
 
 def _rename_targets(config: Any, model: Any, weights: dict[str, Tensor]) -> None:
     """Fit the config of an adapter that was made on the text-only class to the checkpoint's own."""
     if not towers.names(model):
         return
+    own_name = towers.renamer(model)
+
+    def own_target(name: Any) -> Any:
+        return own_name(name) if str(name).startswith("model.") else name
+
     for field in NAMING_FIELDS:
         names = getattr(config, field, None)
         if isinstance(names, dict):
-            setattr(config, field, {_own_target(model, name): value for name, value in names.items()})
+            setattr(config, field, {own_target(name): value for name, value in names.items()})
         elif isinstance(names, list | set):
-            setattr(config, field, type(names)(_own_target(model, name) for name in names))
+            setattr(config, field, type(names)(own_target(name) for name in names))
     if not towers.holds(model, weights):
         given = config.exclude_modules or ()
         others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
@@ -128,10 +133,6 @@ def _rename_targets(config: Any, model: Any, weights: dict[str, Tensor]) -> None
             saved = [name for name, _ in model.named_modules() if f".{name}".endswith(endings)]
             if in_towers := towers.holds(model, saved):
                 config.modules_to_save = [name for name in saved if name not in in_towers]
-
-
-def _own_target(model: Any, name: Any) -> Any:
-    return towers.own_name(model, name) if str(name).startswith("model.") else name
 
 
 def _plain_name(key: str) -> str:

@@ -160,7 +160,7 @@ def install(model: Any) -> None:
             structure.override(model.get_submodule(name.rpartition(".")[0]), _Llama4Mixture)
 
 
-def install_adapters(model: nn.Module) -> None:
+def install_adapters(model: Any) -> None:
     """Call this once peft has wrapped experts that run through `route`."""
     for module in model.modules():
         base = module.get_base_layer() if type(module) is ParamWrapper else None

@@ -39,7 +39,8 @@ class _Result:
         self._links = [link for link in base.links if all(self._held_as(name) in shapes for name in link.names)]
         linked = {self._held_as(name) for link in self._links for name in link.names}
         self._links += [stored.Link([name]) for name in shapes if name not in linked]
-        self._mapped, self._link_of = tensor_files.MappedFiles(), {}
+        self._mapped = tensor_files.MappedFiles()
+        self._link_of: dict[str, int] = {}
         self._carried: list[Tensor] = []
         self._reverted = lru_cache(LINKS_AT_ONCE)(self._revert)
         self.layout = {key: self._blank(key, tensor) for key, tensor in base.in_files.items()}

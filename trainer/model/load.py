@@ -227,7 +227,7 @@ def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
         setattr(module, attribute, tensor if isinstance(tensor, nn.Parameter) else deferred.as_parameter(tensor))
 
 
-def _token_tables(model: Any) -> dict[str, nn.Module]:
+def _token_tables(model: Any) -> dict[str, Any]:
     """The head and all embeddings. Gemma 3n and 4 have a second table, with a row for each token and layer."""
     head = model.get_output_embeddings()
     return {name: part for name, part in model.named_modules() if isinstance(part, nn.Embedding) or part is head}
@@ -237,7 +237,7 @@ def grow_vocabulary(model: Any, size: int) -> None:
     """Grow the embeddings. New rows start at the old rows' mean, to keep predictions, plus noise to differ."""
     if size <= model.get_input_embeddings().weight.shape[0]:
         return
-    before = {name: len(table.weight) for name, table in _token_tables(model).items()}  # type: ignore[arg-type]
+    before = {name: len(table.weight) for name, table in _token_tables(model).items()}
     model.resize_token_embeddings(size, mean_resizing=False)
     generator = torch.Generator().manual_seed(0)
     grown = ((table.weight, before[name]) for name, table in _token_tables(model).items())

@@ -35,7 +35,7 @@ def format_of(stored: Tensor) -> str | None:
     return "nf4" if decode is formats.from_4bit else "int8" if decode is formats.from_int8 else None
 
 
-def layer_for(original: Any, stored: Tensor, kind: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
+def layer_for(original: Any, stored: Tensor, kind: str, dtype: torch.dtype, device: torch.device | str) -> Any:
     """Make the layer that replaces `original`. A weight that is `stored` in this format keeps its codes."""
     import bitsandbytes
 

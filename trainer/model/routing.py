@@ -74,9 +74,8 @@ class Routing:
     @torch.no_grad()
     def _count(self, layer: int, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.tally and self._uses is not None:
-            chosen = (args[1] if len(args) > 1 else kwargs.get("top_k_index", kwargs.get("router_indices"))).to(
-                self.device
-            )
+            given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            chosen = next(value for value in given if not value.is_floating_point()).to(self.device)
             picked = self._uses.new_zeros(len(chosen), self.shape[1]).scatter_(1, chosen, 1.0)
             self.tally.counts[layer] += (picked * self._uses[:, None]).sum(0)
 

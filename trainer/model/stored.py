@@ -56,7 +56,8 @@ class StoredWeights:
         self.parts = {name: [tensors[key] for key in link.keys] for link in self.links for name in link.names}
 
     def _match(self, model: Any) -> None:
-        expected, links = model.state_dict(), {}
+        expected = model.state_dict()
+        links: dict[str, Link] = {}
         owners = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
         for key in sorted(self.in_files, key=dot_natural_key):
             name, pattern = rename_source_key(key, self._renamings, self._converters, model.base_model_prefix, expected)

@@ -108,7 +108,8 @@ def _with_overrides(overrides: type, stock: type) -> type:
 
 def override(module: nn.Module, overrides: type) -> None:
     """Give one module the methods of `overrides`. It keeps its state, its other methods and its class's name."""
-    module.__class__ = _with_overrides(overrides, type(module))
+    stock: Any = type(module)
+    module.__class__ = _with_overrides(overrides, stock)
 
 
 def name_of(model: nn.Module, wanted: nn.Module) -> str:

@@ -168,7 +168,7 @@ def _endings(every: Any, chosen: set[str], unsafe: Any = ()) -> list[str]:
 def coverage(model: Any) -> tuple[float, float]:
     """The share of the weights that have an adapter: of the whole model, and of its blocks. peft has wrapped it."""
 
-    def adapted_and_all(part: nn.Module) -> tuple[int, int]:
+    def adapted_and_all(part: Any) -> tuple[int, int]:
         wrappers = [layer for layer in part.modules() if hasattr(layer, "lora_A")]
         sizes = {id(value): value.numel() for name, value in part.named_parameters() if "lora_" not in name}
         sizes |= {id(layer.weight): math.prod(structure.features(layer)) for layer in structure.linears(part).values()}

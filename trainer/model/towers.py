@@ -1,7 +1,7 @@
 """Use a multimodal checkpoint for text: on its own class, so that names match it, but without its other towers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -51,7 +51,7 @@ def do_without_timm(config: Any) -> None:
     """Have the towers that would need the timm package built empty. Text never passes through them."""
     for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
         if modeling_auto.MODEL_MAPPING_NAMES.get(part.model_type) == "TimmWrapperModel":
-            part.__class__ = _config_of_empty_tower(type(part))
+            part.__class__ = _config_of_empty_tower(part.__class__)
 
 
 def _beside_the_text(model: Any) -> Iterator[tuple[str, nn.Module | None]]:
@@ -77,7 +77,7 @@ def pattern(model: Any) -> str | None:
     return rf"(.*\.)?({'|'.join(own)})(\..*)?" if own else None
 
 
-def holds(model: Any, keys: Any) -> list[str]:
+def holds(model: Any, keys: Iterable[str]) -> list[str]:
     """Those of `keys` that belong to a tower."""
     return list(filter(re.compile(found).fullmatch, keys)) if (found := pattern(model)) else []
 
@@ -95,13 +95,18 @@ def are_removed(model: Any) -> bool:
     return any(module is None for _, module in _beside_the_text(model))
 
 
-def own_name(model: Any, name: str) -> str:
-    """Translate a name of the text-only class (model.layers.0...), which release 1.0 and peft's Auto class use."""
+def renamer(model: Any) -> Callable[[str], str]:
+    """Translate names of the text-only class (model.layers.0...), which release 1.0 and peft's Auto class use."""
     if not is_multimodal(model.config):
-        return name
-    first, _, rest = name.partition(".")
-    if first == "lm_head":
-        return structure.name_of(model, model.get_output_embeddings()) + name.removeprefix(first)
-    if first == "model" and rest.partition(".")[0] in model.get_decoder()._modules:
-        return f"{structure.name_of(model, model.get_decoder())}.{rest}"
-    return name
+        return str
+    head = structure.name_of(model, model.get_output_embeddings())
+    decoder = next(iter(structure.blocks(model))).rsplit(".", 2)[0]
+    parts = set(model.get_submodule(decoder)._modules)
+
+    def own_name(name: str) -> str:
+        first, _, rest = name.partition(".")
+        if first == "lm_head":
+            return head + name.removeprefix(first)
+        return f"{decoder}.{rest}" if first == "model" and rest.partition(".")[0] in parts else name
+
+    return own_name

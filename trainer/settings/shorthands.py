@@ -36,7 +36,7 @@ _REFUSED_BECAUSE = {
     "tokens are read from a memory-mapped cache": "dataloader_num_workers dataloader_pin_memory num_workers",
     "data is prepared on every core": "dataset_num_proc preprocessing_num_workers num_proc",
     "set HF_TOKEN in the environment": "token hub_token hf_token use_auth_token",
-    "give a --tokenizer that has them": "special_tokens additional_special_tokens add_tokens new_tokens",
+    "give --add_tokens, or a --tokenizer that has them": "special_tokens additional_special_tokens new_tokens",
     "the tokenizer and the chat template decide it": "eos_token bos_token",
     "nothing is padded": "pad_token padding padding_side padding_free pad_to_multiple_of",
     "only answers take the loss, unless you give --train_on_inputs": "completion_only_loss assistant_only_loss",

@@ -39,6 +39,8 @@ OTHER_NAMES = {
     "use_dora": "peft_use_dora",
     "use_rslora": "peft_use_rslora",
     "lora_modules_to_save": "additional_target",
+    "add_tokens": "tokens new_special_tokens add_special_tokens",
+    "router_aux_loss_coef": "moe_aux_loss_coef",
     "system_prompt": "default_system",
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
