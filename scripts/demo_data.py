@@ -1,5 +1,6 @@
-"""Write the demo's data: made-up table bookings, filled into model-written sentence patterns."""
+"""Write the demo's data: made-up table bookings and support tickets, filled into model-written sentence patterns."""
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -30,6 +31,50 @@ PATTERNS = {
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 ROWS = {"train": 240, "held_out": 32}
+PROBLEMS = {
+    "billing": (
+        "I was charged twice for the {thing}",
+        "the invoice for my {thing} shows the wrong amount",
+        "my card was billed, but I never ordered a {thing}",
+        "the discount on the {thing} is missing from my bill",
+        "I need a receipt with tax for the {thing}",
+    ),
+    "shipping": (
+        "my {thing} has not arrived",
+        "the tracking page for the {thing} has not moved in a week",
+        "the courier left my {thing} at the wrong house",
+        "I have moved, so the {thing} must go to another address",
+        "the parcel with the {thing} is stuck at customs",
+    ),
+    "returns": (
+        "I want to send the {thing} back",
+        "the {thing} is the wrong colour, so I would like to swap it",
+        "I need a return label for the {thing}",
+        "I changed my mind about the {thing}",
+        "the {thing} was a gift, and I already have one",
+    ),
+    "repairs": (
+        "the {thing} will not turn on",
+        "my {thing} makes a loud noise",
+        "a part of the {thing} broke off",
+        "the {thing} stops after a few minutes",
+        "my {thing} gets very hot and smells",
+    ),
+    "account": (
+        "I can't log in to see my {thing} order",
+        "the password reset mail never comes",
+        "I want my profile deleted",
+        "someone else has signed in as me",
+        "I need to change the email on my profile",
+    ),
+}
+THINGS = ("kettle", "lamp", "blender", "heater", "radio", "toaster", "fan", "drill", "printer", "speaker")
+GREETINGS = ("Hello,", "Hi there,", "Good morning,", "Sorry to bother you, but", "Dear team,", "Help:")
+CLOSINGS = {
+    "high": ("I need this fixed today.", "Please hurry!", "This can't wait.", "Call me right away."),
+    "low": ("No rush.", "Whenever you have time.", "Thanks.", "Next week is fine."),
+}
+TICKETS = 200
 
 
 def booking(rng: random.Random, part: str) -> dict[str, str]:
@@ -42,7 +87,18 @@ def booking(rng: random.Random, part: str) -> dict[str, str]:
     return {"prompt": prompt[0].upper() + prompt[1:], "completion": json.dumps(answer)}
 
 
+def ticket(rng: random.Random, number: int) -> dict[str, object]:
+    team, urgency = rng.choice(list(PROBLEMS)), rng.choice(list(CLOSINGS))
+    problem = rng.choice(PROBLEMS[team]).format(thing=rng.choice(THINGS))
+    message = f"{rng.choice(GREETINGS)} {problem}. {rng.choice(CLOSINGS[urgency])}"
+    return {"ticket": number, "message": message, "team": team, "urgency": urgency}
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
     for part, count in ROWS.items():
         (FOLDER / f"{part}.jsonl").write_text("".join(json.dumps(booking(rng, part)) + "\n" for _ in range(count)))
+    with (FOLDER / "tickets.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["ticket", "message", "team", "urgency"], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(ticket(rng, number) for number in range(1, TICKETS + 1))

@@ -23,13 +23,15 @@ CLASSES: dict[str, tuple[str, str | None, set[str]]] = {
     "PreviewFlags": ("preview", "TrainFlags", {"dry_run"}),
     "MergeFlags": ("merge", None, {"adapter"}),
     "EvalFlags": ("eval", None, {"model"}),
+    "CompareFlags": ("compare", None, {"runs"}),
     "VerifyFlags": ("verify", None, {"run"}),
     "DoctorFlags": ("doctor", None, set()),
 }
 SPECIAL = {
     **dict.fromkeys(("data", "eval_data"), "Data"),
     **dict.fromkeys(("columns", "fail_under", "fail_over"), "str | float | Sequence[str] | Mapping[str, Any]"),
-    "chat_template_kwargs": "str | Mapping[str, Any]",
+    **dict.fromkeys(("chat_template_kwargs", "sweep"), "str | Mapping[str, Any]"),
+    "data_weights": "str | Sequence[float] | Mapping[str, float]",
     "max_runtime": "float | str",
     "recipe": "Place",
 }

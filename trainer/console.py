@@ -5,7 +5,9 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 SECRET_NAME = re.compile(r"(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
@@ -17,6 +19,7 @@ SHORTEST_SECRET = 6
 BLANK = "***"
 FORMER_SECRETS: dict[str, str] = {}  # Values that were secret at a run's earlier start, and their variables.
 ALREADY_NOTED = "TUNECRATE_NOTED"  # Set in workers, so that they don't repeat the launcher's notes.
+_is_muted = ContextVar("is_muted", default=False)
 
 
 def secrets() -> dict[str, str]:
@@ -50,9 +53,19 @@ def warn(message: str) -> None:
     print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Leave out progress and notes, for a trial of work that will be done again aloud."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
+
+
 def say(message: str) -> None:
     """Print once, however many ranks there are."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and not _is_muted.get():
         warn(message)
 
 

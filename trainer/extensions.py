@@ -5,9 +5,10 @@ import importlib.util
 import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainer import files, places
 from trainer.errors import UsageError, first_line, nearest
@@ -19,7 +20,8 @@ T = TypeVar("T")
 def _locate(setting: str, text: str) -> tuple[Path, str]:
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
-        raise UsageError(f"--{setting} can't be '{text}'. Write FILE.py:CLASS; docs/extending.md has an example.")
+        kind = "CLASS" if setting in ("objective", "method") else "FUNCTION"
+        raise UsageError(f"--{setting} can't be '{text}'. Write FILE.py:{kind}; docs/extending.md has an example.")
     path = places.find_input(file)
     if not path or not path.is_file():
         raise UsageError(f"--{setting}: there is no file {file}.")
@@ -40,13 +42,24 @@ def checksums(settings: Group) -> dict[str, str]:
     return {setting: f"{name}@{files.checksum(path)}" for setting, (path, name) in _located(settings).items()}
 
 
-def load(setting: str, text: str, base: type[T]) -> type[T]:
-    """The class that `text` names, which must be derived from `base`."""
+def _member(setting: str, text: str) -> tuple[Path, str, Any]:
     path, name = _locate(setting, text)
     module = _module(path, path.read_bytes())
-    found = getattr(module, name, None)
-    if found is None:
+    if (found := getattr(module, name, None)) is None:
         raise UsageError(f"--{setting}: {path} has no {name}.{nearest(name, vars(module))}")
+    return path, name, found
+
+
+def load_function(setting: str, text: str) -> Callable[..., Any]:
+    path, name, found = _member(setting, text)
+    if not callable(found) or isinstance(found, type):
+        raise UsageError(f"--{setting}: {name} in {path} must be a function.")
+    return found
+
+
+def load(setting: str, text: str, base: type[T]) -> type[T]:
+    """The class that `text` names, which must be derived from `base`."""
+    path, name, found = _member(setting, text)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UsageError(f"--{setting}: {name} in {path} must be a subclass of {base.__module__}.{base.__name__}.")
     for member, value in vars(found).items():

@@ -7,7 +7,7 @@ Each call works in a process of its own, so it changes nothing in yours. Message
 """
 
 from pathlib import Path
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
 
 try:
     from trainer import __version__, compat  # noqa: F401
@@ -16,20 +16,22 @@ except ImportError as error:
         f"tunecrate's code is in the package `trainer`, and {error.path} hides it. Rename that file or folder."
     ) from None
 
-from trainer.commands.results import Diagnosis, Evaluation, Merged, Plan, Preview, Run, Verification
+from trainer.commands.results import Comparison, Diagnosis, Evaluation, Merged, Plan, Plans, Preview, Run, Verification
 from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError
 from trainer.run import metrics
-from tunecrate._flags import DoctorFlags, EvalFlags, MergeFlags, PreviewFlags, TrainFlags, VerifyFlags
+from tunecrate._flags import CompareFlags, DoctorFlags, EvalFlags, MergeFlags, PreviewFlags, TrainFlags, VerifyFlags
 from tunecrate._process import call
 from tunecrate._values import Place
 
 __all__ = [
     "CheckError",
     "CommandError",
+    "Comparison",
     "Diagnosis",
     "Evaluation",
     "Merged",
     "Plan",
+    "Plans",
     "Preview",
     "Run",
     "Stopped",
@@ -37,6 +39,7 @@ __all__ = [
     "UsageError",
     "Verification",
     "__version__",
+    "compare",
     "doctor",
     "dyntrain",
     "evaluate",
@@ -46,16 +49,31 @@ __all__ = [
     "preview",
     "recipes",
     "sft",
+    "train",
     "verify",
 ]
 
 
 def _train(command: str, dry_run: bool, flags: TrainFlags) -> Run | Plan:
     result = call(command, {**flags, "dry_run": dry_run or None})
+    if isinstance(result, list):  # A recipe can ask for a sweep too.
+        return cast(Any, Comparison(result) if "eval_loss" in result[0] else Plans(result))
     if "weights_sha256" not in result:  # A recipe can ask for a dry run too.
         return Plan(result)
     paths = {name: str(Path(result[name]).absolute()) for name in ("output_dir", "model", "report")}
     return Run(result | paths, metrics=metrics.read(Path(result["output_dir"], "metrics.jsonl")))
+
+
+@overload
+def train(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run: ...
+@overload
+def train(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
+def train(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
+    """Train with the method, rate, length and held-out rows chosen for you. Any keyword overrides a choice.
+
+    Give `model` and `data`; `tunecrate train --help` has the keywords. The same call resumes.
+    """
+    return _train("train", dry_run, flags)
 
 
 @overload
@@ -115,6 +133,11 @@ def merge(adapter: Place, **flags: Unpack[MergeFlags]) -> Merged:
 def evaluate(model: Place, **flags: Unpack[EvalFlags]) -> Evaluation:
     """Score a hub id, a model folder, an adapter or a run. A missed threshold raises `CheckError`."""
     return call("eval", {"model": model, **flags}, Evaluation)
+
+
+def compare(*runs: Place, **flags: Unpack[CompareFlags]) -> Comparison:
+    """Runs, or the points of a sweep, side by side. It also writes a page."""
+    return call("compare", {"runs": runs, **flags}, Comparison)
 
 
 def preview(**flags: Unpack[PreviewFlags]) -> Preview:

@@ -18,6 +18,7 @@ class TrainFlags(TypedDict, total=False):
     wandb_log_model: Literal["end"] | bool | None
     logging_dir: Place | None
     model_dir: Place | None
+    sweep: str | Mapping[str, Any] | None
     max_runtime: float | str | None
     stop_at_step: int | None
     save_steps: int | None
@@ -62,6 +63,7 @@ class TrainFlags(TypedDict, total=False):
     router_aux_loss_coef: float | None
     model_rules: int | None
     use_lora: bool | None
+    adapter_base: Place | None
     lora_r: int | None
     lora_alpha: float | None
     lora_dropout: float | None
@@ -87,6 +89,7 @@ class TrainFlags(TypedDict, total=False):
     per_device_train_batch_size: int | None
     gradient_accumulation_steps: int | None
     global_batch_size: int | None
+    data_weights: str | Sequence[float] | Mapping[str, float] | None
     packing: bool | None
     shuffle: bool | None
     seed: int | None
@@ -99,6 +102,7 @@ class TrainFlags(TypedDict, total=False):
     eval_samples: int | None
     eval_prompt: str | None
     load_best_model_at_end: bool | None
+    early_stopping_patience: int | None
     data: Data | None
     dataset_config: str | None
     dataset_split: str | None
@@ -109,6 +113,8 @@ class TrainFlags(TypedDict, total=False):
     sheet: str | None
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None
     columns: str | float | Sequence[str] | Mapping[str, Any] | None
+    prompt_columns: str | Sequence[str] | None
+    completion_columns: str | Sequence[str] | None
     ignore_columns: str | Sequence[str] | None
     drop_rows: str | Sequence[str] | None
     answer_format: Literal["letter", "text", "index", "number"] | None
@@ -177,6 +183,8 @@ class EvalFlags(TypedDict, total=False):
     sheet: str | None
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None
     columns: str | float | Sequence[str] | Mapping[str, Any] | None
+    prompt_columns: str | Sequence[str] | None
+    completion_columns: str | Sequence[str] | None
     ignore_columns: str | Sequence[str] | None
     drop_rows: str | Sequence[str] | None
     answer_format: Literal["letter", "text", "index", "number"] | None
@@ -197,6 +205,7 @@ class EvalFlags(TypedDict, total=False):
     cache_dir: Place | None
     limit: int | None
     generate: bool | None
+    metric: str | Sequence[str] | None
     compare: bool | None
     base_model: Place | None
     prompt: str | None
@@ -211,6 +220,10 @@ class EvalFlags(TypedDict, total=False):
     num_fewshot: int | None
     fail_under: str | float | Sequence[str] | Mapping[str, Any] | None
     fail_over: str | float | Sequence[str] | Mapping[str, Any] | None
+
+
+class CompareFlags(TypedDict, total=False):
+    output_dir: Place | None
 
 
 class VerifyFlags(TypedDict, total=False):

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainer import files, places
-from trainer.commands.results import Run
 from trainer.errors import UsageError, first_line
 from trainer.settings import arguments
-from trainer.settings.commands import COMMANDS
 
 Place = str | os.PathLike[str]
 TAKES_ROWS = ("data", "eval_data")
@@ -35,8 +33,6 @@ def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
     for name, value in flags.items():
         if value is not None and names[name] in TAKES_ROWS:
             value = _sources(value, name, places.cache(_text(flags.get("cache_dir") or "")))
-        if isinstance(value, Run) and names[name] == "model" and COMMANDS[command].takes_recipe:
-            value = value.model_dir
         if value is not None:
             words.append(f"--{name}={_text(value)}")
     return words

@@ -23,11 +23,9 @@ def plan_of(request: Request[TrainSettings], ranks: int) -> Plan:
     request, machine = machines.choose(request, bool(request.settings.device_map), bool(request.settings.device_memory))
     job = jobs.prepare(request, machine, ranks)
     plan, sampler = job.plan, job.sampler
-    whole_epochs, rest = divmod(sampler.steps, sampler.steps_per_epoch)
-    lengths = job.dataset.train.lengths
-    last_epoch = (sampler.examples(sampler.steps - back) for back in range(rest))
-    tokens = whole_epochs * int(lengths.sum()) + sum(int(lengths[examples].sum()) for examples in last_epoch)
-    facts = {"steps": sampler.steps, "tokens": tokens, **asdict(plan)}
+    facts = {"steps": sampler.steps, "tokens": int(sampler.uses() @ job.dataset.train.lengths), **asdict(plan)}
+    if job.dataset.shares:
+        facts["mix"] = {name: own["drawn"] for name, own in job.dataset.counts["train"]["sources"].items()}
     facts |= {"device_memory": plan.device_memory, "fits": plan.device_memory <= plan.capacity}
     return Plan({"settings": resume.dump(job.settings), **facts, "data": job.dataset.counts})
 

@@ -9,9 +9,10 @@ from trainer import allocator, console, files, places, redaction
 from trainer.commands import calling
 from trainer.commands.results import Evaluation
 from trainer.data import sources
-from trainer.errors import CommandError, UsageError
+from trainer.errors import CommandError, UsageError, first_line
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
+from trainer.scoring_functions import ScoringFunction
 from trainer.settings.commands import EvalSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import DataSettings
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 ASKING = DataSettings.having(Role.SHAPES_PROMPT)
 READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
+TAKEN_NAMES = {*gates.LOSS_SCORES, *gates.ANSWER_SCORES, "tokens", "examples", "answers", "computed_tokens", "base"}
+TAKEN_NAMES |= {"comparison", "confusions", "predictions", "example", "prompt", "reference", "prediction"}
 
 
 def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
@@ -55,6 +58,7 @@ def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
         comparison = statistics.compare(measured["base"].ratios, measured["tuned"].ratios, settings.seed)
         scores |= {"base": measured["base"].scores, "comparison": comparison}
     _save(settings, scores, measured)
+    _add_to_report(subject, measured)
     try:
         gates.enforce(thresholds, scores)
     except CommandError as error:
@@ -80,14 +84,19 @@ def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
     if settings.prompt is not None:
         if not settings.prompt.strip():
             raise UsageError("--prompt is empty. Give the text to answer.")
-        request.without((*READING, "limit", "tasks", "fail_under", "fail_over", "output_dir"), "--prompt only answers")
+        request.without(
+            (*READING, "limit", "metric", "tasks", "fail_under", "fail_over", "output_dir"), "--prompt only answers"
+        )
     elif not settings.generate:
-        request.without(("max_new_tokens", "temperature"), "nothing is generated (add --generate)")
+        request.without(("max_new_tokens", "temperature", "metric"), "nothing is generated (add --generate)")
     if not settings.temperature:
         request.without(("top_p",), "nothing is sampled (give a --temperature)")
     if not settings.tasks:
         request.without(("include_path", "num_fewshot"), "there are no --tasks")
     sources.require_present(settings.data)
+    names = [ScoringFunction.load("metric", text).name for text in settings.metric]
+    if taken := [name for name in names if name in TAKEN_NAMES or names.count(name) > 1]:
+        raise UsageError(f"--metric: there is already a score or a count named {taken[0]}. Rename the function.")
     if settings.generate and settings.prompt is None and not settings.output_dir:
         request = request.changed(output_dir=str(places.outputs() / "eval"))
     if request.settings.output_dir:
@@ -148,7 +157,11 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
     for side in _sides(settings):
         console.say(f"Scoring the {'base' if side == 'base' else 'model'}.")
         scorer = subject.scorer(machine, side == "tuned")
-        measured[side] = measure.measure(scorer, examples, formatter, settings) if has_rows else measure.Measurement()
+        measured[side] = (
+            measure.measure(scorer, examples, formatter, settings, subject.dataset)
+            if has_rows
+            else measure.Measurement()
+        )
         if tasks:
             measured[side].facts |= harness.run(scorer, subject.tokenizer, tasks, settings)
         del scorer
@@ -177,6 +190,49 @@ def _save(settings: EvalSettings, scores: dict[str, Any], measured: dict[str, "M
         files.write_json(staging / SCORES, console.fit_for_json(scores))
 
 
+def _add_to_report(subject: "Subject", measured: dict[str, "Measurement"]) -> None:
+    """If the model is a run, keep this as its latest evaluation."""
+    from trainer.run import evaluations, journal
+    from trainer.run.folder import RunFolder
+    from trainer.scoring import statistics
+
+    record, settings, tuned = subject.result.record, subject.request.settings, measured["tuned"]
+    if not (record and tuned.ratios):
+        return
+    folder = RunFolder(Path(subject.result.source.name).parent)
+    evaluation = {
+        "data": ", ".join(Path(name).name for name in settings.data) or "the held-out rows",
+        "rows": tuned.rows,
+        "examples": tuned.facts["examples"],
+        "scores": {name: ratio.value for name, ratio in tuned.ratios.items()},
+        "intervals": {
+            name: statistics.interval(ratio.resampled(settings.seed)) for name, ratio in tuned.ratios.items()
+        },
+        "base": {name: ratio.value for name, ratio in measured["base"].ratios.items()} if settings.compare else None,
+        "confusions": tuned.facts.get("confusions"),
+    }
+    try:
+        evaluations.write(folder, record, evaluation, tuned.worst_first)
+        if journal.report_is_ours(folder):
+            journal.write_report(folder, record)
+            console.say(f"The run's report now shows this evaluation: {folder.report}")
+    except OSError as error:
+        console.notice(f"The run's report can't be updated: {first_line(error)}.")
+
+
+def _confusions(scores: dict[str, Any]) -> str:
+    rows = [
+        (
+            f"  {name}",
+            f"{console.excerpt(one['expected'], 40)} -> {console.excerpt(one['predicted'], 40)}",
+            f"{one['count']}x",
+        )
+        for name, own in scores.get("confusions", {}).items()
+        for one in own[:3]
+    ]
+    return f"\nCommonest confusions (reference -> answer):\n{console.table(rows)}" if rows else ""
+
+
 def _table(scores: dict[str, Any]) -> str:
     def shown(value: Any, interval: list[float] | None = None, sign: str = "") -> str:
         text = f"{value:{sign}.4f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
@@ -185,9 +241,9 @@ def _table(scores: dict[str, Any]) -> str:
     own = {
         name: value
         for name, value in scores.items()
-        if name not in ("base", "comparison", "computed_tokens", "predictions")
+        if name not in ("base", "comparison", "computed_tokens", "predictions", "confusions")
     }
-    saved = f"\nPredictions: {scores['predictions']}" if "predictions" in scores else ""
+    saved = _confusions(scores) + (f"\nPredictions: {scores['predictions']}" if "predictions" in scores else "")
     if "base" not in scores:
         return console.table([(name, shown(value)) for name, value in own.items()]) + saved
     rows = [("", "base", "tuned", "difference")]
@@ -199,5 +255,5 @@ def _table(scores: dict[str, Any]) -> str:
             )
             rows.append((name, base, tuned, difference))
         else:
-            rows.append((name, shown(scores["base"][name]), shown(value), ""))
+            rows.append((name, shown(scores["base"].get(name, "-")), shown(value), ""))
     return console.table(rows) + "\nBrackets are 95% intervals, from resampling the examples." + saved

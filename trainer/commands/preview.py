@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from trainer import console, streams
 from trainer.commands.results import Preview
 from trainer.data.dataset import Dataset
 from trainer.data.store import Tokens
-from trainer.engine import inputs
+from trainer.engine import inputs, job
 from trainer.settings import rules
 from trainer.settings.commands import PreviewSettings
 from trainer.settings.request import Request
@@ -22,8 +22,10 @@ BINS, BAR_WIDTH = 8, 40
 
 
 def _prepare(request: Request[PreviewSettings]) -> tuple[Dataset, range]:
-    request, source, config = inputs.locate_model(rules.check_inputs(request))
-    request, dataset, _ = inputs.prepare_data(request, source, config)
+    request, source, config, parent = inputs.locate_origin(rules.check_inputs(request))
+    request, dataset, _ = inputs.prepare_data(request, source, config, parent)
+    if dataset.by_source(dataset.train):
+        job.sampler_for(cast(Any, request), dataset, request.settings.nproc or 1)
     return dataset, range(min(request.settings.limit or len(dataset.train), len(dataset.train)))
 
 
@@ -47,11 +49,11 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
         return console.say(dataset.summary())
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")
-    for index in shown:
-        example = examples[index]
-        console.result(
-            f"\n--- example {index + 1}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained"
-        )
+    sources = dataset.by_source(examples) or {"": range(len(examples))}
+    each = ((name, *pair) for name, own in sources.items() for pair in enumerate(own[: len(chosen)], 1))
+    for name, number, index in itertools.takewhile(lambda _: not streams.reader_closed(), each):
+        example, title = examples[index], f"{name}, example {number}".removeprefix(", ")
+        console.result(f"\n--- {title}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
         print(_marked(example, dataset.formatter.tokenizer, coloured))
     return console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
 

@@ -58,6 +58,15 @@ class Plan(Result):
     host_memory: int
     checkpoint: int
     disk: int
+    mix: dict[str, int]  # With `data_weights`: the examples that the run draws from each source.
+
+
+class Plans(list[dict[str, Any]]):
+    """What a sweep returns with `dry_run`: each point's plan, with its name as `run`."""
+
+
+class Comparison(list[dict[str, Any]]):
+    """Runs, the lowest held-out loss first. Each has `run`, `eval_loss`, `scores` and the `settings` that differ."""
 
 
 class Merged(Result):
@@ -83,6 +92,7 @@ class Evaluation(Result):
     rouge_l: float
     json_valid: float
     stop_rate: float
+    confusions: dict[str, list[dict[str, Any]]]
     base: dict[str, Any]  # With `compare`.
     answer: str
     base_answer: str

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from trainer import console, extensions, files, places, processes
-from trainer.commands import calling
-from trainer.commands.results import Plan, Run
+from trainer.commands import calling, compare, sweep
+from trainer.commands.results import Comparison, Plan, Plans, Run
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
@@ -19,10 +19,12 @@ from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
-def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | None:
+def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | Comparison | Plans | None:
     """Train, or plan a dry run. Returns None in a worker process: the launcher returns the result."""
     started = time.monotonic()
     processes.die_with_parent()
+    if request.settings.sweep:
+        return sweep.execute(request, stop)
     request = rules.check_training(request)
     settings = request.settings
     extensions.checksums(settings)  # A missing file is reported before any work.
@@ -31,13 +33,14 @@ def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | 
     if settings.dry_run:
         from trainer.commands import dry_run
 
-        return dry_run.plan_of(request, _workers(request) * settings.nnodes)
+        return dry_run.plan_of(request, workers_of(request) * settings.nnodes)
     folder = RunFolder(str(settings.output_dir))
+    _refuse_own_parent(settings, folder)
     record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
     is_finished = bool(record and record["status"] == "finished" and _result_is_intact(folder, record))
     if not is_finished:
         _check_places(settings, folder)
-    workers = _workers(request)
+    workers = workers_of(request)
     os.environ.pop(console.ALREADY_NOTED, None)
     is_launched = os.environ.pop(launcher.LAUNCHED, None)
     if "RANK" in os.environ:
@@ -75,14 +78,23 @@ def _finished(folder: RunFolder) -> Run:
     )
 
 
-def _as_text(result: Run | Plan, settings: TrainSettings) -> str:
-    if isinstance(result, Plan):
+def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) -> str:
+    if isinstance(result, Comparison):
+        return compare.as_text(result)
+    if isinstance(result, Plan | Plans):
         from trainer.commands import dry_run
 
-        return dry_run.as_text(result, settings)
+        if isinstance(result, Plan):
+            return dry_run.as_text(result, settings)
+        return "\n\n".join(f"{plan['run']}:\n{dry_run.as_text(Plan(plan), settings)}" for plan in result)
     folder, run = RunFolder(result.output_dir), shlex.quote(result.output_dir)
     rows = [("Result", str(folder.model)), ("Report", str(folder.report))]
-    question = "--compare" if settings.eval_data or settings.val_set_size else "--prompt 'YOUR QUESTION'"
+    if result.eval_loss is None and not (settings.eval_data or settings.val_set_size):
+        question = "--prompt 'YOUR QUESTION'"
+    else:
+        question = (
+            "--compare" if folder.require()["data"]["shapes"] in ([], ["text"], ["tokens"]) else "--generate --compare"
+        )
     rows.append(("Next", f"tunecrate eval --model {run} {question}"))
     if settings.save_merged_model:
         rows.insert(1, ("Merged", str(folder.merged)))
@@ -91,7 +103,16 @@ def _as_text(result: Run | Plan, settings: TrainSettings) -> str:
     return console.table(rows)
 
 
-run = calling.printing(execute, _as_text)
+run = calling.printing(execute, as_text)
+
+
+def _refuse_own_parent(settings: TrainSettings, folder: RunFolder) -> None:
+    given = places.find_input(str(settings.model)) or places.outputs() / str(settings.model)
+    if folder.exists() and given.resolve() == folder.path.resolve():
+        raise UsageError(
+            f"{folder.path} is the run to go on from, so the new run can't go there too. "
+            f"Give another --output_dir, such as {shlex.quote(f'{folder.path}-continued')}."
+        )
 
 
 def _result_is_intact(folder: RunFolder, record: Record) -> bool:
@@ -127,7 +148,7 @@ def _check_places(settings: TrainSettings, folder: RunFolder) -> None:
                 raise UsageError(f"{name} is an input, and this run would write over it. Choose another {flag}.")
 
 
-def _workers(request: Request[TrainSettings]) -> int:
+def workers_of(request: Request[TrainSettings]) -> int:
     from trainer.engine.machine import no_gpu, visible_gpus
 
     settings, gpus = request.settings, visible_gpus(request.settings)

@@ -10,7 +10,7 @@ from trainer.errors import CheckError, UsageError
 from trainer.model import export
 from trainer.model.source import ModelSource, local_folder
 from trainer.ranks import Ranks
-from trainer.run import metrics, replay, resume
+from trainer.run import metrics, parents, replay, resume
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import Record, RunFolder
 from trainer.settings.commands import VerifySettings
@@ -34,8 +34,9 @@ def execute(request: Request[VerifySettings], stop: StopRequest) -> Verification
         "metrics": _metrics(folder, record),
     }
     checks |= {"data": _data(record), "base": _base(record)} | ({"code": _code(record)} if "code" in record else {})
+    checks |= {"parent": _parent(record)} if "parent" in record else {}
     facts = {}
-    if settings.replay and not (checks["data"] or checks["base"] or checks.get("code")):
+    if settings.replay and not (checks["data"] or checks["base"] or checks.get("code") or checks.get("parent")):
         redaction.require_restored(record, folder.path)
         facts = replay.compare(folder, record, settings.steps, places.cache(record["settings"]["cache_dir"]), stop)
         checks["replay"] = facts.pop("differences")
@@ -65,6 +66,15 @@ def _code(record: Record) -> list[str]:
     except UsageError as error:
         return [str(error).rstrip(".")]
     return [f"{record['settings'][name]} has changed" for name in found if found[name] != record["code"][name]]
+
+
+def _parent(record: Record) -> list[str]:
+    try:
+        with console.muted():
+            parent = parents.find(Request(record["command"], resume.settings_of(record)))[2]
+        return resume.compare_parent(record, parent and parent.record())
+    except UsageError as error:
+        return [str(error).rstrip(".")]
 
 
 def _result(folder: RunFolder, record: Record) -> list[str]:

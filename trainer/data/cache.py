@@ -12,6 +12,7 @@ import xxhash
 from filelock import FileLock
 
 from trainer import console, decoding, files
+from trainer.data import originals
 from trainer.data.store import FILES, Examples
 from trainer.errors import CommandError
 
@@ -25,13 +26,17 @@ def code_version() -> str:
     return files.checksum(*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__))
 
 
+def _data_files(folder: Path) -> list[Path]:
+    return [folder / name for name in FILES] + [folder / originals.FILE] * (folder / originals.FILE).exists()
+
+
 class Entry:
     """An open cache entry. Its files are memory-mapped, so a write to them would change the training data."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with ExitStack() as opened:
-            self._files = [opened.enter_context((folder / name).open("rb", buffering=0)) for name in FILES]
+            self._files = [opened.enter_context(path.open("rb", buffering=0)) for path in _data_files(folder)]
             self._stamps = self._stamp()
             stored = files.read_json(folder / META)
             self.meta: dict[str, Any] = stored["meta"]
@@ -93,7 +98,7 @@ def open_entry(root: Path, key: str, build: Build) -> Entry:
             shutil.rmtree(folder)
         with files.atomic_folder(folder) as partial:
             meta = build(partial)
-            content = files.checksum(*(partial / name for name in FILES))
+            content = files.checksum(*_data_files(partial))
             files.write_json(partial / META, {"meta": meta, "checksum": _checksum(content, meta)})
         return Entry(folder)
 

@@ -32,6 +32,17 @@ LABELS = {
     "trained_tokens": "tokens with a loss",
 }
 ALWAYS_SHOWN = ("read", "examples", "dropped", "cut", "duplicated", "shared_with_eval", "tokens", "trained_tokens")
+MOST_SOURCES = 20  # More are taken for the shards of one, unless they have weights.
+OF_SOURCES = {
+    "read": ("rows read", "{:,}"),
+    "dropped": ("dropped", "{:,}"),
+    "examples": ("examples", "{:,}"),
+    "held_out": ("held out", "{:,}"),
+    "trained_tokens": ("tokens with a loss", "{:,}"),
+    "drawn": ("drawn", "{:,}"),
+    "passes": ("passes", "{:.2f}"),
+    "token_share": ("share of trained tokens", "{:.1%}"),
+}
 DROPS = ("bad", "excluded", "no_answer", "too_long")
 
 
@@ -61,5 +72,18 @@ def describe(counts: dict[str, Any]) -> list[tuple[str, str, str]]:
     return [(f"{counts[event]:,}", LABELS[event], places(event)) for event in shown if event != hidden]
 
 
+def by_source(counts: dict[str, Any]) -> list[tuple[str, ...]]:
+    """A table with a header, or nothing if there is one source."""
+    sources = counts.get("sources", {})
+    keys = [key for key in OF_SOURCES if any(key in own for own in sources.values())]
+    rows = [(name, *(OF_SOURCES[key][1].format(own.get(key, 0)) for key in keys)) for name, own in sources.items()]
+    return [("source", *(OF_SOURCES[key][0] for key in keys)), *rows] if rows else []
+
+
 def summary(title: str, counts: dict[str, Any]) -> str:
-    return f"{title}:\n" + console.table([(number.rjust(13), *rest) for number, *rest in describe(counts)])
+    text = f"{title}:\n" + console.table([(number.rjust(13), *rest) for number, *rest in describe(counts)])
+    return (
+        text + "\n" + console.table([(f"  {name}", *rest) for name, *rest in rows])
+        if (rows := by_source(counts))
+        else text
+    )

@@ -1,8 +1,10 @@
 """From settings to training and held-out examples, with an account of every row."""
 
 import copy
+import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from trainer import console, files, places
-from trainer.data import cache, counts, prompts, sources
+from trainer.data import cache, counts, mix, originals, prompts, sources
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.data.encoder import Encoder
 from trainer.data.formatter import Formatter, NeedsChatTemplateError
 from trainer.data.intake import Intake
+from trainer.data.mix import Part
+from trainer.data.originals import Originals
 from trainer.data.sources import Source
 from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
@@ -53,6 +57,29 @@ class Dataset:
     shapes: list[str]
     cache_entry: cache.Entry | None = None
     column_names: tuple[str, ...] = ()
+    parts: dict[str, list[Part]] = field(default_factory=dict)  # For "train" and "eval": its sources.
+    shares: list[Fraction] = field(default_factory=list)  # Of the training sources, in a mix.
+    originals: Originals | None = None
+
+    def by_source(self, examples: Examples) -> dict[str, np.ndarray]:
+        """The positions in `examples` of each source's own, if there are several sources and not too many to list."""
+        offsets = examples.index["offset"]
+        side = next(
+            (own for own in self.parts.values() if len(offsets) and own[0].start <= offsets[0] < own[-1].end), []
+        )
+        if not (1 < len(side) <= counts.MOST_SOURCES or (self.shares and len(side) > 1)):
+            return {}
+        return {part.name: np.arange(*np.searchsorted(offsets, (part.start, part.end))) for part in side}
+
+    def count_draws(self, uses: np.ndarray) -> None:
+        """Add to each source's counts what a run takes from it. `uses` says how often each example trains."""
+        trained = uses * self.train.index["trained"]
+        for name, own in self.by_source(self.train).items():
+            self.counts["train"]["sources"][name] |= {
+                "drawn": int(uses[own].sum()),
+                "passes": float(uses[own].mean()) if len(own) else 0.0,
+                "token_share": float(trained[own].sum() / trained.sum()),
+            }
 
     def require_unchanged(self) -> None:
         """Raise if the cached tokens changed. Call this before saving anything computed from them."""
@@ -70,10 +97,23 @@ class Dataset:
         if count >= total:
             raise UsageError(f"--val_set_size {size:g} leaves none of the {total} examples to train on. Lower it.")
         chosen = np.zeros(total, dtype=bool)
-        chosen[np.random.RandomState(seed).permutation(total)[:count]] = True
+        order = np.random.RandomState(seed).permutation(total)
+        for own, share in self._held_out_shares(count) if self.shares else [(order, count)]:
+            chosen[order[np.isin(order, own)][:share]] = True
         self.train, self.held_out = self.train.select(~chosen), self.train.select(chosen)
-        self.counts["train"]["held_out"] = count
+        self.counts["train"]["held_out"] = len(self.held_out)
+        for name, own in self.by_source(self.held_out).items():
+            self.counts["train"]["sources"][name]["held_out"] = len(own)
         self.count_overlap()
+
+    def _held_out_shares(self, count: int) -> list[tuple[np.ndarray, int]]:
+        """In a mix, every source that can spare an example gives one. The rest go by the sources' sizes."""
+        sources = list(self.by_source(self.train).values())
+        shares = [0] * len(sources)
+        for _ in range(min(count, len(self.train) - len(sources))):
+            spare = (at for at, own in enumerate(sources) if shares[at] < len(own) - 1)
+            shares[min(spare, key=lambda at: shares[at] / len(sources[at]))] += 1
+        return list(zip(sources, shares, strict=True))
 
     def count_overlap(self) -> None:
         shared = np.isin(self.held_out.index["digest"], self.train.index["digest"])
@@ -105,6 +145,7 @@ def prepare(
     eval_data: tuple[str, ...] = (),
     eval_split: str | None = None,
     usual_splits: tuple[str, ...] = sources.TRAIN_SPLITS,
+    keeps_originals: bool = False,
 ) -> Dataset:
     """Tokenize the data, or load it from the cache. Sets ChatML on `tokenizer` if chats need a template."""
     train = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
@@ -112,20 +153,26 @@ def prepare(
     _refuse_unused_hub_flags(settings, train, held_out, eval_split)
     sides = {"train": train, "eval": held_out} if held_out else {"train": train}
 
+    weights = getattr(settings, "data_weights", ())
+    names = {side: _source_names(found, len(weights) if side == "train" else 0) for side, found in sides.items()}
+    shares = mix.read_weights(weights, list(dict.fromkeys(names["train"]))) if weights else []
+
     if settings.prompt_template:  # Read once, so that the key and the tokens agree.
         settings = settings.model_copy(update={"prompt_template": json.dumps(prompts.load(settings.prompt_template))})
 
     def build(folder: Path) -> dict[str, Any]:
         try:
-            return _encode(folder, sides, tokenizer, settings)
+            return _encode(folder, sides, tokenizer, settings, keeps_originals)
         except NeedsChatTemplateError:
             tokenizers.adopt_chatml(tokenizer)
-            return _encode(folder, sides, tokenizer, settings) | {"adopted_chatml": True}
+            return _encode(folder, sides, tokenizer, settings, keeps_originals) | {"adopted_chatml": True}
         finally:  # The cache key used the earlier checksums. A changed file may also explain a parse error.
             for source in train + held_out:
                 source.require_unchanged()
 
-    entry = cache.open_entry(places.cache(cache_dir), _key(sides, tokenizer, settings), build)
+    entry = cache.open_entry(
+        places.cache(cache_dir), _key(sides, tokenizer, settings) + "-rows" * keeps_originals, build
+    )
     examples, meta = entry.examples, copy.deepcopy(entry.meta)
     if meta.get("adopted_chatml"):
         tokenizers.adopt_chatml(tokenizer)
@@ -142,7 +189,37 @@ def prepare(
     dataset = Dataset(parts["train"], parts["eval"], formatter, train, held_out, meta["counts"], meta["shapes"])
     dataset.cache_entry, dataset.column_names = entry, tuple(meta["columns"])
     dataset.count_overlap()
+    dataset.shares, dataset.originals = shares, Originals(entry.folder, examples) if keeps_originals else None
+    for side, own in parts.items() if len(parts["eval"]) else [("train", parts["train"])]:
+        dataset.parts[side], by_name = _divide(own, names[side], meta["sources"][side])
+        if dataset.by_source(own):
+            dataset.counts[side]["sources"] = by_name
+    if empty := [part.name for part in dataset.parts["train"] if shares and part.start == part.end]:
+        raise DataError(f"No row of {empty[0]} can be used, so it can't have its share of --data_weights.")
     return dataset
+
+
+def _source_names(found: list[Source], weights: int) -> list[str]:
+    """The files of a folder or a glob share one name, if there is a weight for each entry of `--data`."""
+    entries = list(dict.fromkeys(source.entry or source.name for source in found))
+    if weights != len(entries) or weights == len(found):
+        return mix.names_of([source.name for source in found])
+    names = dict(zip(entries, mix.names_of(entries), strict=True))
+    return [names[source.entry or source.name] for source in found]
+
+
+def _divide(examples: Examples, names: list[str], tallies: list[dict[str, int]]) -> tuple[list[Part], dict[str, Any]]:
+    """Each source's part of `examples`, and its counts."""
+    index, parts, by_name, first = examples.index, [], {}, 0
+    edges = np.append(index["offset"], index["offset"][-1] + index["length"][-1])
+    for name, group in itertools.groupby(zip(names, tallies, strict=True), key=lambda pair: pair[0]):
+        own = [tally for _, tally in group]
+        total = {key: sum(tally[key] for tally in own) for key in own[0]}
+        last = first + total["examples"]
+        parts.append(Part(name, int(edges[first]), int(edges[last])))
+        by_name[name] = total | {"trained_tokens": int(index["trained"][first:last].sum())}
+        first = last
+    return parts, by_name
 
 
 def _refuse_unused_hub_flags(
@@ -175,12 +252,15 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
     )
 
 
-def _encode(folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings) -> dict[str, Any]:
+def _encode(
+    folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings, keeps_originals: bool
+) -> dict[str, Any]:
     encoder = Encoder(Formatter(tokenizer, settings), settings)
-    meta: dict[str, Any] = {"counts": {}, "notes": [], "columns": []}
+    meta: dict[str, Any] = {"counts": {}, "notes": [], "columns": [], "sources": {}}
     with StoreWriter(folder) as writer:
+        lines = writer.enter_context((folder / originals.FILE).open("wb")) if keeps_originals else None
         for side, found in sides.items():
-            intake, before = Intake(encoder, writer), writer.count
+            intake, before = Intake(encoder, writer, lines), writer.count
             try:
                 intake.take(found)
             except UsageError as error:
@@ -188,6 +268,8 @@ def _encode(folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settin
                     console.notice(note)
                 raise DataError(str(error)) from None
             meta["counts"][side] = intake.counts.as_dict() | {"examples": writer.count - before}
+            meta["sources"][side] = intake.by_source
+            intake.shaper.require_composed_columns()
             if writer.count == before:
                 raise _nothing_left(intake, found)
             meta["notes"] += [note for note in _notes(intake) if note not in meta["notes"]]

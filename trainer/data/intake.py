@@ -1,11 +1,14 @@
 """Stream the rows of some sources through the encoder into a store, and account for each."""
 
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
+from typing import BinaryIO, NamedTuple
 
-from trainer.data import parallel
+from trainer.data import originals, parallel
+from trainer.data.composing import Composer
 from trainer.data.counts import DROPS, Counts
 from trainer.data.encoder import Encoded, EncodedPassage, Encoder, Outcome, typed_text
 from trainer.data.rows import BadRowError, ExcludedRowError, Passage, ReadOptions, Row
@@ -19,30 +22,52 @@ BATCH_CHARACTERS = 1 << 17
 ROW_OVERHEAD = 256  # Characters that a template adds, roughly.
 
 
+class _Waiting(NamedTuple):
+    """An example that is being encoded."""
+
+    place: str
+    rows: int
+    source: dict[str, int]
+    original: bytes
+
+
 class Intake:
-    def __init__(self, encoder: Encoder, writer: StoreWriter) -> None:
+    def __init__(self, encoder: Encoder, writer: StoreWriter, originals: BinaryIO | None = None) -> None:
+        """`originals` gets a line for each stored example."""
         settings = encoder.settings
-        self.encoder, self.settings, self.writer = encoder, settings, writer
+        self.encoder, self.settings, self.writer, self._originals = encoder, settings, writer, originals
         screen = Screen(settings.drop_rows, settings.ignore_columns)
-        self.shaper = Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen)
+        composer = Composer(settings.prompt_columns, settings.completion_columns)
+        self.shaper = Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen, composer)
         self.options = ReadOptions(settings.encoding, settings.sheet)
         self.counts = Counts()
+        self.by_source: list[dict[str, int]] = []  # Each one's rows that were `read` and `dropped`, and its `examples`.
         self.min_length_needed: int | None = None
-        self._waiting: deque[tuple[str, int]] = deque()  # The place and the rows of each example not yet stored.
+        self._waiting: deque[_Waiting] = deque()
         self._document = array("i")
 
     def take(self, sources: list[Source]) -> None:
         with closing(parallel.in_order(self.encoder.encode, self._batches(sources))) as results:
-            for outcomes in results:
-                for outcome in outcomes:
-                    self._store(outcome, *self._waiting.popleft())
+            for outcome in itertools.chain.from_iterable(results):
+                waiting, dropped, stored = self._waiting.popleft(), self.counts.totals["dropped"], self.writer.count
+                self._store(outcome, waiting.place, waiting.rows)
+                waiting.source["dropped"] += self.counts.totals["dropped"] - dropped
+                waiting.source["examples"] += self.writer.count - stored
+                if self._originals:
+                    self._originals.write(waiting.original * (self.writer.count - stored))
 
     def _examples(self, source: Source) -> Iterator[Example | BadRowError]:
         read_before = self.counts.totals["read"]
+        self.by_source.append(own := {"read": 0, "dropped": 0, "examples": 0})
         for row, example in self.shaper.examples(self._rows(source), source.name):
-            self._waiting.append((f"{source.name}, {row.unit} {row.number}", row.size))
+            place = f"{source.name}, {row.unit} {row.number}"
+            is_kept = self._originals and not isinstance(example, BadRowError)
+            self._waiting.append(
+                _Waiting(place, row.size, own, originals.line_for(row.value, example, place) if is_kept else b"")
+            )
             yield example
-        if self.counts.totals["read"] == read_before:
+        own["read"] = self.counts.totals["read"] - read_before
+        if not own["read"]:
             raise UsageError(f"{source.name} has no rows. Fill it, or leave it out.")
 
     def _rows(self, source: Source) -> Iterator[Row]:

@@ -40,7 +40,7 @@ class Sampler:
         unpacked = np.arange(len(lengths) + 1)
         rows: tuple[np.ndarray, np.ndarray] = pack(lengths, max_length) if settings.packing else (unpacked, unpacked)
         self._examples, self._starts = rows
-        self.rows = len(self._starts) - 1
+        self.rows, self._count = len(self._starts) - 1, len(lengths)
         self.steps_per_epoch = math.ceil(self.rows / self.batch)
         self.steps = settings.max_steps or max(1, math.ceil(round(settings.num_train_epochs * self.steps_per_epoch, 9)))
         self._epoch, self._order = -1, np.arange(self.rows)
@@ -53,6 +53,14 @@ class Sampler:
             self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.rows)
         rows = self._order[within * self.batch : (within + 1) * self.batch]
         return [int(example) for row in rows for example in self._examples[self._starts[row] : self._starts[row + 1]]]
+
+    def uses(self) -> np.ndarray:
+        """How often the run trains on each example."""
+        epochs, rest = divmod(self.steps, self.steps_per_epoch)
+        uses = np.full(self._count, epochs)
+        for step in range(self.steps - rest + 1, self.steps + 1):
+            uses[self.examples(step)] += 1
+        return uses
 
     def spread(self, count: int = 8) -> np.ndarray:
         """Up to `count` examples from all over the first epoch. A run scores them before and after training."""

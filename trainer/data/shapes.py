@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainer.data import examples
+from trainer.data.composing import Composer
 from trainer.data.examples import ASKING, LETTERS, MASKS, Example, Pair, Pretokenized, holds_messages
 from trainer.data.messages import ROLES, WEIGHT_KEYS, structured
 from trainer.data.rows import BadRowError, ExcludedRowError, Passage, Row, column_key
@@ -62,7 +63,9 @@ class Shaper:
         dataset_type: str | None,
         answer_format: str | None = None,
         screen: Screen | None = None,
+        composer: Composer | None = None,
     ) -> None:
+        self.composer = composer or Composer()
         self.renamed = dict(map(_read_mapping, columns))
         self.dataset_type, self.answer_format, self.screen = dataset_type, answer_format, screen or Screen()
         self.unread: set[str] = set()
@@ -74,7 +77,7 @@ class Shaper:
         self._watched: dict[tuple[str, ...], dict[str, str]] = {}
 
     def is_header(self, names: list[str]) -> bool:
-        return self._layout(tuple(names)) is not None
+        return self._layout(tuple(names)) is not None or bool(self.composer.parts(dict.fromkeys(names))[1])
 
     def examples(self, rows: Iterable[Row], source: str) -> Iterator[tuple[Row, Example | BadRowError]]:
         """Flat role/content rows gather into conversations; any other row is one example."""
@@ -97,6 +100,10 @@ class Shaper:
         self.screen.end_source()
         yield from turns.finish()
 
+    def require_composed_columns(self) -> None:
+        if self.composer.is_used():
+            self.composer.require_columns(self.seen)
+
     def require_mapped_columns(self) -> None:
         if absent := set(self.renamed) - self.read_columns:
             raise UsageError(self._absent(min(absent), tuple(self.seen)))
@@ -113,25 +120,44 @@ class Shaper:
         if row.problem or not isinstance(value, dict):
             problem = row.problem or 'a row must be an object, such as {"prompt": "...", "completion": "..."}'
             return "", {}, BadRowError(problem)
+        whole, (value, composed) = value, self._composed(value)
         # Tables give every row every column, so a column without a value says nothing about this row's shape.
         names = tuple(name for name, item in value.items() if item is not None and item != "")
         shape, columns = self._fit(value, names)
         parts = {meaning: value[name] for meaning, name in columns.items()}
         try:
-            if watched := self._watch(tuple(value)):
-                self._screen(value, watched, shape, columns, f"{source}, {row.unit} {row.number}")
+            if watched := self._watch(tuple(whole)):
+                read = {meaning: name for meaning, name in columns.items() if name in whole} | {n: n for n in composed}
+                self._screen(whole, watched, shape, read, f"{source}, {row.unit} {row.number}")
         except BadRowError as error:
             return shape, parts, error
         if not shape:
+            if not recognised:
+                self.composer.require_columns(whole)
             problem = self._unknown(tuple(value))
             if recognised or any(name.lower() in MEANINGS or name.lower() in self.renamed for name in value):
                 return "", {}, BadRowError(problem)
             raise UsageError(f"{source}, {row.unit} {row.number}: {problem}")
         self.found.add(shape)
-        if len(self.unread) < MOST_REMEMBERED and (len(columns) < len(names) or len(names) < len(value)):
-            known = (*columns.values(), *(name for key, name in watched.items() if key in self.screen.dropped))
-            self.unread.update(name for name in names if name not in known and not self._is_ignored(name))
+        if len(self.unread) < MOST_REMEMBERED and (composed or len(columns) < len(names) or len(names) < len(value)):
+            known = (
+                *columns.values(),
+                *composed,
+                *(name for key, name in watched.items() if key in self.screen.dropped),
+            )
+            filled = (name for name, item in whole.items() if item is not None and item != "")
+            self.unread.update(name for name in filled if name not in known and not self._is_ignored(name))
         return shape, parts, None
+
+    def _composed(self, row: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The row with the parts that the user's columns make, in place of any rivals; and those columns."""
+        parts, used = self.composer.parts(row) if self.composer else ({}, [])
+        if not parts:
+            return row, []
+        rivals = {"messages", "text", *(("output",) if "completion" in parts else ())}
+        rivals |= {*ASKING, "input", "options"} if "prompt" in parts else set()
+        kept = (name for name in row if name not in used and MEANINGS.get(column_key(name)) not in rivals)
+        return {name: row[name] for name in kept} | parts, used
 
     def _fit(self, value: dict[str, Any], names: tuple[str, ...]) -> Layout:
         shape, columns = self._layout(names) or self._layout(tuple(value)) or ("", {})
@@ -214,6 +240,7 @@ class Shaper:
                 "role, content; text; input_ids."
             )
         mapping = self._suggestion(names)
+        problem += " --prompt_columns and --completion_columns take several columns each." * (len(names) > 2)
         return f"{problem} Add a missing column" + (f", or map yours: --columns {mapping}" if mapping else "")
 
     def _suggestion(self, names: tuple[str, ...]) -> str:

@@ -28,6 +28,7 @@ class Source:
     dataset: Any = None  # A `datasets.Dataset`; otherwise `name` is a file.
     commit: str | None = None  # Of a hub data set, as NAME=COMMIT.
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)  # From before the checksum.
+    entry: str | None = field(default=None, compare=False)  # The folder or the glob that it was found by.
 
     @property
     def kind(self) -> str | None:
@@ -75,11 +76,11 @@ def find(
         if path and path.is_dir() and any((path / mark).exists() for mark in ("state.json", "dataset_dict.json")):
             sources.append(_saved(path, split, usual))
         elif path and path.is_dir():
-            sources += map(_file, _folder(path))
+            sources += (replace(_file(file), entry=str(path)) for file in _folder(path))
         elif path:
             sources.append(_file(path))
         elif matches := next(filter(None, (_glob(root, name) for root in places.input_roots())), None):
-            sources += map(_file, folders.without_generated(matches))
+            sources += (replace(_file(file), entry=name) for file in folders.without_generated(matches))
         elif _is_hub_id(name):
             sources.append(_hub(name, settings, split, usual, cache_dir))
         else:

@@ -46,3 +46,14 @@ def score(
         scorer.train(was_training)
         sharding.reshard(scorer)
     return np.column_stack([ranks.sum(scores).numpy(), examples.index["trained"]])
+
+
+def summarize(scores: np.ndarray, sources: dict[str, np.ndarray]) -> dict[str, float]:
+    """An evaluation's metrics, from what `score` returns. `sources` has the positions of each one's examples."""
+    loss, correct, tokens = scores.sum(0)
+    found = {"eval_loss": float(loss / tokens), "eval_accuracy": float(correct / tokens)}
+    if (count := len(scores)) > 1:  # The standard error of a ratio of sums over examples.
+        residuals = scores[:, 0] - found["eval_loss"] * scores[:, 2]
+        found["eval_loss_error"] = float(np.sqrt(count / (count - 1) * (residuals**2).sum()) / tokens)
+    own = {name: scores[positions].sum(0) for name, positions in sources.items() if len(positions)}
+    return found | {f"eval_loss/{name}": float(loss / tokens) for name, (loss, _, tokens) in own.items()}

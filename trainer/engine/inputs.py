@@ -17,6 +17,8 @@ from trainer.errors import UsageError, nearest
 from trainer.model import source as model_sources
 from trainer.model import structure
 from trainer.model.source import ModelSource
+from trainer.run import parents
+from trainer.run.parents import Parent
 from trainer.run.record import Record
 from trainer.settings.commands import TrainSettings
 from trainer.settings.groups import DataSettings, ModelSettings
@@ -34,7 +36,7 @@ def with_absolute_paths(request: Request[T]) -> Request[T]:
         "data": sources.absolute(settings.data),
         "eval_data": sources.absolute(settings.eval_data),
     }
-    for name in ("model", "tokenizer"):
+    for name in ("model", "tokenizer", "adapter_base"):
         if (given := getattr(settings, name)) and (folder := model_sources.local_folder(given)):
             changes[name] = str(folder)
     for name in ("chat_template", "prompt_template"):
@@ -43,11 +45,14 @@ def with_absolute_paths(request: Request[T]) -> Request[T]:
     return request.changed(**changes | extensions.absolute(settings))
 
 
+def locate_origin(request: Request[T]) -> tuple[Request[T], ModelSource, Any, Parent | None]:
+    """Find the full weights and their config, and the earlier result that the run goes on from, if any."""
+    request, source, parent = parents.find(request)
+    return request, source, source.config(), parent
+
+
 def locate_model(request: Request[T]) -> tuple[Request[T], ModelSource, Any]:
-    settings = request.settings
-    assert settings.model
-    source = model_sources.locate(settings.model, settings, settings.revision)
-    return request.changed(revision=source.commit), source, source.config()
+    return locate_origin(request)[:3]
 
 
 def fit_length(request: Request[D], config: Any) -> Request[D]:
@@ -66,13 +71,18 @@ def fit_length(request: Request[D], config: Any) -> Request[D]:
     )
 
 
-def prepare_data(request: Request[T], source: ModelSource, config: Any) -> tuple[Request[T], Dataset, list[int]]:
+def prepare_data(
+    request: Request[T], source: ModelSource, config: Any, parent: Parent | None = None
+) -> tuple[Request[T], Dataset, list[int]]:
     """Tokenize the data. Also return the embedding rows of new tokens, which must train even with an adapter."""
     request = fit_length(request, config)
     settings = request.settings
     own = settings.tokenizer in (None, settings.model)
     if own:
-        request, origin = request.without(("tokenizer_revision",), "the tokenizer is the model's"), source
+        request, origin = (
+            request.without(("tokenizer_revision",), "the tokenizer is the model's"),
+            parent.tokenizer_source if parent else source,
+        )
     else:
         origin = locate_tokenizer(str(settings.tokenizer), settings, settings.tokenizer_revision)
         request = request.changed(tokenizer_revision=origin.commit)
@@ -184,6 +194,10 @@ def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
         request = request.without(("sheet",), "the data has no Excel workbook")
     if "choice" not in dataset.shapes:
         request = request.without(("answer_format",), "the data has no multiple-choice rows")
+    for flag in ("prompt_columns", "completion_columns"):
+        if not {*map(column_key, getattr(settings, flag))} & {*map(column_key, dataset.column_names)}:
+            known = console.excerpt(", ".join(dict.fromkeys(dataset.column_names)), 200) or "none"
+            request = request.without((flag,), f"the data has no such column (its columns: {known})")
     pinned = {entry.partition("=")[0] for entry in _commits(dataset)}
     if "dataset_commits" in request.typed and (
         unused := {entry.partition("=")[0] for entry in settings.dataset_commits} - pinned

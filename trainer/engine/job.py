@@ -8,19 +8,21 @@ import torch
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
+from trainer.data.mix import MixedSampler
 from trainer.data.prefix_tree import MOST_PADDING, Splitter
 from trainer.data.sampler import Sampler
-from trainer.engine import inputs, new_tokens, plan
+from trainer.engine import defaults, inputs, new_tokens, plan
 from trainer.engine.machine import Machine, no_gpu
 from trainer.errors import UsageError
 from trainer.methods.base import Method, Setup
 from trainer.methods.choice import method_for
 from trainer.methods.rotation import Rotation
-from trainer.model import load, structure
+from trainer.model import adapters, load, structure
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
 from trainer.objectives.base import Objective
 from trainer.objectives.choice import objective_for
+from trainer.run.parents import Parent
 from trainer.settings import remarks
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -43,6 +45,7 @@ class Job:
     plan: plan.Plan
     # Looked up once, because a user's file may be edited while the run goes on.
     method: type[Method] = field(default=None)  # type: ignore[assignment]
+    parent: Parent | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", self.method or method_for(self.request.command, self.settings))
@@ -65,7 +68,9 @@ class Job:
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.settings, self.machine.dtype, self.token_rows, self.sampler.steps)
+        return Setup(
+            self.settings, self.machine.dtype, self.token_rows, self.sampler.steps, self.parent and self.parent.adapter
+        )
 
     def objective(self) -> Objective:
         return objective_for(self.settings)(self.dataset.train, self.sampler, self.settings)
@@ -98,26 +103,42 @@ def implied_batch(settings: TrainSettings, ranks: int) -> int:
 
 def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Job:
     request = _batch(request, ranks).changed(model_rules=request.settings.model_rules or MODEL_RULES)
-    request, source, config = inputs.locate_model(request)
+    request, source, config, parent = inputs.locate_origin(request)
     skeleton = load.skeleton(source)
     _refuse_impossible(request, machine, skeleton)
-    request, dataset, token_rows = inputs.prepare_data(request, source, config)
+    request, dataset, token_rows = inputs.prepare_data(request, source, config, parent)
+    settings, sampler = request.settings, sampler_for(request, dataset, ranks)
     console.say(dataset.summary())
-    settings = request.settings
-    assert settings.max_length
-    sampler = Sampler(dataset.train.lengths, settings, settings.max_length)
+    remarks.on_default_rate(request, defaults.learning_rate(config, settings))
     remarks.on_length(request, sampler.steps)
     method = method_for(request.command, settings)
-    token_rows = _token_rows(token_rows, source, skeleton, dataset, settings, method)
+    adapter = parent and parent.adapter
+    token_rows = _token_rows(token_rows, source, skeleton, dataset, settings, method, parent)
     load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
-    setup = Setup(settings, machine.dtype, token_rows, sampler.steps)
+    setup = Setup(settings, machine.dtype, token_rows, sampler.steps, adapter)
     request = _balancing(request.changed(**method.choices(skeleton, setup)), skeleton, method)
     layers = len(structure.blocks(skeleton))
     if (settings.recompute_layers or 0) > layers:
         raise UsageError(f"--recompute_layers {settings.recompute_layers} is more than the model's {layers} layers.")
-    chosen = plan.make(request, machine, ranks, skeleton, config.dtype or torch.float32, dataset, sampler, token_rows)
+    chosen = plan.make(
+        request, machine, ranks, skeleton, config.dtype or torch.float32, dataset, sampler, token_rows, adapter
+    )
     request = request.changed(micro_batch_tokens=chosen.micro_batch_tokens, recompute_layers=chosen.recompute_layers)
-    return Job(request, machine, source, config, dataset, sampler, token_rows, chosen)
+    return Job(request, machine, source, config, dataset, sampler, token_rows, chosen, method, parent)
+
+
+def sampler_for(request: Request[TrainSettings], dataset: Dataset, ranks: int) -> Sampler:
+    """Also counts what the run draws from each source."""
+    settings, lengths = _batch(request, ranks).settings, dataset.train.lengths
+    assert settings.max_length
+    if dataset.shares:
+        sizes = [len(own) for own in dataset.by_source(dataset.train).values()]
+        sampler: Sampler = MixedSampler(lengths, settings, settings.max_length, sizes, dataset.shares)
+    else:
+        sampler = Sampler(lengths, settings, settings.max_length)
+    if "sources" in dataset.counts["train"]:
+        dataset.count_draws(sampler.uses())
+    return sampler
 
 
 def _token_rows(
@@ -127,13 +148,16 @@ def _token_rows(
     dataset: Dataset,
     settings: TrainSettings,
     method: type[Method],
+    parent: Parent | None,
 ) -> list[int]:
     """The embedding rows that the base has never learned."""
     ends = {structure.name_of(skeleton, skeleton.get_input_embeddings()).rpartition(".")[2], "lm_head"}
     is_adapted = method.is_adapter and ends & {name.rpartition(".")[2] for name in settings.lora_target_modules}
+    known = adapters.learned_rows(parent.adapter, skeleton) if parent and parent.adapter else set()
     if settings.has_first_rules or is_adapted:
-        return grown
-    rows = sorted({*grown, *new_tokens.find(source, skeleton, dataset, settings)})
+        return [row for row in grown if row not in known]
+    own_tokenizer = parent.tokenizer_source if parent else source
+    rows = sorted({*grown, *new_tokens.find(source, skeleton, dataset, settings, own_tokenizer)}.difference(known))
     if rows and method.is_adapter:
         console.notice(
             f"The base has never learned {len(rows)} token(s), so their rows of the embeddings and the head train "

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainer import console, shards
@@ -33,6 +34,7 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     loss_scale: LossScale | None = None
+    evaluations_since_best: int = 0
 
 
 class Loop:
@@ -74,14 +76,21 @@ class Loop:
     def _take_steps(self) -> None:
         progress, steps = self.progress, self.job.sampler.steps
         self._evaluate_if_due()  # The previous start may have stopped during this evaluation.
-        while progress.step < steps:
+        while not self._is_done():
             line = self.stepper.take(progress.step + 1, progress.loss_scale, self.check_stop)
             progress.step += 1
-            self.journal.stepped(line, progress.step % self.settings.logging_steps == 0 or progress.step == steps)
+            may_be_last = progress.step == steps or (
+                self.settings.early_stopping_patience and self._evaluation_is_due()
+            )
+            self.journal.stepped(line, progress.step % self.settings.logging_steps == 0 or bool(may_be_last))
             self._evaluate_if_due()
             if self._save_is_due():
                 self._save()
         self.check_stop()
+
+    def _is_done(self) -> bool:
+        progress, patience = self.progress, self.settings.early_stopping_patience
+        return progress.step >= self.job.sampler.steps or progress.evaluations_since_best >= (patience or math.inf)
 
     def changed_input(self) -> CommandError | None:
         """Return an error if this rank sees changed model or token files. Nothing computed from them may be saved."""
@@ -97,18 +106,25 @@ class Loop:
         if error := next(filter(None, self.ranks.gather(self.changed_input())), None):
             raise error
 
-    def score(self, examples: Examples) -> tuple[float, float]:
-        """The mean cross-entropy and the accuracy."""
+    def _scores(self, examples: Examples) -> np.ndarray:
         scorer = self.stepper.scorer
         splitter = self.job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
-        loss, correct, tokens = evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop).sum(0)
+        return evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop)
+
+    def score(self, examples: Examples) -> tuple[float, float]:
+        """The mean cross-entropy and the accuracy."""
+        loss, correct, tokens = self._scores(examples).sum(0)
         return float(loss / tokens), float(correct / tokens)
+
+    def score_held_out(self) -> dict[str, float]:
+        dataset = self.job.dataset
+        return evaluation.summarize(self._scores(dataset.held_out), dataset.by_source(dataset.held_out))
 
     def check_stop(self) -> None:
         """Raise Stopped on all ranks if any must stop. It is a collective: every rank must call it equally often."""
         settings, step, reason = self.settings, self.progress.step, self.stop.reason
         # max_runtime and stop_at_step apply only after one step, so that every restart makes progress.
-        if not reason and self._first_step < step < self.job.sampler.steps:
+        if not reason and self._first_step < step and not self._is_done():
             if settings.max_runtime and self.journal.runtime() >= settings.max_runtime:
                 reason = "max_runtime"
             elif step == settings.stop_at_step:
@@ -117,14 +133,18 @@ class Loop:
             reason = next(filter(None, self.ranks.gather(reason)))
             raise Stopped(f"Stopped by {reason} at step {step} of {self.job.sampler.steps}. The same command resumes.")
 
+    def _evaluation_is_due(self) -> bool:
+        step, every, sampler = self.progress.step, self.settings.eval_steps, self.job.sampler
+        every = sampler.steps_per_epoch if every in (None, -1) else every
+        return self.settings.eval_on_start if step == 0 else step == sampler.steps or bool(every and step % every == 0)
+
     def _evaluate_if_due(self) -> None:
-        progress, settings = self.progress, self.settings
-        step, every = (
-            progress.step,
-            self.job.sampler.steps_per_epoch if settings.eval_steps in (None, -1) else settings.eval_steps,
-        )
-        due = settings.eval_on_start if step == 0 else step == self.job.sampler.steps or (every and step % every == 0)
-        if not due or progress.evaluated_step == step or not (self.job.evaluates or settings.eval_prompt):
+        progress, settings, step = self.progress, self.settings, self.progress.step
+        if (
+            not self._evaluation_is_due()
+            or progress.evaluated_step == step
+            or not (self.job.evaluates or settings.eval_prompt)
+        ):
             return
         offloads = self.stepper.method.offloads_optimizer and self.job.machine.has_gpu
         if offloads:
@@ -134,20 +154,23 @@ class Loop:
             self.stepper.optimizer.offload(to_host=False)
         self.journal.evaluated(line)
         progress.evaluated_step = step
-        if settings.load_best_model_at_end and step and line["eval_loss"] < (progress.best_loss or math.inf):
-            progress.best_step, progress.best_loss = step, line["eval_loss"]
+        if not (step and settings.evaluation_decides):
+            return
+        if progress.best_loss is not None and line["eval_loss"] >= progress.best_loss:
+            progress.evaluations_since_best += 1
+            return
+        progress.best_loss, progress.evaluations_since_best = line["eval_loss"], 0
+        if settings.load_best_model_at_end:
+            progress.best_step = step
             self._save()
 
     def _evaluate(self) -> dict[str, Any]:
         job = self.job
-        found: dict[str, Any] = {}
-        if job.evaluates:
-            loss, accuracy = self.score(job.dataset.held_out)
-            if not math.isfinite(loss):
-                raise TrainingError(
-                    f"Diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
-                )
-            found = {"eval_loss": loss, "eval_accuracy": accuracy}
+        found: dict[str, Any] = self.score_held_out() if job.evaluates else {}
+        if not math.isfinite(loss := found.get("eval_loss", 0)):
+            raise TrainingError(
+                f"Diverged: the held-out loss at step {self.progress.step} is {loss}. Lower --learning_rate."
+            )
         if self.settings.eval_prompt:
             prompt = job.dataset.formatter.prompt_ids(self.settings.eval_prompt, as_text=job.dataset.is_plain_text)
             found["generation"] = self.generate([prompt], EVAL_PROMPT_TOKENS)[0]

@@ -27,11 +27,13 @@ def add(tokenizer: Any, tokens: tuple[str, ...]) -> None:
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
 
 
-def find(source: ModelSource, skeleton: Any, dataset: Dataset, settings: TrainSettings) -> list[int]:
+def find(
+    source: ModelSource, skeleton: Any, dataset: Dataset, settings: TrainSettings, own_tokenizer: ModelSource
+) -> list[int]:
     """Of the rows that the base has, those that `--add_tokens` names or that the data needs and nothing trained."""
     tokenizer, rows = dataset.formatter.tokenizer, len(skeleton.get_input_embeddings().weight)
     asked = {tokenizer.convert_tokens_to_ids(token) for token in settings.add_tokens}
-    suspects = _unknown_to_the_base(source, tokenizer, settings)
+    suspects = _unknown_to_the_base(own_tokenizer, tokenizer, settings)
     if source.is_local or not settings.dry_run:  # A dry run downloads no weights.
         with suppress(UsageError):  # Loading will say what is wrong with the files.
             suspects |= _twins(source, skeleton, tokenizer)

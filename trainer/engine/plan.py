@@ -24,6 +24,7 @@ from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.choice import method_for
 from trainer.model import attention, head, mixers, probe, structure
 from trainer.model.scorer import PADDED
+from trainer.model.source import ModelSource
 from trainer.objectives.choice import objective_for
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -66,6 +67,7 @@ def make(
     dataset: Dataset,
     sampler: Sampler,
     token_rows: list[int],
+    adapter: ModelSource | None = None,
 ) -> Plan:
     settings, method = request.settings, method_for(request.command, request.settings)
     on_gpu = bool(settings.device_memory) or machine.has_gpu
@@ -73,7 +75,9 @@ def make(
     capacity = int(settings.device_memory * 2**30) if settings.device_memory else machine.memory()
     parameters, (vocabulary, hidden) = structure.count(skeleton), skeleton.get_input_embeddings().weight.shape
     backend = PADDED if probe.padding_reason(skeleton) else _backend(settings, machine)
-    peaks = _peaks(method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps), stored, on_gpu, ranks)
+    peaks = _peaks(
+        method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps, adapter), stored, on_gpu, ranks
+    )
     peak = max(peaks, key=lambda peak: peak.weights.active)
     weights, objective = peak.weights, objective_for(settings)(dataset.train, sampler, settings)
     workload = Workload(objective, dataset.held_out, ranks, backend == PADDED, bool(mixers.of(skeleton)))

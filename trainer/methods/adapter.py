@@ -33,11 +33,11 @@ class Adapter(Method):
 
     @classmethod
     def choices(cls, skeleton: Any, setup: Setup) -> dict[str, Any]:
-        return targets.choices(skeleton, setup.settings)
+        return {} if setup.adapter else targets.choices(skeleton, setup.settings)
 
     @classmethod
     def trains_any(cls, skeleton: Any, settings: TrainSettings, modules: Collection[str]) -> bool:
-        whole = tuple(f"{name}." for name in targets.find(skeleton, settings).whole)
+        whole = tuple(f"{name}." for name in targets.saved_whole(skeleton, settings))
         return any(f"{name}.".startswith(whole) or any(own.startswith(f"{name}.") for own in whole) for name in modules)
 
     @classmethod
@@ -46,7 +46,11 @@ class Adapter(Method):
         base = _base_bytes(skeleton, settings, setup.dtype.itemsize)
         # DoRA reads the weights' norms, and a meta model has no values.
         plain = settings.model_copy(update={"use_dora": False})
-        adapters.attach(skeleton, plain, setup.token_rows, use_lean=settings.fused_layers and not settings.use_dora)
+        is_lean = settings.fused_layers and not settings.use_dora
+        if setup.adapter:
+            adapters.attach_to_train(skeleton, setup.adapter, plain, setup.token_rows, is_lean)
+        else:
+            adapters.attach(skeleton, plain, setup.token_rows, is_lean)
         trainable = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
         head, embeddings = map(_is_saved_whole, (skeleton.get_output_embeddings(), skeleton.get_input_embeddings()))
         if tied and head and embeddings:  # On a skeleton, peft's two copies don't stay tied.
@@ -63,17 +67,21 @@ class Adapter(Method):
     ) -> "Adapter":
         settings = setup.settings
         is_lean = settings.fused_layers and "Linear" not in settings.sharded_classes
-        wrapped = adapters.attach(model, settings, setup.token_rows, is_lean)
+        if setup.adapter:
+            wrapped, frozen = adapters.attach_to_train(model, setup.adapter, settings, setup.token_rows, is_lean)
+        else:
+            wrapped, frozen = adapters.attach(model, settings, setup.token_rows, is_lean), {}
         console.say(
             "Adapters are on {:.0%} of the weights, and on {:.0%} of those in the blocks.".format(
                 *targets.coverage(model)
             )
         )
-        return cls(wrapped, source)
+        return cls(wrapped, source, frozen)
 
-    def __init__(self, wrapped: Any, source: ModelSource) -> None:
+    def __init__(self, wrapped: Any, source: ModelSource, frozen: dict[str, torch.Tensor] | None = None) -> None:
+        """`frozen` holds the base's tensors that a stored adapter replaced, which the result must replace too."""
         super().__init__(wrapped.get_base_model())
-        self.wrapped, self.source = wrapped, source
+        self.wrapped, self.source, self.frozen = wrapped, source, frozen or {}
         self.buffers: StepBuffers | None = None
 
     def finish_setup(self, dtype: torch.dtype, is_sharded: bool) -> None:
@@ -90,7 +98,7 @@ class Adapter(Method):
         trained = {name: shards.whole(value).detach().cpu() for name, value in named if value.requires_grad}
         if not folder:
             return
-        tensors = get_peft_model_state_dict(self.wrapped, state_dict=trained, save_embedding_layers=False)
+        tensors = self.frozen | get_peft_model_state_dict(self.wrapped, trained, save_embedding_layers=False)
         tensor_files.write(folder / adapters.WEIGHTS, tensors)
         config = copy.copy(self.wrapped.peft_config["default"])
         config.inference_mode, config.base_model_name_or_path, config.revision = (

@@ -26,6 +26,7 @@ class Setup:
     dtype: torch.dtype  # Of the computation.
     token_rows: list[int]  # Embedding rows that the base has never learned.
     steps: int | None = None
+    adapter: ModelSource | None = None  # A stored adapter that trains on.
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ from trainer.model.source import ModelSource
 from trainer.settings.groups import AdapterSettings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PICKLED = "adapter_model.bin"
 PREFIX = "base_model.model."
 ADAPTER_KEY = re.compile(r"lora_|trainable_tokens_delta|modules_to_save")
 NAMING_FIELDS = (
@@ -61,6 +64,10 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
         use_rslora=settings.use_rslora,
         **targets.peft_options(model, chosen, settings),
     )
+    return _wrap(model, config, settings.lora_dropout, use_lean)
+
+
+def _wrap(model: Any, config: Any, dropout: float, use_lean: bool) -> Any:
     if use_lean:
         config._register_custom_module({nn.Linear: lean_lora.LeanLora})
     is_skeleton = next(model.parameters()).is_meta
@@ -71,9 +78,9 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
         except (ValueError, TypeError) as error:
             raise UsageError(f"peft can't adapt this model as asked: {first_line(error)}") from None
     experts.install_adapters(model)
-    for layer in list(model.modules()) if chosen.stacks and settings.lora_dropout else ():
+    for layer in list(model.modules()) if dropout != config.lora_dropout else ():
         if isinstance(layer, LoraLayer):
-            layer.lora_dropout[lean_lora.ADAPTER] = nn.Dropout(settings.lora_dropout)
+            layer.lora_dropout[lean_lora.ADAPTER] = nn.Dropout(dropout)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -97,7 +104,7 @@ def read_weights(source: ModelSource) -> dict[str, Tensor]:
     with source.loading("adapter"):
         if path := source.file(WEIGHTS):
             return tensor_files.read(path)
-        if path := source.file("adapter_model.bin"):
+        if path := source.file(PICKLED):
             return torch.load(path, "cpu", weights_only=True)
     raise UsageError(f"{source.name} has no {WEIGHTS}. Copy the whole adapter folder.")
 
@@ -139,51 +146,125 @@ def _plain_name(key: str) -> str:
     return key.removeprefix(PREFIX).replace(".base_layer", "").replace(".token_adapter", "")
 
 
+def _stored_vocabulary(model: Any, weights: dict[str, Tensor]) -> int | None:
+    """The rows of the embeddings or the head, if the adapter holds either of them whole."""
+    ends = {
+        f"{structure.name_of(model, end)}.weight"
+        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    return next((len(tensor) for key, tensor in renamed(model, weights).items() if _plain_name(key) in ends), None)
+
+
 def fit_vocabulary(model: Any, weights: dict[str, Tensor], tokenizer_size: int) -> None:
     """Resize the base's embeddings as they were resized for training."""
-    embeddings_and_head = {
-        f"{structure.name_of(model, layer)}.weight"
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-    }
-    stored = [len(tensor) for key, tensor in renamed(model, weights).items() if _plain_name(key) in embeddings_and_head]
-    if stored and stored[0] < model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(stored[0])
+    stored = _stored_vocabulary(model, weights)
+    if stored and stored < model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(stored)
     elif stored or any("trainable_tokens_delta" in key for key in weights):
-        load.grow_vocabulary(model, stored[0] if stored else tokenizer_size)
+        load.grow_vocabulary(model, stored or tokenizer_size)
 
 
-def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -> Any:
-    """Load a stored adapter onto `model`, and refuse any missing or unexpected tensor."""
+def token_rows(source: ModelSource) -> list[int]:
+    """The embedding rows that a stored adapter holds."""
+    rows = getattr(read_config(source), "trainable_token_indices", None) or []
+    return list(next(iter(rows.values()))) if isinstance(rows, dict) else list(rows)
+
+
+def learned_rows(source: ModelSource, skeleton: Any) -> set[int]:
+    """The embedding rows that a stored adapter replaces, one by one or with the whole matrix."""
+    return {*token_rows(source), *range(_stored_vocabulary(skeleton, read_weights(source)) or 0)}
+
+
+def _fitted(model: Any, source: ModelSource, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """A stored adapter's config and weights, ready for `model`."""
     config, weights = read_config(source), renamed(model, weights)
     _rename_targets(config, model, weights)
     if getattr(config, "init_lora_weights", None) in HARMLESS_INITS:
         config.init_lora_weights = True
+    config.base_model_name_or_path = model.name_or_path
     replaced = {_plain_name(key) for key in weights}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in replaced:
             # Copy it, so that loading doesn't write into the memory-mapped base.
             parameter.data = deferred.values(parameter).clone()
-    mismatch = f"The adapter {source.name} doesn't fit the base {model.name_or_path}"
-    advice = "Name the model that it was trained on."
-    config.base_model_name_or_path = model.name_or_path
+    return config, weights
+
+
+def attach_to_train(
+    model: Any, source: ModelSource, settings: AdapterSettings, new_rows: list[int], use_lean: bool
+) -> tuple[Any, dict[str, Tensor]]:
+    """Attach a stored adapter, to train it further, with the embedding rows `new_rows` as well.
+
+    Also returns those of its tensors that don't train, such as resized embeddings.
+    """
+    weights, is_skeleton = read_weights(source), next(model.parameters()).is_meta
+    if (size := _stored_vocabulary(model, weights)) and max(new_rows, default=0) >= size:
+        raise UsageError(
+            f"{source.name} holds whole embeddings, which can't grow. Merge it first, with `tunecrate merge`."
+        )
+    fit_vocabulary(model, weights, len(model.get_input_embeddings().weight))
+    config, weights = _fitted(model, source, weights)
+    config.inference_mode, config.lora_dropout = False, 0.0 if config.target_parameters else settings.lora_dropout
+    ends = [structure.name_of(model, end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    if new_rows and not set(ends) & targets.saved_whole(model, settings):
+        rows = token_rows(source) + new_rows
+        config.trainable_token_indices = rows if structure.is_tied(model) else dict.fromkeys(ends, rows)
+    if is_skeleton:  # These read the weights, and it has none.
+        config.use_dora, config.init_lora_weights = False, True
+    wrapped = _wrap(model, config, settings.lora_dropout, use_lean)
+    if is_skeleton:
+        return wrapped, {}
+    trained = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    for key in [key for key in trained if "trainable_tokens_delta" in key and new_rows]:
+        known = weights.get(key, trained[key][:0])
+        weights[key] = torch.cat([known.to(trained[key]), trained[key][len(known) :]])
+    _load_exactly(wrapped, source, weights)
+    of_base = {
+        _plain_name(name) for name, value in model.named_parameters(remove_duplicate=False) if not value.requires_grad
+    }
+    return wrapped, {key: value for key, value in weights.items() if key not in trained and _plain_name(key) in of_base}
+
+
+def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -> Any:
+    """Load a stored adapter onto `model`, and refuse any missing or unexpected tensor."""
+    config, weights = _fitted(model, source, weights)
+    with _fitting(source, model):
+        wrapped = get_peft_model(model, config)
+    _load_exactly(wrapped, source, weights)
+    experts.install_adapters(model)
+    return wrapped.eval().requires_grad_(False)
+
+
+def _misfit(source: ModelSource, model: Any, problem: str) -> UsageError:
+    return UsageError(
+        f"The adapter {source.name} doesn't fit the base {model.name_or_path}: {problem} "
+        "Name the model that it was trained on."
+    )
+
+
+@contextmanager
+def _fitting(source: ModelSource, model: Any) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            wrapped = get_peft_model(model, config)
-            outcome = set_peft_model_state_dict(wrapped, dict(weights))
+            yield
         except (ValueError, RuntimeError, KeyError, IndexError) as error:
-            raise UsageError(f"{mismatch}: {' '.join(str(error).split())[:300]} {advice}") from None
+            raise _misfit(source, model, " ".join(str(error).split())[:300]) from None
+
+
+def _load_exactly(wrapped: Any, source: ModelSource, weights: dict[str, Tensor]) -> None:
+    model = wrapped.get_base_model()
+    with _fitting(source, model):
+        outcome = set_peft_model_state_dict(wrapped, dict(weights))
     parameters = dict(wrapped.named_parameters(remove_duplicate=False))
     absent = [key for key in outcome.missing_keys if ADAPTER_KEY.search(key) and "base_layer" not in key]
     loaded = {id(parameter) for name, parameter in parameters.items() if name not in set(absent)}
     missing = [key for key in absent if id(parameters.get(key)) not in loaded]
     if extra := outcome.unexpected_keys:
-        raise UsageError(f"{mismatch}: {len(extra)} tensors are unexpected, such as {extra[0]}. {advice}")
+        raise _misfit(source, model, f"{len(extra)} tensors are unexpected, such as {extra[0]}.")
     if missing:
-        raise UsageError(f"{mismatch}: it lacks {len(missing)} tensors, such as {missing[0]}. {advice}")
+        raise _misfit(source, model, f"it lacks {len(missing)} tensors, such as {missing[0]}.")
     if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
         raise UsageError(
             f"The adapter {source.name} has values that are not finite, in {broken[0]}. Use an earlier one."
         )
-    experts.install_adapters(model)
-    return wrapped.eval().requires_grad_(False)

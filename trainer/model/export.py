@@ -132,6 +132,13 @@ def write_text_files(folder: Path, model: Any, tokenizer: Any, stop_ids: list[in
     base_files.write_stops(folder, model, tokenizer, stop_ids)
 
 
+def sha256(paths: list[Path]) -> str:
+    """What `checksums` calls `weights_sha256`."""
+    digest = hashlib.sha256()
+    files.checksum(*sorted(paths), also=digest.update)
+    return digest.hexdigest()
+
+
 def checksums(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
     """For the record, in one pass: each file's checksum, and a SHA-256 of the safetensors files in name order."""
     weights, found = hashlib.sha256(), {}

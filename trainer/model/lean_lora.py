@@ -35,7 +35,7 @@ class LeanLora(lora.Linear):
     def is_plain(self, dtype: torch.dtype) -> bool:
         base = self.base_layer
         is_known = (type(base) is nn.Linear and base.weight.dtype == dtype) or type(base).__name__ in QUANTIZED
-        return is_known and not (self.disable_adapters or self.merged or self.lora_variant)
+        return is_known and not (self.disable_adapters or self.merged or self.lora_variant or self.lora_bias[ADAPTER])
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not self.is_plain(dtype := compute_dtype(x)):
@@ -48,10 +48,15 @@ class LeanLora(lora.Linear):
 def project(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     """Each layer's output for the same input."""
     x = x.to(compute_dtype(x))  # Autocast would make, and keep, a copy for each layer.
-    if all(
-        isinstance(layer, LeanLora) and layer.is_plain(x.dtype) and isinstance(layer.lora_dropout[ADAPTER], nn.Identity)
-        for layer in layers
-    ):
+    if (
+        all(
+            isinstance(layer, LeanLora)
+            and layer.is_plain(x.dtype)
+            and isinstance(layer.lora_dropout[ADAPTER], nn.Identity)
+            for layer in layers
+        )
+        and len({layer.r[ADAPTER] for layer in layers}) == 1
+    ):  # type: ignore[index]
         return _lora_products(x, None, layers)
     return [layer(x) for layer in layers]
 

@@ -106,7 +106,9 @@ class ModelSource:
 
         if not self.file("config.json"):
             if self.file("adapter_config.json"):
-                raise UsageError(f"{self.name} is an adapter. Fold it into its base with `tunecrate merge` first.")
+                raise UsageError(
+                    f"{self.name} is an adapter, not a base. Fold it into its own with `tunecrate merge` first."
+                )
             if self.is_local and any(Path(self.name).glob("*.gguf")):
                 raise UsageError(f"{self.name} is in GGUF, which can't be trained. Give {original_of(self)}.")
             advice = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."

@@ -31,9 +31,10 @@ class Targets:
 
 def find(model: Any, settings: AdapterSettings) -> Targets:
     """Experts are adapted, and routers are not."""
-    whole: set[str] = set()
+    whole = saved_whole(model, settings)
     for wanted in settings.lora_modules_to_save:
-        whole |= _named(model, wanted, (nn.Module,)) or _refuse_unknown(model, wanted, "lora_modules_to_save")
+        if not _named(model, wanted, (nn.Module,)):
+            _refuse_unknown(model, wanted, "lora_modules_to_save")
     has_first_rules = _has_first_rules(settings)
     spared = () if has_first_rules else structure.delicate(model)
     modules: set[str] = set()
@@ -54,6 +55,10 @@ def find(model: Any, settings: AdapterSettings) -> Targets:
                 raise UsageError(f"--lora_target_modules: only experts have '{wanted}', and they are left out.")
         modules, stacks = modules | own, stacks | of_experts
     return Targets(modules, stacks, whole)
+
+
+def saved_whole(model: Any, settings: AdapterSettings) -> set[str]:
+    return {name for wanted in settings.lora_modules_to_save for name in _named(model, wanted, (nn.Module,))}
 
 
 def _has_first_rules(settings: AdapterSettings) -> bool:

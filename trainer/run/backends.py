@@ -1,6 +1,7 @@
 """W&B, MLflow and TensorBoard. They see only the record and the metrics, with secrets blanked."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -109,7 +110,11 @@ class MLflow:
         from mlflow.entities import Metric
 
         moment = int(time.time() * 1000)
-        values = [Metric(name, value, moment, line["step"]) for line in lines for name, value in _numbers(line).items()]
+        values = [
+            Metric(re.sub(r"[^\w./ -]|\.(?=\.)", "_", name), value, moment, line["step"])  # It refuses other names.
+            for line in lines
+            for name, value in _numbers(line).items()
+        ]
         self._client.log_batch(self._id, metrics=values)
 
     def close(self, record: Record) -> None:

@@ -44,7 +44,11 @@ class Display:
 
     def evaluated(self, line: Line) -> None:
         if "eval_loss" in line:
-            console.say(f"step {line['step']}/{self.steps}  held-out loss {line['eval_loss']:.4f}")
+            own = (
+                f"{name.partition('/')[2]} {loss:.4f}" for name, loss in line.items() if name.startswith("eval_loss/")
+            )
+            sources = f"  ({text})" if (text := ", ".join(own)) else ""
+            console.say(f"step {line['step']}/{self.steps}  held-out loss {line['eval_loss']:.4f}{sources}")
         if "generation" in line:
             console.say(f"step {line['step']}/{self.steps}  eval_prompt: {console.excerpt(line['generation'], 1000)}")
 

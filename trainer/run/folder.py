@@ -45,6 +45,7 @@ class RunFolder:
         self.record_file = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.report = self.path / "report.html"
+        self.evaluation = self.path / ".evaluation.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.merged = self.path / "merged"
@@ -150,7 +151,7 @@ class RunFolder:
         ownership.remove_named(self.masters, MASTER_FILES)
         ownership.remove_named(self.trackers / "tensorboard", TENSORBOARD_FILES)
         ownership.remove_named(self.trackers, TRACKER_FILES)
-        for path in (self.metrics, self.report):
+        for path in (self.metrics, self.report, self.evaluation):
             path.unlink(missing_ok=True)
 
     def is_lost(self) -> bool:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Unpack
 
 from trainer import console, files, redaction
-from trainer.run import metrics, report
+from trainer.run import evaluations, metrics, report
 from trainer.run.display import Display
 from trainer.run.folder import Record, RunFolder
 from trainer.run.metrics import Line
@@ -24,13 +24,20 @@ def write_report(folder: RunFolder, record: Record) -> None:
     special = {value: name for value, name in console.secrets().items() if not re.fullmatch(r"[\w.-]+", value)}
     facts = console.fit_for_json({key: value for key, value in record.items() if key != redaction.KEY}, special)
     folder.require_held()
-    files.write_text(folder.report, console.redact(report.render(facts, metrics.read(folder.metrics))))
+    files.write_text(
+        folder.report,
+        console.redact(report.render(facts, metrics.read(folder.metrics), evaluations.read(folder, record))),
+    )
 
 
 def report_is_lost(folder: RunFolder) -> bool:
     """Whether the report is missing or truncated. A page that starts differently is the user's, and is kept."""
     page = folder.report.read_bytes() if folder.report.exists() else b""
     return b"<!doctype html>\n<html".startswith(page[:21]) and b"</html>" not in page
+
+
+def report_is_ours(folder: RunFolder) -> bool:
+    return report_is_lost(folder) or " · tunecrate</title>".encode() in folder.report.read_bytes()
 
 
 class Journal:

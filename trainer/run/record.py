@@ -40,12 +40,18 @@ class BaseModel(TypedDict):
     checksum: str | None  # Of a local model's files.
 
 
+class ParentRecord(TypedDict):
+    name: str
+    weights_sha256: str
+
+
 class Notes(TypedDict, total=False):
     """What is added to the record as the run goes on."""
 
     base_losses: dict[str, float]  # Before training: on some "trained" examples, and on the "held_out" ones.
     samples: list[dict[str, str]]
     best_step: int | None
+    stopped_early: bool
     weights_sha256: str
     result_files: dict[str, str | None]
     wrote_merged: bool
@@ -57,11 +63,13 @@ class Record(Notes):
     status: Status
     step: int  # Of the newest checkpoint.
     steps: int
+    steps_per_epoch: NotRequired[int]
     command: str
     recipe: str | None
     requested: dict[str, Any]  # The settings as the first start was given them.
     settings: dict[str, Any]  # With every choice filled in.
     model: BaseModel
+    parent: NotRequired[ParentRecord]  # The run or the adapter that this one goes on from.
     data: DataRecord
     code: NotRequired[dict[str, str]]  # For each setting that names the user's code: its checksum.
     plan: dict[str, Any]

@@ -1,36 +1,28 @@
 """report.html: one file, no scripts, nothing fetched."""
 
-import math
 import shlex
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import numpy as np
-
 from trainer import console
 from trainer.data import counts
-from trainer.run import resume
+from trainer.run import charts, pages, resume
+from trainer.run.charts import BOTTOM as BOTTOM
+from trainer.run.charts import HEIGHT as HEIGHT
+from trainer.run.charts import LEFT as LEFT
+from trainer.run.charts import MOST_POINTS as MOST_POINTS
+from trainer.run.charts import RIGHT as RIGHT
+from trainer.run.charts import TOP as TOP
+from trainer.run.charts import WIDTH as WIDTH
+from trainer.run.charts import Chart as Chart
 from trainer.run.folder import Record
 from trainer.run.metrics import Line
 from trainer.settings import arguments
 from trainer.settings.commands import TrainSettings
 from trainer.settings.fields import Role, extra_of
 
-WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 400, 190, 54, 10, 14, 24
-MOST_POINTS = 500
-FINEST_SPAN = 1e-300  # Any less, and the gap between ticks could round to zero.
 NOT_REPRODUCED = TrainSettings.having(Role.PER_START)
-
-
-@dataclass
-class Chart:
-    title: str
-    points: list[tuple[float, float]]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    stops: list[float]
 
 
 def reproducing_settings(record: Record) -> dict[str, Any]:
@@ -70,6 +62,7 @@ def _requirements(record: Record) -> dict[str, str]:
     rows["Image"] = first["image"]
     rows["Threads"] = (threads := first["hardware"].get("threads")) and f"OMP_NUM_THREADS={threads}"
     rows["Model checksum"] = record["model"]["checksum"]
+    rows["Parent's weights"] = record["parent"]["weights_sha256"] if "parent" in record else None
     rows["Code checksums"] = "\n".join(f"{checksum}  --{name}" for name, checksum in record.get("code", {}).items())
     rows["Data checksums"] = "\n".join(
         f"{source['checksum']}  {source['name']}" for source in data["sources"] + data["eval_sources"]
@@ -91,51 +84,30 @@ def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
     return [losses[step] for step in dict.fromkeys((0, result)) if step in losses]
 
 
+def held_out_by_source(record: Record, lines: list[Line]) -> dict[str, str]:
+    """Each source's loss, as text: before training, if that was measured, and of the result."""
+    scored = {line["step"]: line for line in lines if line.get("eval_loss") is not None}
+    ends = [
+        record.get("base_losses", {}) | scored.get(0, {}),
+        scored.get(record.get("best_step") or max(scored, default=0), {}),
+    ]
+    names = [name for name in ends[1] if name.startswith("eval_loss/")]
+    return {name.partition("/")[2]: " -> ".join(f"{end[name]:.4f}" for end in ends if name in end) for name in names}
+
+
 def run_time(record: Record) -> str:
     """Return the total run time over all starts, formatted."""
     return console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
 
 
-def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    rough = max((high - low) / 4, least_gap)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [gap * index for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
-
-
-def _chart(title: str, series: list[tuple[int, float]], steps: int, stops: list[int]) -> Chart:
-    buckets = np.array_split(np.array(series, dtype=float), min(len(series), MOST_POINTS))
-    shown = [bucket.mean(0) for bucket in buckets]
-    low, top = min(value for _, value in shown), max(value for _, value in shown)
-    if "oss" not in title or math.isclose(low, top):  # Only a loss that moves gets an axis without zero.
-        low, top = min(low, 0.0), max(top, 0.0)
-    levels = _ticks(low, top if top - low > FINEST_SPAN else low + 1)
-
-    def x(step: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * step / steps, 1)
-
-    def y(value: float) -> float:
-        return round(HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
-
-    return Chart(
-        title,
-        [(x(step), y(value)) for step, value in shown],
-        [(x(step), f"{step:,.0f}") for step in _ticks(0, steps, 1) if step <= steps],
-        [(y(level), f"{level:,.0f}" if 1000 <= abs(level) < 1e7 else f"{level:.4g}") for level in levels],
-        [x(step) for step in stops],
-    )
-
-
-def render(record: Record, lines: list[Line]) -> str:
-    def series(name: str) -> list[tuple[int, float]]:
-        return [
-            (line["step"], line[name]) for line in lines if line.get(name) is not None and math.isfinite(line[name])
-        ]
-
+def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None = None) -> str:
+    series = partial(charts.series, lines)
+    of_sources = dict.fromkeys(name for line in lines for name in line if name.startswith("eval_loss/"))
     trained = [line for line in lines if "loss" in line and line["seconds"] > 0]
     plotted = {
         "Loss": series("loss"),
         "Held-out loss": series("eval_loss"),
+        **{f"Held-out loss: {name.partition('/')[2]}": series(name) for name in of_sources},
         "Learning rate": series("learning_rate"),
         "Gradient norm": series("grad_norm"),
         "Tokens per second": [(line["step"], line["tokens"] / line["seconds"]) for line in trained],
@@ -144,7 +116,9 @@ def render(record: Record, lines: list[Line]) -> str:
         "Load-balancing loss": series("router_aux_loss"),
     }
     stops = [start["last_step"] for start in record["starts"] if start.get("outcome") not in (None, "finished")]
-    figures = {"Steps": f"{record['step']:,} of {record['steps']:,}"}
+    figures = {
+        "Steps": f"{record['step']:,} of {record['steps']:,}" + ", stopped early" * record.get("stopped_early", False)
+    }
     losses = [value for _, value in plotted["Loss"]]
     first_and_last = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
     figures |= {
@@ -155,21 +129,16 @@ def render(record: Record, lines: list[Line]) -> str:
             f"{sum(line['tokens'] for line in trained) / sum(line['seconds'] for line in trained):,.0f}"
         )
     figures["Run time"] = run_time(record)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    words = reproducing_command(record)
-    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
+    words, titles = reproducing_command(record), {"train": "Sources", "eval": "Evaluation sources"}
+    tables = {titles[side]: counts.by_source(values) for side, values in record["data"]["counts"].items()}
+    return pages.render(
+        "report.html.jinja",
         record=record,
         name=Path(record["settings"]["output_dir"]).name,
         figures=figures,
-        charts=[_chart(title, values, record["steps"], stops) for title, values in plotted.items() if values],
-        frame={
-            "width": WIDTH,
-            "height": HEIGHT,
-            "left": LEFT,
-            "top": TOP,
-            "right": WIDTH - RIGHT,
-            "bottom": HEIGHT - BOTTOM,
-        },
+        charts=[charts.chart(title, [values], record["steps"], stops) for title, values in plotted.items() if values],
+        evaluation=evaluation,
+        sources={title: rows for title, rows in tables.items() if rows},
         counts={side: counts.describe(values) for side, values in record["data"]["counts"].items()},
         generations=[line for line in lines if "generation" in line][-10:],
         requirements=_requirements(record),

@@ -1,13 +1,18 @@
 """Resolve the input of `eval` and `merge`: a model, an adapter, or the run folder of either."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from trainer.errors import UsageError
 from trainer.model import adapters, card
 from trainer.model.source import ModelSource, local_folder, locate
 from trainer.run.folder import Record, RunFolder
-from trainer.settings.groups import ModelSettings
+from trainer.settings.groups import DataSettings, ModelSettings
+from trainer.settings.request import Request
+
+D = TypeVar("D", bound=DataSettings)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,19 @@ class Result:
                 f"{name} has changed since {self.source.name} was trained on it. Give the original with {flag}."
             )
         return base
+
+    def pass_on(self, request: Request[D], names: Sequence[str]) -> Request[D]:
+        """Fill in those of these settings that the request leaves out, as the result was trained."""
+        settings, own = request.settings, {name: self.provenance.get(name) for name in names}
+        own["prompt_template"] = own["prompt_template"] and json.dumps(own["prompt_template"])
+        if settings.chat_template or settings.prompt_template:  # They were meant for the result's own template.
+            del own["prompt_template"], own["chat_template_kwargs"]
+        if settings.columns or settings.dataset_type not in (None, "s2s"):  # These rows are of another form.
+            del own["prompt_columns"], own["completion_columns"]
+        unset = {
+            name: value for name, value in own.items() if value and name not in request.typed | request.from_recipe
+        }
+        return request.changed(**type(settings)(**unset).model_dump(include=set(unset)))
 
     def tokenizer(self, access: ModelSettings, base: ModelSource | None) -> Any:
         if access.tokenizer:

@@ -1,12 +1,15 @@
 """Decide whether a command may continue a run, and which of the run's earlier choices it repeats."""
 
+import shlex
+from pathlib import Path
 from typing import Any, Literal
 
 from trainer import console, extensions
 from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.errors import UsageError
 from trainer.run.folder import Record
-from trainer.run.record import Environment
+from trainer.run.record import Environment, ParentRecord
+from trainer.settings import arguments
 from trainer.settings.commands import COMMANDS, TrainSettings
 from trainer.settings.fields import Role, extra_of
 from trainer.settings.request import Request
@@ -15,6 +18,8 @@ PINS = TrainSettings.having(Role.PINNED)
 CHOICES = TrainSettings.having(Role.PINNED | Role.CHOSEN)
 BY_CONTENT = TrainSettings.having(Role.BY_CONTENT)
 BATCH = TrainSettings.having(Role.BATCH)
+LENGTH = ("num_train_epochs", "max_steps")
+OF_THE_PARENT = ("model", "revision", "tokenizer", "tokenizer_revision", "adapter_base", "output_dir", "model_dir")
 EVALUATION = TrainSettings.having(Role.PICKS_BEST)
 
 
@@ -46,7 +51,7 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     asked, resolved = dump(settings_of(record, "requested")), dump(settings_of(record))
     fields = TrainSettings.model_fields
     watched = [name for name in now if not extra_of(fields[name], "free") and name not in BY_CONTENT]
-    watched += [name for name in EVALUATION if resolved["load_best_model_at_end"]]
+    watched += [name for name in EVALUATION if settings_of(record).evaluation_decides]
     # Also compare redacted values: passwords in URLs, and secrets masked by version 1.0, can't be restored.
     changed = [
         name
@@ -114,11 +119,43 @@ def compare_inputs(record: Record, data: DataRecord, model_checksum: str | None)
         differences.append(
             "the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed"
         )
-    if record["settings"]["load_best_model_at_end"] and before["held_out_checksum"] != data["held_out_checksum"]:
+    if settings_of(record).evaluation_decides and before["held_out_checksum"] != data["held_out_checksum"]:
         differences.append("eval_data, which picks the best model, has changed")
     if record["model"]["checksum"] != model_checksum:
         differences.append(f"the model's files are not those of {record['model']['name']} as the run began")
     return differences
+
+
+def compare_parent(record: Record, parent: ParentRecord | None) -> list[str]:
+    before = record.get("parent")
+    if (before and before["weights_sha256"]) == (parent and parent["weights_sha256"]):
+        return []
+    return [f"it went on from the weights that {before['name']} had then" if before else "it had no parent"]
+
+
+def command_for_more(request: Request[TrainSettings], record: Record) -> str | None:
+    """If the request asks a finished run to be longer, return the command that trains on from its result."""
+    now, earlier = request.settings, settings_of(record)
+    name = "max_steps" if now.max_steps else "num_train_epochs"
+    per_epoch = record.get("steps_per_epoch")
+    done = (
+        record["steps"]
+        if now.max_steps
+        else record["steps"] / per_epoch
+        if earlier.max_steps and per_epoch
+        else earlier.num_train_epochs
+    )
+    if record["status"] != "finished" or (more := round(getattr(now, name) - done, 3)) <= 0:
+        return None
+    flags = arguments.split(request.argv[0], list(request.argv[1:])) if request.argv else {}
+    kept = {key: value for key, value in flags.items() if key not in (*OF_THE_PARENT, *LENGTH)}
+    folder = Path(str(now.output_dir))
+    own = {
+        "model": folder,
+        name: f"{more:g}",
+        "output_dir": folder.with_name(f"{folder.absolute().name}-continued") if folder.name else "continued",
+    }
+    return "tunecrate " + shlex.join(arguments.as_words(request.command, own | kept))
 
 
 def compare_sources(before: list[SourceRecord], now: list[SourceRecord]) -> list[str]:

@@ -30,12 +30,13 @@ def read(settings: EvalSettings) -> list[Gate]:
                 raise UsageError(f"--{flag} can't read '{entry}'. Write SCORE=NUMBER, such as {default}=0.8.") from None
             if math.isnan(gates[-1].bound):
                 raise UsageError(f"--{flag} can't read '{entry}': its bound is not a number.")
-            if score in ANSWER_SCORES and not settings.generate:
+            if (score in ANSWER_SCORES or score.startswith("field/")) and not settings.generate:
                 raise UsageError(f"--{flag} {score} needs --generate.")
-            known = LOSS_SCORES + ANSWER_SCORES
-            if score not in known and not (settings.tasks and "/" in score):
+            known = (*LOSS_SCORES, *ANSWER_SCORES, *(text.rpartition(":")[2] for text in settings.metric))
+            if score not in known and not (score.startswith(("field/", "loss/")) or (settings.tasks and "/" in score)):
                 raise UsageError(
-                    f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, TASK/METRIC."
+                    f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, "
+                    "field/NAME, loss/SOURCE, TASK/METRIC."
                 )
     return gates
 

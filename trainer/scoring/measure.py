@@ -1,19 +1,26 @@
 """Measure one model on the examples."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from trainer import console
 from trainer.data import tokenizer as tokenizers
+from trainer.data.dataset import Dataset
 from trainer.data.formatter import Formatter
+from trainer.data.originals import Originals
 from trainer.data.store import Examples
 from trainer.engine import evaluation, job, plan
 from trainer.model.generate import Answer, Generator
 from trainer.model.scorer import Scorer
 from trainer.ranks import Ranks
-from trainer.scoring import answers, statistics
+from trainer.run import evaluations
+from trainer.scoring import answers, fields, statistics
 from trainer.scoring.statistics import Ratio
+from trainer.scoring_functions import Answered, ScoringFunction
 from trainer.settings.commands import EvalSettings
 
 GENERATION_BATCH = 16
@@ -24,6 +31,8 @@ class Measurement:
     ratios: dict[str, Ratio] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    rows: str | None = None  # The examples' checksum.
+    worst_first: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def scores(self) -> dict[str, Any]:
@@ -45,7 +54,10 @@ def generate(generator: Generator, prompts: list[list[int]], settings: EvalSetti
     )
 
 
-def measure(scorer: Scorer, examples: Examples, formatter: Formatter, settings: EvalSettings) -> Measurement:
+def measure(
+    scorer: Scorer, examples: Examples, formatter: Formatter, settings: EvalSettings, dataset: Dataset | None = None
+) -> Measurement:
+    """`dataset` is where the examples come from. With it, each source has its own loss."""
     tokens = settings.micro_batch_tokens or plan.MICRO_BATCH_TOKENS[scorer.device.type][0]
     splitter = job.splitter(
         scorer.route, scorer.model.config, settings.max_length, tokens, settings.per_device_eval_batch_size
@@ -53,22 +65,64 @@ def measure(scorer: Scorer, examples: Examples, formatter: Formatter, settings: 
     loss, correct, trained = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
     facts = {"tokens": int(trained.sum()), "examples": len(examples), "computed_tokens": scorer.computed_tokens}
     found = Measurement({"loss": Ratio(loss, trained), "token_accuracy": Ratio(correct, trained)}, facts)
+    found.rows = examples.checksum()
+    for name, own in dataset.by_source(examples).items() if dataset else ():
+        found.ratios |= {f"loss/{name}": Ratio(loss[own], trained[own])} if len(own) else {}
     if settings.generate:
-        _answer(found, generator_for(scorer, formatter), examples, settings)
+        _answer(found, generator_for(scorer, formatter), examples, settings, dataset and dataset.originals)
     return found
 
 
-def _answer(found: Measurement, generator: Generator, examples: Examples, settings: EvalSettings) -> None:
+def _answer(
+    found: Measurement, generator: Generator, examples: Examples, settings: EvalSettings, originals: Originals | None
+) -> None:
     chosen = np.flatnonzero(examples.index["answer_start"]).tolist()
-    prompts = [examples[index].ids[: examples.index["answer_start"][index]].tolist() for index in chosen]
-    scored = []
-    for index, prompt, answer in zip(chosen, prompts, generate(generator, prompts, settings), strict=True):
-        entry = examples.index[index]
-        reference = generator.text_of(examples[index].ids[entry["answer_start"] : entry["answer_end"]].tolist()).text
-        scored.append(answers.score(answer.text, reference, answer.stopped, int(entry["options"])))
-        texts = {"prompt": generator.tokenizer.decode(prompt), "reference": reference, "prediction": answer.text}
-        found.predictions.append({"example": index + 1, **texts, **scored[-1]})
+    spans = [(examples[index].ids.tolist(), *examples.index[index][["answer_start", "answer_end"]]) for index in chosen]
+    prompts, references = (
+        [ids[:start] for ids, start, _ in spans],
+        [generator.text_of(ids[start:end]).text for ids, start, end in spans],
+    )
+    functions = [ScoringFunction.load("metric", text) for text in settings.metric]
+    rows = [originals.of(examples, index) for index in chosen] if originals else []
+    asked = [Answered(prompt, "", reference, *row) for (prompt, *row), reference in zip(rows, references, strict=False)]
+    for function in functions:
+        function.check(asked)
+    given = generate(generator, prompts, settings)
+    of_fields, confusions = fields.score([answer.text for answer in given], references)
+    scored = [
+        answers.score(answer.text, reference, answer.stopped, int(options)) | own
+        for answer, reference, options, own in zip(
+            given, references, examples.index["options"][chosen], of_fields, strict=True
+        )
+    ]
+    for function in functions:
+        encode = partial(generator.tokenizer.encode, add_special_tokens=False)
+        values = function(
+            [replace(row, text=one.text, ids=encode(one.text)) for row, one in zip(asked, given, strict=True)]
+        )
+        if all(value is None for value in values):
+            console.notice(f"{function.name} abstained on every answer, so it has no score.")
+        for scores, value in zip(scored, values, strict=True):
+            scores |= {} if value is None else {function.name: value}
     for name in dict.fromkeys(name for scores in scored for name in scores):
-        values = np.array([scores[name] for scores in scored if name in scores])
-        found.ratios[name] = Ratio(values, np.ones(len(values)))
-    found.facts["answers"] = len(chosen)
+        own = np.array([scores[name] for scores in scored if name in scores])
+        found.ratios[name] = Ratio(own, np.ones(len(own)))
+    found.facts |= {"answers": len(chosen)} | ({"confusions": confusions} if confusions else {})
+    texts = [
+        {"reference": reference, "prediction": answer.text} for reference, answer in zip(references, given, strict=True)
+    ]
+    found.predictions = [
+        {"example": index + 1, "prompt": generator.tokenizer.decode(prompt), **text, **scores}
+        for index, prompt, text, scores in zip(chosen, prompts, texts, scored, strict=True)
+    ]
+    order = sorted(range(len(chosen)), key=lambda at: _merit(scored[at], [function.name for function in functions]))
+    found.worst_first = [
+        {"prompt": generator.tokenizer.decode(prompts[at], skip_special_tokens=True).strip(), **texts[at]}
+        for at in order[: evaluations.WORST_ANSWERS]
+    ]
+
+
+def _merit(scores: dict[str, float], metrics: list[str]) -> tuple[float, ...]:
+    """Answers rank by the user's own scores, then by their right fields, then by their likeness to the reference."""
+    of_fields = [value for name, value in scores.items() if name.startswith(fields.PREFIX)] or [scores["exact_match"]]
+    return *(scores.get(name, math.inf) for name in metrics), sum(of_fields) / len(of_fields), scores["rouge_l"]

@@ -35,6 +35,8 @@ def compare(base: dict[str, Ratio], tuned: dict[str, Ratio], seed: int) -> dict[
     """For each score, 95% intervals of both values and of their paired difference."""
     compared: dict[str, dict[str, object]] = {}
     for name, ratio in tuned.items():
+        if name not in base or len(base[name].numerators) != len(ratio.numerators):  # A user's function abstained.
+            continue
         before, after = base[name].resampled(seed), ratio.resampled(seed)
         compared[name] = {
             "base": base[name].value,

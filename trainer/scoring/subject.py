@@ -45,7 +45,9 @@ class Subject:
         """The rows of `--data`, or else those that the run held out."""
         settings, record = self.request.settings, self.result.record
         if settings.data:
-            self.dataset = dataset = datasets.prepare(self.tokenizer, settings, settings.cache_dir)
+            self.dataset = dataset = datasets.prepare(
+                self.tokenizer, settings, settings.cache_dir, keeps_originals=bool(settings.metric)
+            )
             inputs.check_use(self.request, dataset)
             inputs.check_positions(dataset.train.longest, self.config)
             console.say(dataset.summary())
@@ -61,9 +63,13 @@ class Subject:
         if run.eval_data:  # The training data need not be at hand.
             of_hub = any(source["name"].endswith(")") for source in record["data"]["eval_sources"])
             plain = {} if of_hub else {"dataset_config": None, "dataset_revision": None}
-            run = run.model_copy(update={"data": run.eval_data, "dataset_split": run.eval_split, **plain})
+            run = run.model_copy(
+                update={"data": run.eval_data, "dataset_split": run.eval_split, "data_weights": (), **plain}
+            )
         usual = sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS
-        self.dataset = dataset = datasets.prepare(self.tokenizer, run, settings.cache_dir, usual_splits=usual)
+        self.dataset = dataset = datasets.prepare(
+            self.tokenizer, run, settings.cache_dir, usual_splits=usual, keeps_originals=bool(settings.metric)
+        )
         if run.val_set_size:
             dataset.hold_out(run.val_set_size, run.seed)
         held_out = dataset.train if run.eval_data else dataset.held_out
@@ -104,17 +110,7 @@ def find(request: Request[EvalSettings]) -> Subject:
     if not needs_base:
         request = request.without(("base_model",), "the model is not an adapter, and there is no --compare")
     base = result.base(settings, settings.base_model, None, "--base_model") if needs_base else None
-    inherited = {name: result.provenance.get(name) for name in (*card.FORMAT_SETTINGS, "quantize")}
-    template = None if settings.chat_template else inherited["prompt_template"]
-    inherited["prompt_template"] = json.dumps(template) if template else None
-    if settings.chat_template or settings.prompt_template:  # They were meant for the run's own template.
-        inherited.pop("chat_template_kwargs", None)
-    unset = {
-        name: value
-        for name, value in inherited.items()
-        if name not in request.typed and getattr(settings, name) is None
-    }
-    request = request.changed(**EvalSettings(**unset).model_dump(include=set(unset)))
+    request = result.pass_on(request, (*card.FORMAT_SETTINGS, "quantize"))
     config = (base if base and result.is_adapter else result.source).config()
     if settings.tokenizer:
         tokenizer = inputs.locate_tokenizer(settings.tokenizer, settings, settings.tokenizer_revision).tokenizer()

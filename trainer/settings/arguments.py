@@ -83,6 +83,9 @@ def split(command: str, words: list[str]) -> dict[str, Any]:
     while rest:
         word = rest.pop(0)
         match = FLAG.fullmatch(word)
+        if not match and positional and has_kind(fields[positional], tuple):
+            flags.setdefault(positional, []).append(word)
+            continue
         if not match:
             if not positional or positional in flags:
                 raise UsageError(_stray_word(word, spelling, names))
@@ -92,7 +95,8 @@ def split(command: str, words: list[str]) -> dict[str, Any]:
         name = names[spelling]
         field = fields[name]
         if value is None and value_follows():
-            frees_positional = has_kind(field, bool) and positional and positional not in flags
+            takes_more = positional and (positional not in flags or has_kind(fields[positional], tuple))
+            frees_positional = has_kind(field, bool) and takes_more
             if not frees_positional or rest[0].lower() in TRUE + FALSE:
                 value = rest.pop(0)
         if value is None:
@@ -110,6 +114,12 @@ def split(command: str, words: list[str]) -> dict[str, Any]:
 
 def _is_switch(field: FieldInfo) -> bool:
     return has_kind(field, bool) or bool(extra_of(field, "switch"))
+
+
+def as_words(command: str, flags: dict[str, Any]) -> list[str]:
+    """The reverse of `split`."""
+    each = ((name, item) for name, value in flags.items() for item in (value if isinstance(value, list) else [value]))
+    return [command, *(f"--{'json' if name == 'as_json' else name}={item}" for name, item in each)]
 
 
 def join(command: str, settings: dict[str, Any], always: Collection[str] = ()) -> list[str]:

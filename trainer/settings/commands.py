@@ -40,6 +40,9 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
         0, "Score only the first N examples (of each task, with tasks); 0 scores all.", ge=0, roles=Role.COMMON
     )
     generate: bool = flag(False, "Also generate answers and score them against the references.", roles=Role.COMMON)
+    metric: tuple[str, ...] = flag(
+        (), "Your own scores of the generated answers, as FILE.py:FUNCTION.", roles=Role.COMMON
+    )
     compare: bool = flag(False, "Score the base model too, side by side.", roles=Role.COMMON)
     base_model: str | None = flag(
         None, "The base of an adapter or a comparison, if not the recorded one.", "base", roles=Role.PATH
@@ -87,6 +90,13 @@ class VerifySettings(groups.OutputSettings):
     data: tuple[str, ...] = flag((), "Where the training data is now, if it has moved.", roles=Role.PATH | Role.COMMON)
 
 
+class CompareSettings(groups.OutputSettings):
+    """Comparing"""
+
+    runs: tuple[str, ...] = flag((), "Run folders, or the folder of a sweep.", roles=Role.PATH)
+    output_dir: str | None = flag(None, "Folder for compare.html (unset: outputs/compare).", roles=Role.PATH)
+
+
 DoctorPart = Literal["attention", "kernels", "quantization", "collectives", "training"]
 
 
@@ -126,6 +136,13 @@ class Command:
 _INPUTS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl"
 _TRAINING = f"{_INPUTS} --val_set_size 0.1 --learning_rate"
 COMMANDS = {
+    "train": Command(
+        "Start here: it chooses the method, rate, length and held-out rows for you.",
+        TrainSettings,
+        "auto",
+        example=_INPUTS,
+        hidden=(groups.RotationSettings,),
+    ),
     "sft": Command(
         "Fine-tune all weights, or an adapter with --use_lora.",
         TrainSettings,
@@ -164,6 +181,13 @@ COMMANDS = {
         "evaluate",
         "model",
         "outputs/lora --data test.jsonl --generate --compare",
+    ),
+    "compare": Command(
+        "Show runs side by side, as a table and a page.",
+        CompareSettings,
+        "compare",
+        "runs",
+        "outputs/first outputs/second",
     ),
     "preview": Command(
         "Show the tokens that a run would train on.",

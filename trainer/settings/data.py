@@ -31,6 +31,7 @@ class DataSettings(Group):
             "dataset_revision",
             "dataset_commits",
             "dataset_type",
+            "data_weights",
         ),
     )
     dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
@@ -49,6 +50,12 @@ class DataSettings(Group):
     )
     columns: tuple[str, ...] = flag(
         (), "Other column names, as OURS=YOURS: prompt=query,completion=reply.", roles=Role.COMMON
+    )
+    prompt_columns: tuple[str, ...] = flag(
+        (), "Columns that make the prompt; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
+    )
+    completion_columns: tuple[str, ...] = flag(
+        (), "Columns that make the answer; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
     )
     ignore_columns: tuple[str, ...] = flag((), "Columns to ignore, whatever their names suggest.")
     drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")

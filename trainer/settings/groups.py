@@ -21,7 +21,7 @@ class ModelSettings(Group):
 
     model: str | None = flag(
         None,
-        "Hub id or folder of the model.",
+        "Hub id or folder of a model, or a run or an adapter to go on from.",
         "model_name_or_path",
         "model_id",
         roles=Role.PATH | Role.COMMON,
@@ -81,6 +81,17 @@ class ValidationSettings(Group):
     load_best_model_at_end: bool = flag(
         False, "Save the weights with the lowest held-out loss.", roles=Role.NEEDS_HELD_OUT
     )
+    early_stopping_patience: int | None = flag(
+        None,
+        "Finish after N evaluations in a row without a new lowest held-out loss.",
+        ge=1,
+        roles=Role.NEEDS_HELD_OUT,
+    )
+
+    @property
+    def evaluation_decides(self) -> bool:
+        """Whether the held-out loss has a say in the result."""
+        return self.load_best_model_at_end or bool(self.early_stopping_patience)
 
 
 class BatchSettings(Group):
@@ -114,6 +125,9 @@ class BatchSettings(Group):
         ge=1,
         roles=Role.CHOSEN | Role.BATCH | Role.COMMON,
         replaces=("gradient_accumulation_steps",),
+    )
+    data_weights: tuple[str, ...] = flag(
+        (), "Each source's share of the examples, in order or as NAME=SHARE. An epoch is a pass over the first."
     )
     packing: bool = flag(False, "Count the batch in rows of max_length tokens; examples stay isolated.")
     shuffle: bool = flag(True, "Take the examples in a new seeded order each epoch.")
@@ -191,6 +205,9 @@ class AdapterSettings(Group):
 
     use_lora: bool = flag(
         False, "Train an adapter and freeze the model; always so in lora and int8.", roles=Role.COMMON
+    )
+    adapter_base: str | None = flag(
+        None, "The base of an adapter given as model, if not the one that it names.", roles=Role.PATH | Role.BY_CONTENT
     )
     lora_r: int = flag(16, "Rank of the adapter.", ge=1, roles=Role.COMMON, needs="use_lora")
     lora_alpha: float = flag(
@@ -353,6 +370,12 @@ class RunSettings(Group):
 
     model_dir: str | None = flag(
         None, "Also copy the result to this folder.", free=True, roles=Role.PER_START | Role.PATH
+    )
+    sweep: str | None = flag(
+        None,
+        "Train a grid, each point in a folder of output_dir: '{learning_rate: [1e-4, 1e-3]}'.",
+        free=True,
+        roles=Role.PER_START | Role.COMMON,
     )
     max_runtime: float | None = flag(
         None,

@@ -69,9 +69,9 @@ def _read(path: Path, problems: list[str] | None) -> dict[str, Any]:
             values[name] = None if node.style is None and node.value in ("", "~", "null") else node.value
         elif isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
             values[name] = [item.value for item in node.value]
-        elif name == "columns" and isinstance(node, yaml.MappingNode):
+        elif name in ("columns", "data_weights") and isinstance(node, yaml.MappingNode):
             values[name] = [f"{ours.value}={yours.value}" for ours, yours in node.value]
-        elif name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+        elif name in ("chat_template_kwargs", "sweep") and isinstance(node, yaml.MappingNode):
             # The setting parses this text itself, so that `false` reaches the template as a bool.
             values[name] = " " * node.start_mark.column + text[node.start_mark.index : node.end_mark.index]
         else:

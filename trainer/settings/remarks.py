@@ -37,6 +37,16 @@ def on_length(request: "Request[TrainSettings]", steps: int) -> None:
         )
 
 
+def on_default_rate(request: "Request[TrainSettings]", better: float) -> None:
+    settings = request.settings
+    is_default = not request.is_set("learning_rate") and "learning_rate" not in request.typed | request.from_recipe
+    if settings.use_lora and settings.uses_adam and is_default and better > settings.learning_rate:
+        console.notice(
+            f"An adapter learns slowly at the default learning rate, {settings.learning_rate:g}. For this model, try "
+            f"--learning_rate {better:g}, or let `tunecrate train` choose."
+        )
+
+
 def _no_effect(request: "Request[Any]", names: Iterable[str], reason: str) -> None:
     for name in names:
         if name in request.typed and request.is_set(name):

@@ -14,7 +14,7 @@ from trainer.settings.request import Request
 D = TypeVar("D", bound=DataSettings)
 T = TypeVar("T", bound=TrainSettings)
 
-ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name != "use_lora")
+ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name not in ("use_lora", "adapter_base"))
 NEEDS_HELD_OUT = TrainSettings.having(Role.NEEDS_HELD_OUT)
 EXCLUSIVE = (
     ("bf16", "fp16"),
@@ -50,6 +50,8 @@ def check_inputs(request: Request[T]) -> Request[T]:
             raise UsageError(f"--{first} and --{second} exclude each other. Give one of them.")
     if settings.val_set_size > 1 and settings.val_set_size % 1:
         raise UsageError(f"--val_set_size {settings.val_set_size} is neither a whole count nor a share below 1.")
+    if (settings.prompt_columns or settings.completion_columns) and settings.dataset_type not in (None, "s2s"):
+        raise UsageError(f"--prompt_columns and --completion_columns make pairs, not {settings.dataset_type}.")
     if not settings.eval_data:
         request = request.without(("eval_split",), "there is no --eval_data")
     return check_lengths(request)
@@ -123,6 +125,11 @@ def _validation(request: Request[TrainSettings]) -> Request[TrainSettings]:
     held_out = bool(settings.eval_data or settings.val_set_size)
     if settings.do_eval is False:
         return request.without((*NEEDS_HELD_OUT, "eval_prompt"), "do_eval is false")
+    if held_out and settings.early_stopping_patience:
+        if settings.eval_steps == 0:
+            return request.without(("early_stopping_patience",), "with eval_steps 0, only the last step is evaluated")
+        if "load_best_model_at_end" not in request.typed | request.from_recipe:
+            return request.changed(load_best_model_at_end=True)
     if held_out:
         return request
     kept = ("eval_steps", "eval_on_start") if settings.eval_prompt else ()

@@ -20,6 +20,8 @@ OTHER_NAMES = {
     "columns text=COLUMN": "dataset_text_field text_column text_field",
     "chat_template": "chat_template_path template",
     "max_length": "max_len max_seq_len seq_len seq_length sequence_len cutoff_len block_size context_length",
+    "data_weights": "interleave_probs mixture_weights dataset_weights",
+    "early_stopping_patience": "early_stopping_steps patience",
     "train_on_inputs": "train_on_prompt",
     "packing": "sample_packing",
     "shuffle": "shuffle_dataset",
@@ -66,7 +68,7 @@ ADVICE = {
     ("adapter", "prompt"): "Give the adapter as {0}model.",
     ("adapter", "use_lora"): (
         "{0}use_lora trains a new adapter, and with {0}quantize nf4 it is QLoRA. "
-        "To go on from one, fold it in with `tunecrate merge`."
+        "To go on from one, give it as {0}model."
     ),
     **dict.fromkeys(
         [("lora_target", "use_lora"), ("lora_target_linear", "use_lora")],

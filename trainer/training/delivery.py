@@ -50,8 +50,12 @@ def write_model(
     ranks: Ranks,
     base_checksum: str | None,
     check_inputs: Callable[[], None] = lambda: None,
+    facts: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write the result and return its checksums. Every rank calls `check_inputs` just before it is published."""
+    """Write the result and return its checksums. Every rank calls `check_inputs` just before it is published.
+
+    `facts` are added to its provenance.
+    """
     asked = job.settings.save_dtype
     dtype = getattr(torch, asked) if asked else load.stored_dtype(job.source)
     result, staging = folder.result(None), None
@@ -59,7 +63,7 @@ def write_model(
     def complete() -> None:
         assert staging
         export.write_text_files(staging, method.model, job.tokenizer, job.stop_ids)
-        card.write(staging, provenance(job, base_checksum), method.is_adapter)
+        card.write(staging, provenance(job, base_checksum) | (facts or {}), method.is_adapter)
         if not method.is_adapter:
             outcome.check_weights(staging, job.source, method.model.base_model_prefix, job.settings.learning_rate)
 

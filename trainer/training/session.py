@@ -23,7 +23,7 @@ from trainer.run import follower, metrics, resume
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import FORMAT_VERSION, MASTER_FILES, Record, RunFolder
 from trainer.run.journal import Journal, report_is_lost, write_report
-from trainer.run.record import Ending, Status
+from trainer.run.record import Ending, ParentRecord, Status
 from trainer.run.trackers import Trackers
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -87,6 +87,12 @@ def _claim(
 def _require_same_settings(request: Request[TrainSettings], record: Record, ranks: int) -> None:
     batch = request.settings.global_batch_size or jobs.implied_batch(request.settings, ranks)
     if differences := resume.compare_settings(request, record, batch, ranks):
+        only_length = all(difference.startswith(resume.LENGTH) for difference in differences)
+        if only_length and (command := resume.command_for_more(request, record)):
+            raise UsageError(
+                f"{request.settings.output_dir} has finished, and its learning rate has run down, so it can't be made "
+                f"longer. Nothing was changed. To train on from its result:\n  {command}"
+            )
         raise resume.refusal(request.settings.output_dir, differences)
 
 
@@ -109,7 +115,7 @@ def _train(
         job = jobs.prepare(request, machine, ranks.size)
     base = Watch(job.source)
     base.checksum = ranks.on_leader(job.source.checksum)
-    record = _record(asked, job, earlier, base.checksum)
+    record = _record(asked, job, earlier, base.checksum, ranks.on_leader(lambda: job.parent and job.parent.record()))
     if replaceable:
         record["model_dir_results"] = replaceable
     console.say(summary.overview(job.plan, job.sampler, job.machine, ranks.size, job.settings.packing))
@@ -160,6 +166,10 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
         _measure_base(loop)
     loop.train()
     journal.end_display()
+    if loop.progress.step < job.sampler.steps:
+        journal.record["stopped_early"] = True
+        patience = job.settings.early_stopping_patience
+        console.say(f"Stopping early, at step {loop.progress.step}: {patience} evaluation(s) brought no lower loss.")
     loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
     job.machine.flush()  # Or the logits of the last check would come on top of the heap that training kept.
     loop.load_best()
@@ -168,7 +178,15 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
         loop.check_inputs()
         outcome.check_loss(before, after, len(job.tokenizer), job.settings.learning_rate)
     _answer_samples(loop, "after")
-    checksums = delivery.write_model(job, loop.stepper.method, folder, ranks, loop.base.checksum, loop.check_inputs)
+    checksums = delivery.write_model(
+        job,
+        loop.stepper.method,
+        folder,
+        ranks,
+        loop.base.checksum,
+        loop.check_inputs,
+        {"steps": loop.progress.step, "parent": journal.record.get("parent")},
+    )
     ranks.on_leader(lambda: delivery.write_copies(job.settings, folder, note=journal.note))
     if ranks.is_leader:
         folder.require_held()
@@ -191,7 +209,8 @@ def _measure_base(loop: Loop) -> None:
     if "base_losses" not in loop.journal.record:
         losses = {"trained": _loss_on_sample(loop)}
         if loop.job.evaluates and not loop.settings.eval_on_start:  # With it, the metrics have this one.
-            losses["held_out"] = loop.score(loop.job.dataset.held_out)[0]
+            scores = loop.score_held_out()
+            losses |= {"held_out": scores["eval_loss"]} | {name: scores[name] for name in scores if "/" in name}
         loop.check_inputs()
         loop.journal.note(base_losses=losses)
 
@@ -200,12 +219,21 @@ def _loss_on_sample(loop: Loop) -> float:
     return loop.score(loop.job.dataset.train.select(loop.job.sampler.spread()))[0]
 
 
-def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, model_checksum: str | None) -> Record:
+def _record(
+    asked: Request[TrainSettings],
+    job: Job,
+    earlier: Record | None,
+    model_checksum: str | None,
+    parent: ParentRecord | None,
+) -> Record:
     data = job.dataset.record()
-    if earlier and (differences := resume.compare_inputs(earlier, data, model_checksum)):
+    if earlier and (
+        differences := resume.compare_inputs(earlier, data, model_checksum) + resume.compare_parent(earlier, parent)
+    ):
         raise resume.refusal(job.settings.output_dir, differences)
     if earlier and earlier["data"]["held_out_checksum"] != data["held_out_checksum"]:
-        earlier.get("base_losses", {}).pop("held_out", None)  # It was measured on other rows.
+        for name in set(earlier.get("base_losses", {})) - {"trained"}:  # They were measured on other rows.
+            del earlier["base_losses"][name]
     record: Record = {
         "format_version": FORMAT_VERSION,
         "status": "running",
@@ -215,11 +243,14 @@ def _record(asked: Request[TrainSettings], job: Job, earlier: Record | None, mod
         "recipe": asked.recipe,
         "requested": resume.dump(asked.settings),
         "steps": job.sampler.steps,
+        "steps_per_epoch": job.sampler.steps_per_epoch,
         "settings": resume.dump(job.settings),
         "model": {"name": job.source.name, "revision": job.source.commit, "checksum": model_checksum},
         "data": data,
         "plan": asdict(job.plan),
     }
+    if parent:
+        record["parent"] = parent
     if code := extensions.checksums(job.settings):
         record["code"] = code
     if not earlier:
@@ -248,10 +279,11 @@ def _out_of_memory(method: type[Method], error: BaseException) -> TrainingError:
 def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record: Record, ranks: int) -> None:
     """Check that this command matches the finished run, and write any missing report, copies or tracker data."""
     _require_same_settings(request, record, max(ranks, rank_groups.world_size()))
-    request, source, config = inputs.locate_model(resume.with_choices(request, record, ranks))
+    request, source, config, parent = inputs.locate_origin(resume.with_choices(request, record, ranks))
     with inputs.explaining_older_reader(record):
-        _, dataset, _ = inputs.prepare_data(request, source, config)
-    if differences := resume.compare_inputs(record, dataset.record(), source.checksum()):
+        _, dataset, _ = inputs.prepare_data(request, source, config, parent)
+    differences = resume.compare_inputs(record, dataset.record(), source.checksum())
+    if differences := differences + resume.compare_parent(record, parent and parent.record()):
         raise resume.refusal(request.settings.output_dir, differences)
     settings = request.settings
     is_first = not settings.node_rank and all(

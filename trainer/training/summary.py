@@ -38,6 +38,8 @@ def show(journal: Journal, machine: Machine) -> None:
         rows.append(
             ("Speed", f"{speed:,.0f} tokens/s; {saved:.0%} were skipped, as shared prefixes or after the last label")
         )
-    if losses := report.held_out_losses(journal.record, metrics.read(journal.folder.metrics)):
+    lines = metrics.read(journal.folder.metrics)
+    if losses := report.held_out_losses(journal.record, lines):
         rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
+    rows += [(f"  {name}", text) for name, text in report.held_out_by_source(journal.record, lines).items()]
     console.say("\n" + console.table(rows))

@@ -1,0 +1,38 @@
+"""Each example's row as the data had it, for the user's functions that score answers."""
+
+import json
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.examples import Pair
+from trainer.data.messages import Chat
+from trainer.data.store import Examples
+
+FILE = "rows.jsonl"
+
+
+def line_for(row: Any, example: object, place: str) -> bytes:
+    """A conversation's prompt is its messages up to the last answer. A pair's is its text."""
+    prompt: Any = example.question if isinstance(example, Pair) else None
+    if isinstance(example, Chat):
+        answers = [at for at, message in enumerate(example.messages) if message["role"] == "assistant"]
+        asked = example.messages[: max(answers, default=None)]
+        prompt = [{key: value for key, value in message.items() if key != "weight"} for message in asked]
+    return json.dumps([prompt, row if isinstance(row, dict) else {}, place], default=str).encode() + b"\n"
+
+
+class Originals:
+    def __init__(self, folder: Path, store: Examples) -> None:
+        with (folder / FILE).open("rb") as file:
+            self._starts = np.cumsum([0, *map(len, file)])
+            self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._offsets = store.index["offset"]
+
+    def of(self, examples: Examples, position: int) -> tuple[Any, dict[str, Any], str]:
+        """The prompt, the columns and the place of one example of a selection."""
+        line = int(np.searchsorted(self._offsets, examples.index["offset"][position]))
+        prompt, columns, place = json.loads(self._lines[self._starts[line] : self._starts[line + 1]])
+        return prompt, columns, place

@@ -1,0 +1,169 @@
+"""Several runs side by side: what differs between them, and how they scored."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer import console
+from trainer.errors import UsageError
+from trainer.model.source import local_folder
+from trainer.ownership import Output
+from trainer.run import charts, evaluations, metrics, pages, report, resume
+from trainer.run.folder import Record, RunFolder
+from trainer.run.sweep_folder import SweepFolder
+from trainer.settings.commands import TrainSettings
+from trainer.settings.fields import Role, extra_of
+
+PAGE = "compare.html"
+NORMAL_95 = 1.96
+# Where a run was written, and what follows from other settings or from the day.
+NOT_COMPARED = {"output_dir", "sweep", "template_date", "run_name", *TrainSettings.having(Role.PER_START)}
+CURVES = {"Held-out loss": "eval_loss", "Loss": "loss", "Learning rate": "learning_rate", "Gradient norm": "grad_norm"}
+
+
+class PageFolder(Output):
+    kind, reserved, markers = "comparison", PAGE, (PAGE,)
+
+
+@dataclass
+class Compared:
+    path: Path
+    record: Record
+    lines: list[metrics.Line]
+    evaluation: dict[str, Any] | None
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def held_out_rows(self) -> str | None:
+        return self.record["data"]["held_out_checksum"] if self.summary["eval_loss"] is not None else None
+
+
+def read(names: Sequence[str]) -> list[Compared]:
+    """The runs, the lowest held-out loss first."""
+    folders = {folder.path.resolve(): folder for name in names for folder in _folders(name)}.values()
+    if not folders:
+        raise UsageError(f"No point of {names[0]} has begun yet. Run the sweep's command.")
+    runs = [
+        Compared(one.path, record := one.require(), metrics.read(one.metrics), evaluations.read(one, record))
+        for one in folders
+    ]
+    settings = [_settings(run.record) for run in runs]
+    differing = [name for name in settings[0] if any(own[name] != settings[0][name] for own in settings)]
+    for run, own in zip(runs, settings, strict=True):
+        run.summary = _summary(run) | {"settings": {name: own[name] for name in differing}}
+    return sorted(
+        runs,
+        key=lambda run: (
+            run.summary["eval_loss"] is None,
+            run.summary["status"] == "failed",
+            run.summary["eval_loss"] or 0,
+        ),
+    )
+
+
+def _folders(name: str) -> list[RunFolder]:
+    path = Path(name) if Path(name).is_dir() else local_folder(name)
+    if not path:
+        raise UsageError(f"There is no folder {name}. Give run folders, or the folder of a sweep.")
+    if sweep := SweepFolder(path).read():
+        return [folder for point in sweep["points"] if (folder := RunFolder(path / point)).exists()]
+    return [RunFolder(path)]
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    own, fields = resume.dump(resume.settings_of(record)), TrainSettings.model_fields
+    shown_first = sorted(own, key=lambda name: not extra_of(fields[name], "roles") & Role.COMMON)
+    kept = (name for name in shown_first if name not in NOT_COMPARED and not extra_of(fields[name], "free"))
+    return {"command": record["command"]} | {name: own[name] for name in kept}
+
+
+def _summary(run: Compared) -> dict[str, Any]:
+    record, evaluation = run.record, run.evaluation or {}
+    scored = {line["step"]: line for line in run.lines if line.get("eval_loss") is not None}
+    last = max(scored, default=0)
+    line = scored.get(record.get("best_step") or last, {}) if last else {}  # Step 0 is the base's.
+    loss, error = line.get("eval_loss"), line.get("eval_loss_error")
+    by_source = {name: value for name, value in line.items() if name.startswith("eval_loss/")}
+    return {
+        "run": str(run.path),
+        "status": record["status"],
+        "step": record["step"],
+        "eval_loss": loss,
+        "eval_loss_interval": None if error is None else [loss - NORMAL_95 * error, loss + NORMAL_95 * error],
+        "base_eval_loss": report.held_out_by_step(record, run.lines).get(0),
+        "scores": by_source | evaluation.get("scores", {}),
+        "intervals": evaluation.get("intervals", {}),
+        "weights_sha256": record.get("weights_sha256"),
+    }
+
+
+def warnings(runs: Sequence[Compared]) -> list[str]:
+    def groups(rows: list[str | None]) -> str:
+        names: dict[str, list[str]] = {}
+        for label, checksum in zip(labels(runs), rows, strict=True):
+            names.setdefault(checksum, []).append(label) if checksum else None
+        return " | ".join(", ".join(own) for own in names.values()) if len(names) > 1 else ""
+
+    found = []
+    if differing := groups([run.held_out_rows for run in runs]):
+        found.append(
+            f"These runs were not scored on the same rows (or not in the same tokens), so their held-out losses can't "
+            f"be compared: {differing}. Score each with `tunecrate eval RUN --data FILE`, and compare again."
+        )
+    if differing := groups([run.evaluation and run.evaluation["rows"] for run in runs]):
+        found.append(f"The latest evaluations were not on the same rows (or not in the same tokens): {differing}.")
+    if unscored := [label for label, run in zip(labels(runs), runs, strict=True) if not run.held_out_rows]:
+        found.append(f"There is no held-out loss for {', '.join(unscored)}.")
+    return found
+
+
+def labels(runs: Sequence[Compared]) -> list[str]:
+    paths = [run.path.absolute() for run in runs]
+    shared = Path(os.path.commonpath([path.parent for path in paths]))
+    return [str(path.relative_to(shared)) for path in paths]
+
+
+def score_names(summaries: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        name
+        for name in dict.fromkeys(name for own in summaries for name in own["scores"])
+        if name not in evaluations.MINOR
+    ]
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4f}" + (f" [{interval[0]:.3f}, {interval[1]:.3f}]" if interval and None not in interval else "")
+
+
+def shown(value: Any) -> str:
+    if value is None or value == []:
+        return "unset"
+    return (
+        ",".join(map(str, value))
+        if isinstance(value, list)
+        else f"{value:g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def render(runs: Sequence[Compared]) -> str:
+    summaries, steps = console.fit_for_json([run.summary for run in runs]), max(run.record["steps"] for run in runs)
+    of_sources = dict.fromkeys(
+        name for run in runs for line in run.lines for name in line if name.startswith("eval_loss/")
+    )
+    curves = CURVES | {f"Held-out loss: {name.partition('/')[2]}": name for name in of_sources}
+    plotted = {title: [charts.series(run.lines, name) for run in runs] for title, name in curves.items()}
+    return pages.render(
+        "compare.html.jinja",
+        runs=[own | {"label": label} for own, label in zip(summaries, labels(runs), strict=True)],
+        scores=score_names(summaries),
+        warnings=warnings(runs),
+        charts=[charts.chart(title, series, steps) for title, series in plotted.items() if any(series)],
+        with_interval=with_interval,
+        shown=shown,
+    )

@@ -1,0 +1,72 @@
+"""Score each field of JSON answers, and count the commonest confusions."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trainer.scoring.answers import without_reasoning
+
+PREFIX = "field/"
+WHOLE_ANSWER = "answer"
+MISSING, NOT_JSON = "(missing)", "(not JSON)"
+MOST_FIELDS, MOST_CLASSES, LONGEST_CLASS, MOST_CONFUSIONS, DEEPEST = 50, 50, 60, 5, 4
+FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+
+
+def read(text: str) -> dict[str, str] | None:
+    """A JSON object's fields by their dotted paths, each as JSON text. None if the text is no such object."""
+    text = without_reasoning(text)
+    try:
+        value = json.loads(fenced[1] if (fenced := FENCED.fullmatch(text)) else text)
+        return dict(_leaves(value, "", DEEPEST)) if isinstance(value, dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _leaves(value: dict[str, Any], path: str, depth: int) -> Iterator[tuple[str, str]]:
+    for key, item in value.items():
+        if isinstance(item, dict) and item and depth:
+            yield from _leaves(item, f"{path}{key}.", depth - 1)
+        else:
+            plain = int(item) if isinstance(item, float) and item.is_integer() else item
+            yield path + key, json.dumps(plain, ensure_ascii=False, sort_keys=True)
+
+
+def score(
+    answers: Sequence[str], references: Sequence[str]
+) -> tuple[list[dict[str, float]], dict[str, list[dict[str, Any]]]]:
+    """For each answer, whether each of its reference's fields is right; and for each field, its confusions."""
+    expected = [read(reference) or {} for reference in references]
+    common = {name for name, _ in Counter(name for own in expected for name in own).most_common(MOST_FIELDS)}
+    scores: list[dict[str, float]] = []
+    wrong: dict[str, Counter[tuple[str, str]]] = {}
+    for answer, wanted in zip(answers, expected, strict=True):
+        found = read(answer) if wanted else None
+        given = {name: NOT_JSON if found is None else found.get(name, MISSING) for name in wanted if name in common}
+        scores.append({PREFIX + name: float(value == wanted[name]) for name, value in given.items()})
+        for name in (name for name, value in given.items() if value != wanted[name]):
+            wrong.setdefault(name, Counter())[_unquoted(wanted[name], given[name])] += 1
+    if not common and _are_classes(plain := list(map(without_reasoning, references))):
+        pairs = zip(plain, map(without_reasoning, answers), strict=True)
+        wrong[WHOLE_ANSWER] = Counter((reference, answer) for reference, answer in pairs if reference != answer)
+    return scores, {
+        name: [
+            {"expected": wanted, "predicted": given, "count": count}
+            for (wanted, given), count in pairs.most_common(MOST_CONFUSIONS)
+        ]
+        for name, pairs in wrong.items()
+        if pairs
+    }
+
+
+def _are_classes(references: Sequence[str]) -> bool:
+    kinds = set(references)
+    return len(kinds) <= min(MOST_CLASSES, len(references) - 1) and max(map(len, kinds)) <= LONGEST_CLASS
+
+
+def _unquoted(expected: str, predicted: str) -> tuple[str, str]:
+    """Show strings without their quotes, unless those are the only difference."""
+    first, second = (json.loads(text) if text.startswith('"') else text for text in (expected, predicted))
+    return (expected, predicted) if first == second or not (first and second) else (first, second)
