@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("--text", type=Path, help="plain text in paragraphs, such as Tiny Shakespeare")
     parser.add_argument("--only", nargs="+")
-    parser.add_argument("--rates", nargs="+", type=float, default=[5e-5, 3e-4, 1e-3, 3e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[3e-4, 1e-3, 3e-3])
     options = parser.parse_args()
     options.output_dir.mkdir(parents=True, exist_ok=True)
     table = [

@@ -39,14 +39,16 @@ def follow(tunecrate, model, tmp_path, monkeypatch):
     return page
 
 
+@pytest.mark.slow
 def test_the_tutorial(follow, tmp_path):
     done = follow("tutorial.md")
-    assert [words[0] for words, _ in done] == ["preview", "lora", "eval", "eval", "merge"]
-    assert "exact_match" in done[2][1].out
-    for path in ("bookings/report.html", "eval/predictions.jsonl", "bookings-merged/model.safetensors"):
+    assert [words[0] for words, _ in done] == ["preview", "train", "eval", "eval", "train", "compare", "train", "merge"]
+    assert "field/team" in done[2][1].out and len(done[5][1].out.splitlines()) == 5
+    assert Run(tmp_path / "outputs/both").series("eval_loss/tickets")
+    for path in ("tickets/report.html", "compare/compare.html", "merged/model.safetensors"):
         assert (tmp_path / "outputs" / path).exists()
-    row = next(text for language, _, text in BLOCK.findall((DOCS / "tutorial.md").read_text()) if language == "json")
-    assert row in (tmp_path / "train.jsonl").read_text()
+    row = next(text for language, _, text in BLOCK.findall((DOCS / "tutorial.md").read_text()) if language == "csv")
+    assert row in (tmp_path / "tickets.csv").read_text()
 
 
 @pytest.mark.slow

@@ -120,3 +120,16 @@ def test_a_base_in_torchs_own_format_trains(train, model, tmp_path):
     (base / "model.safetensors").unlink()
     run = train(model=base)
     assert run.sha == train().sha and not list(run.path.glob("model/*.bin"))
+
+
+def test_a_template_in_the_processors_file_is_used(train, preview, base_of, chats, tmp_path):
+    base = shutil.copytree(base_of("Gemma 3"), tmp_path / "base")
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": (base / "chat_template.jinja").read_text()}))
+    (base / "chat_template.jinja").unlink()
+    assert preview(chats, model=base) == preview(chats, model=base_of("Gemma 3"))
+    assert_drop_in(train(model=base, max_steps=1).path / "model", base)
+
+
+def test_float32_applies_to_every_tensor(train, base_of):
+    run = train("lora", model=base_of("DeepSeek-V3"), max_steps=1, save_merged_model=True, save_dtype="fp32")
+    assert {tensor.dtype for tensor in tensors_in(run.path / "merged").values()} == {torch.float32}

@@ -1,6 +1,7 @@
 """Rows that the base never learned train, even under an adapter."""
 
 import shutil
+import textwrap
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def test_added_tokens_in_spare_rows_train(train, preview, base_of, tagged):
     ids = AutoTokenizer.from_pretrained(run.path / "merged").convert_tokens_to_ids(["[TOOL]", "<a,b>"])
     assert changed_rows(run, base) == changed_rows(run, base, "lm_head.weight") == ids == [312, 313]
     assert {*ids} < {*preview(tagged, model=base, **flags)[0]["labels"]}
-    assert "never learned 2 token(s)" in run.err
+    assert "The rows of 2 added" in run.err
 
 
 def test_brackets_are_part_of_a_token_and_an_unused_one_is_named(train, tagged):
@@ -69,3 +70,43 @@ def test_a_base_that_ships_a_template_it_never_learned(train, model, tmp_path):
     tensors["lm_head.weight"][[2, 5]] = tensors["lm_head.weight"].mean(0) + 1e-3 * torch.randn(2, 32)
     save_file(tensors, base / "model.safetensors")
     assert changed_rows(train("lora", model=base, save_merged_model=True), base) == [2, 5]
+
+
+def test_ids_that_the_config_reserves_are_skipped_and_the_card_loads_the_adapter(train, base_of, tagged):
+    base, tokens = base_of("Gemma 3"), [f"<{number}>" for number in range(20)]
+    run = train("lora", model=base, data=tagged, add_tokens=",".join(tokens), max_steps=1)
+    ids = AutoTokenizer.from_pretrained(run.path / "model").convert_tokens_to_ids(tokens)
+    assert set(range(ids[0], ids[-1])) - set(ids) == {323, 327}
+    code = (run.path / "model/README.md").read_text().partition("tunecrate\n\n")[2].partition("\nThe licences")[0]
+    names = {}
+    exec(
+        textwrap.dedent(code).replace("BASE_MODEL", str(base)).replace("PATH_OF_THIS_FOLDER", str(run.path / "model")),
+        names,
+    )
+    assert logits(names["model"]).shape[-1] == ids[-1] + 1
+
+
+def test_the_side_without_an_adapter_trains_its_rows(train, base_of, tagged):
+    base, flags = base_of("Llama 3"), {"add_tokens": "[TOOL]", "lora_target_modules": "q_proj,embed_tokens"}
+    assert changed_rows(
+        train("lora", model=base, data=tagged, save_merged_model=True, **flags), base, "lm_head.weight"
+    ) == [312]
+
+
+def test_tables_for_speculative_decoding_grow_too(train, model, tagged, tmp_path):
+    base, tensors = shutil.copytree(model, tmp_path / "base"), tensors_in(model)
+    save_file(
+        tensors | {"model.layers.2.shared_head.head.weight": tensors["lm_head.weight"] + 1}, base / "model.safetensors"
+    )
+    carried = train(model=base, data=tagged, add_tokens="[TOOL]").weights["model.layers.2.shared_head.head.weight"]
+    assert torch.equal(carried[:-1], tensors["lm_head.weight"] + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [{"add_tokens": "[TOOL]"}, {"quantize": "nf4"}])
+def test_a_tied_model_spread_over_cards(train, cards, base_of, tagged, flags):
+    cards(2)
+    flags = flags | {"model": base_of("Qwen3"), "data": tagged, "max_steps": 2}
+    assert train("lora", device_map="auto", **flags).losses == pytest.approx(
+        train("lora", nproc=1, **flags).losses, abs=0.02
+    )

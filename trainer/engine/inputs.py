@@ -90,7 +90,7 @@ def prepare_data(
     knows_chatml = own and _uses_chatml(tokenizer)
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
-    new_tokens.add(tokenizer, settings.add_tokens)
+    new_tokens.add(tokenizer, settings.add_tokens, config)
     dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, settings.eval_data, settings.eval_split)
     request = check_use(request, dataset)
     request = request.changed(dataset_commits=_commits(dataset))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainer import console
 from trainer.data import tokenizer as tokenizers
@@ -17,7 +18,7 @@ from trainer.errors import UsageError
 from trainer.methods.base import Method, Setup
 from trainer.methods.choice import method_for
 from trainer.methods.rotation import Rotation
-from trainer.model import adapters, load, structure
+from trainer.model import adapters, load, structure, targets
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
 from trainer.objectives.base import Objective
@@ -151,18 +152,28 @@ def _token_rows(
     parent: Parent | None,
 ) -> list[int]:
     """The embedding rows that the base has never learned."""
-    ends = {structure.name_of(skeleton, skeleton.get_input_embeddings()).rpartition(".")[2], "lm_head"}
-    is_adapted = method.is_adapter and ends & {name.rpartition(".")[2] for name in settings.lora_target_modules}
     known = adapters.learned_rows(parent.adapter, skeleton) if parent and parent.adapter else set()
-    if settings.has_first_rules or is_adapted:
-        return [row for row in grown if row not in known]
-    own_tokenizer = parent.tokenizer_source if parent else source
-    rows = sorted({*grown, *new_tokens.find(source, skeleton, dataset, settings, own_tokenizer)}.difference(known))
-    if rows and method.is_adapter:
-        console.notice(
-            f"The base has never learned {len(rows)} token(s), so their rows of the embeddings and the head train "
-            f"too: {new_tokens.shown(dataset.formatter.tokenizer, rows)}"
-        )
+    grown = [row for row in grown if row not in known]
+    if settings.has_first_rules:
+        return grown
+    own_tokenizer, tokenizer = parent.tokenizer_source if parent else source, dataset.formatter.tokenizer
+    rows = sorted({*grown, *new_tokens.find(source, skeleton, dataset, settings, own_tokenizer)} - known)
+    if not (rows and method.is_adapter):
+        return rows
+    adapted = {
+        name for wanted in settings.lora_target_modules for name in targets.named(skeleton, wanted, (nn.Module,))
+    }
+    if adapters.has_no_room_for_rows(skeleton, adapted):
+        if not grown:
+            console.notice(
+                f"These tokens' rows learn only through the adapter on the embeddings or the head: "
+                f"{new_tokens.shown(tokenizer, rows)}"
+            )
+        return grown
+    console.notice(
+        f"The rows of {len(rows)} added or never learned token(s) train too, in the embeddings and the head: "
+        f"{new_tokens.shown(tokenizer, rows)}"
+    )
     return rows
 
 

@@ -1,5 +1,6 @@
 """Find the tokens that a run uses and its base has never learned. Their rows must train, even under an adapter."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -22,9 +23,28 @@ TWIN_DISTANCE = 0.05
 MOST_COMPARED = 8192
 
 
-def add(tokenizer: Any, tokens: tuple[str, ...]) -> None:
-    known = tokenizer.get_added_vocab()
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+def add(tokenizer: Any, tokens: tuple[str, ...], config: Any) -> None:
+    """Each token takes the next id that the config doesn't reserve, as it may for images."""
+    own = vars(config) | vars(config.get_text_config())
+    reserved = {
+        value for name, value in own.items() if re.search(r"_token_(id|index)$", name) and isinstance(value, int)
+    }
+    vocabulary = tokenizer.get_vocab() if tokens else {}
+    for token in tokens:
+        while (
+            token not in vocabulary
+            and len(tokenizer) in reserved
+            and tokenizer.add_tokens(f"<|reserved_{len(tokenizer)}|>", True)
+        ):
+            pass
+        if token not in tokenizer.get_added_vocab():
+            tokenizer.add_tokens(AddedToken(token, normalized=False))
+    if known := [token for token in tokens if token in vocabulary]:
+        console.notice(f"The vocabulary already has {console.excerpt(', '.join(known), 200)}.")
+    if words := [token for token in tokens if token.isalnum()]:
+        console.notice(
+            f"An added token also splits the longer words that hold it: {console.excerpt(', '.join(words), 200)}"
+        )
 
 
 def find(

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from trainer.errors import UsageError, first_line
-from trainer.model import deferred, experts, lean_lora, load, structure, targets, tensor_files, towers
+from trainer.model import deferred, experts, lean_lora, load, placement, structure, targets, tensor_files, towers
 from trainer.model.source import ModelSource
 from trainer.settings.groups import AdapterSettings
 
@@ -40,12 +40,12 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
     embeddings_and_head = [
         structure.name_of(model, module) for module in (model.get_input_embeddings(), model.get_output_embeddings())
     ]
-    if token_rows and set(embeddings_and_head) & modules:
+    if token_rows and has_no_room_for_rows(model, modules):
         raise UsageError(
             "Added tokens train rows of the embeddings and the head, so those can't be LoRA targets too. "
             "Move them to --lora_modules_to_save."
         )
-    covered = embeddings_and_head if tied and set(embeddings_and_head) & whole else whole
+    covered = embeddings_and_head if tied and set(embeddings_and_head) & whole else whole | modules
     rows = {name: token_rows for name in embeddings_and_head[: 1 if tied else 2] if token_rows and name not in covered}
     saved_whole = list(settings.lora_modules_to_save)
     if towers.names(model):  # A short name would match in the towers too.
@@ -67,6 +67,12 @@ def attach(model: Any, settings: AdapterSettings, token_rows: list[int], use_lea
     return _wrap(model, config, settings.lora_dropout, use_lean)
 
 
+def has_no_room_for_rows(model: Any, adapted: set[str]) -> bool:
+    """A matrix has either an adapter or rows that train."""
+    ends = {structure.name_of(model, end) for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+    return len(ends & adapted) > (not structure.is_tied(model))
+
+
 def _wrap(model: Any, config: Any, dropout: float, use_lean: bool) -> Any:
     if use_lean:
         config._register_custom_module({nn.Linear: lean_lora.LeanLora})
@@ -78,6 +84,7 @@ def _wrap(model: Any, config: Any, dropout: float, use_lean: bool) -> Any:
         except (ValueError, TypeError) as error:
             raise UsageError(f"peft can't adapt this model as asked: {first_line(error)}") from None
     experts.install_adapters(model)
+    placement.reconnect_head(model)
     for layer in list(model.modules()) if dropout != config.lora_dropout else ():
         if isinstance(layer, LoraLayer):
             layer.lora_dropout[lean_lora.ADAPTER] = nn.Dropout(dropout)

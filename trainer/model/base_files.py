@@ -130,9 +130,16 @@ def _add_tokens(folder: Path, original: Any, tokenizer: Any) -> None:
     _edit(folder / "added_tokens.json", lambda stored: stored.update({new[at]["content"]: at for at in new}))
 
 
+def _has_only_the_processors_template(folder: Path) -> bool:
+    is_elsewhere = (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists()
+    return not is_elsewhere and not files.read_json(folder / "tokenizer_config.json").get("chat_template")
+
+
 def _set_templates(folder: Path, original: Any, tokenizer: Any) -> None:
     templates = tokenizers.template_sources(tokenizer)
     if templates == tokenizers.template_sources(original) or list(templates) != ["default"]:
+        if list(templates) == ["default"] and _has_only_the_processors_template(folder):
+            (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")  # For readers of text alone.
         return
     for path in folder.glob(f"{TEMPLATES}/*"):
         path.unlink()

@@ -42,17 +42,18 @@ def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
     )
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {'An adapter' if is_adapter else 'A model'} made with tunecrate\n\n"
-        f"{_loading(provenance.get('model_class'), is_adapter)}\n\n"
+        f"{_loading(provenance.get('model_class'), provenance.get('grown_vocabulary'), is_adapter)}\n\n"
         f"The licences of the base model and of the data apply.\n\n## Origin\n\n{facts}"
     )
 
 
-def _loading(own_class: str | None, is_adapter: bool) -> str:
+def _loading(own_class: str | None, grown: int | None, is_adapter: bool) -> str:
     """`own_class` is that of a multimodal base. The Auto classes for text would build its text model alone."""
     if own_class and is_adapter:
+        resize = f"    base.resize_token_embeddings({grown})\n" if grown else ""
         return (
             f"    from peft import PeftModel\n    from transformers import {own_class}\n\n"
-            f'    base = {own_class}.from_pretrained("BASE_MODEL")\n'
+            f'    base = {own_class}.from_pretrained("BASE_MODEL")\n{resize}'
             '    model = PeftModel.from_pretrained(base, "PATH_OF_THIS_FOLDER")'
         )
     package, loader = (

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
+from torch.nn import functional
 
 from trainer import files
 from trainer.errors import TrainingError
@@ -44,14 +46,24 @@ class _Result:
         self._carried: list[Tensor] = []
         self._reverted = lru_cache(LINKS_AT_ONCE)(self._revert)
         self.layout = {key: self._blank(key, tensor) for key, tensor in base.in_files.items()}
+        for key in self._token_tables():
+            self.layout[key] = self.layout[key].new_empty(
+                model.config.get_text_config().vocab_size, self.layout[key].shape[1]
+            )
         for number, link in enumerate(self._links):
             likes = {name: shapes[self._held_as(name)] for name in link.names}
             blanks = {name: torch.empty(like.shape, dtype=like.dtype, device="meta") for name, like in likes.items()}
-            reverted = base.revert(model, link, blanks)
+            reverted = base.revert(link, blanks)
             for key in link.keys.keys() - reverted.keys():
                 del self.layout[key]
             self.layout |= {key: self._blank(key, like) for key, like in reverted.items()}
             self._link_of |= dict.fromkeys(reverted, number)
+
+    def _token_tables(self) -> list[str]:
+        """Embeddings and heads that the model doesn't use, as for speculative decoding. They must grow with its own."""
+        rows = self.base.source.config().get_text_config().vocab_size if self.base.source and self.base.unused else None
+        is_table = re.compile(r"(embed_tokens|head)\.weight$").search
+        return [key for key in self.base.unused if is_table(key) and self.layout[key].shape[:-1] == (rows,)]
 
     def _held_as(self, name: str) -> str:
         """Some bases store both tensors of a tied pair."""
@@ -62,20 +74,21 @@ class _Result:
         if original is not None and self._keeps_types:
             dtype = original.dtype
         else:
-            is_cast = like.is_floating_point() and not any(part in key for part in protected)
-            dtype = self.dtype if is_cast else like.dtype
+            wanted = torch.float32 if any(part in key for part in protected) else self.dtype
+            dtype = wanted if like.is_floating_point() else like.dtype
         return torch.empty(like.shape, dtype=dtype, device="meta")
 
     def _revert(self, number: int) -> dict[str, Tensor]:
         link = self._links[number]
-        return self.base.revert(self.model, link, {name: self.produce(self._held_as(name)) for name in link.names})
+        return self.base.revert(link, {name: self.produce(self._held_as(name)) for name in link.names})
 
     @torch.no_grad()
     def fetch(self, key: str) -> Tensor:
         self._mapped.release(self._carried)
         if key not in self._link_of:
             self._carried = [self.base.in_files[key]]
-            return deferred.values(self._carried[0])
+            tensor, shape = deferred.values(self._carried[0]), self.layout[key].shape
+            return tensor if tensor.shape == shape else functional.pad(tensor, (0, 0, 0, shape[0] - len(tensor)))
         number, dtype = self._link_of[key], self.layout[key].dtype
         tensor = (self._reverted if len(self._links[number].keys) > 1 else self._revert)(number)[key]
         if (

@@ -37,10 +37,16 @@ def device_of(name: str, places: Mapping[str, Any]) -> torch.device:
 def connect(model: Any, places: dict[str, Any]) -> None:
     """Add the hooks that move each layer's inputs to its card."""
     model.hf_device_map = places
-    if len(set(places.values())) > 1:
-        dispatch_model(model, places, skip_keys=model._skip_keys_device_placement)
+    if set(places.values()) != {0}:
+        dispatch_model(model, places, skip_keys=model._skip_keys_device_placement, force_hooks=True)
     for block in structure.blocks(model).values():
         # The block's hook moves its inputs. Remove its layers' hooks, which would prevent lean replacements.
         if hasattr(block, "_hf_hook") and len({value.device for value in block.parameters()}) == 1:
             for layer in list(block.modules())[1:]:
                 vars(remove_hook_from_module(layer)).pop("forward", None)
+
+
+def reconnect_head(model: Any) -> None:
+    """peft's wrapper for trained token rows doesn't call the head, and so skips the hook that moves its input."""
+    if hasattr(model, "hf_device_map") and (head := model.get_output_embeddings()):
+        head.register_forward_pre_hook(lambda head, inputs: inputs[0].to(next(head.parameters()).device))

@@ -18,7 +18,7 @@ def linears(model: Any) -> list[str]:
     """The linear layers to quantize: all but the head, routers, and those that the model needs as plain matrices."""
     spared = (structure.name_of(model, model.get_output_embeddings() or model), *structure.delicate(model))
     inside = tuple(f"{name}." for name in spared)
-    kept_in_fp32 = model._keep_in_fp32_modules or ()
+    kept_in_fp32 = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
     return [
         name
         for name, layer in model.named_modules()

@@ -82,15 +82,17 @@ class ModelSource:
             raise UsageError(f"{self.name} lacks {missing[0]}. Copy or download the model again.")
         return [path for path in shards.values() if path]
 
-    def side_files(self) -> dict[str, Path]:
-        """The files beside the weights, by name. They are downloaded if the hub can be reached."""
+    def side_names(self) -> list[str]:
+        """The files beside the weights. If the hub can't be reached, those in the cache."""
         marker = self.file("config.json") or self.file("tokenizer_config.json")
         folder = Path(self.name) if self.is_local or not marker else marker.parent
         names = {str(path.relative_to(folder)) for pattern in ("*", f"{TEMPLATES}/*") for path in folder.glob(pattern)}
         names.update(() if self.is_local or self.offline else _hub_listing(self.name, self.commit))
         beside = (name for name in names if str(Path(name).parent) in (".", TEMPLATES))
-        found = {name: self.file(name) for name in sorted(beside) if not NOT_SIDE_FILES.fullmatch(name)}
-        return {name: path for name, path in found.items() if path}
+        return sorted(name for name in beside if not NOT_SIDE_FILES.fullmatch(name))
+
+    def side_files(self) -> dict[str, Path]:
+        return {name: path for name in self.side_names() if (path := self.file(name))}
 
     def checksum(self) -> str | None:
         """Checksum a local model's files. Returns None for a hub model, which its commit identifies."""
@@ -123,6 +125,11 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 or not hasattr(tokenizer, "backend_tokenizer"):
             raise UsageError(f"{self.name} has no tokenizer that `tokenizers` can run. Give one with --tokenizer.")
+        # A multimodal checkpoint may keep its template only in the processor's file.
+        is_multimodal = not tokenizer.chat_template and "chat_template.json" in self.side_names()
+        if is_multimodal and (path := self.file("chat_template.json")):
+            with self.loading("chat template"):
+                tokenizer.chat_template = files.read_json(path)["chat_template"]
         tokenizer.source = self
         return tokenizer
 
@@ -160,6 +167,10 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
         if revision:
             raise UsageError(f"--revision can't take effect: {path} is a folder, not a hub model.")
         return ModelSource(str(path), None, cache_dir, settings.trust_remote_code)
+    if name.lower().endswith(".gguf"):
+        raise UsageError(
+            f"{name} is in GGUF, which can't be trained. Give its 16-bit original, in transformers' format."
+        )
     if not HUB_ID.fullmatch(name) or places.find_input(name):
         raise UsageError(f"'{name}' is neither a folder nor a hub id. Check the path, and that its volume is mounted.")
     offline = _only_the_cache_has(name, marker, cache_dir, revision)

@@ -44,13 +44,15 @@ class StoredWeights:
         self._match(model)
         if tensors:
             model._weight_conversions = [entry for entry in conversions if entry.was_used()]  # As from_pretrained does.
+        # Some converters read the layers' shapes, which quantizing or rotating those layers would hide.
+        self._model = copy.deepcopy(model) if any(link.converter for link in self.links) else model
         for link in self.links:
             if not link.converter:
                 self.by_name[link.names[0]] = tensors[next(iter(link.keys))]
                 continue
-            shapes = self._convert(model, link, as_shapes=True)
+            shapes = self._convert(link, as_shapes=True)
             for name, like in shapes.items():
-                self.by_name[name] = deferred.defer(like.shape, like.dtype, partial(self._read, model, link, name))
+                self.by_name[name] = deferred.defer(like.shape, like.dtype, partial(self._read, link, name))
             link.names += [name for name in shapes if name not in link.names]
         # The stored tensors that each of the model's is made from.
         self.parts = {name: [tensors[key] for key in link.keys] for link in self.links for name in link.names}
@@ -69,31 +71,31 @@ class StoredWeights:
                 links.setdefault(name, Link([name], converter=owners.get(pattern))).keys[key] = pattern
         self.links = list(links.values())
 
-    def _convert(self, model: Any, link: Link, as_shapes: bool = False) -> dict[str, Tensor]:
+    def _convert(self, link: Link, as_shapes: bool = False) -> dict[str, Tensor]:
         converter = copy.deepcopy(link.converter)
         for key, pattern in link.keys.items():
             stored = self.in_files[key]
             converter.add_tensor(
                 link.names[0], key, pattern, stored.to("meta") if as_shapes else deferred.values(stored)
             )
-        converted = converter.convert(link.names[0], model=model, config=model.config)
+        converted = converter.convert(link.names[0], model=self._model, config=self._model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
-    def _read(self, model: Any, link: Link, name: str) -> Tensor:
-        converted = self._convert(model, link)[name]
+    def _read(self, link: Link, name: str) -> Tensor:
+        converted = self._convert(link)[name]
         MappedFiles().release(self.parts[name])
         return converted
 
-    def revert(self, model: Any, link: Link, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def revert(self, link: Link, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Turn the model's `tensors` for one link back into those of the files."""
         if link.keys and not link.converter:
             return {next(iter(link.keys)): tensors[link.names[0]]}
 
         def usual(key: str) -> str:
-            return apply_renamings(key, self._renamings).removeprefix(f"{model.base_model_prefix}.")
+            return apply_renamings(key, self._renamings).removeprefix(f"{self._model.base_model_prefix}.")
 
         spelled = {usual(key): key for key in link.keys}
-        reverted = revert_weight_conversion(model, dict(tensors))
+        reverted = revert_weight_conversion(self._model, dict(tensors))
         return {spelled.get(usual(key), key): tensor for key, tensor in reverted.items()}
 
 

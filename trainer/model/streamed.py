@@ -66,7 +66,7 @@ def logits(model: Any, ids: Tensor) -> Tensor:
     with ExitStack() as held:
 
         def enter(unit: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            rows = inputs[0].unique() if unit in lookups else None
+            rows = inputs[0].unique().long() if unit in lookups else None
             held.enter_context(float_copies(unit, mapped, rows))
 
         for unit in units:

@@ -86,16 +86,28 @@ def _source_code(kind: type) -> str:
     return ""
 
 
+def _is_plain_product(layer: Any) -> bool:
+    if type(layer) in LINEAR or not type(layer).__module__.startswith("transformers.models."):
+        return True
+    inputs, outputs = features(layer)
+    with suppress(RuntimeError, AttributeError, TypeError, IndexError, ValueError):
+        return layer(layer.weight.new_zeros(1, 2, inputs)).shape == (1, 2, outputs)
+    return False
+
+
 def delicate(model: Any) -> list[str]:
     """The modules that are neither adapted nor quantized.
 
-    They are the routers, and the narrow layers whose matrix the model reads without calling them.
+    They are the routers, the narrow layers whose matrix the model reads without calling them, and subclasses of
+    Linear that compute something else.
     """
     found, hidden = list(routers(model)), model.get_input_embeddings().weight.shape[1]
     for prefix, block in blocks(model).items():
         for name, layer in linears(block).items():
             owner, _, attribute = name.rpartition(".")
-            if 8 * min(features(layer)) <= hidden:
+            if not _is_plain_product(layer):
+                found.append(f"{prefix}.{name}")
+            elif 8 * min(features(layer)) <= hidden:
                 code = "".join(map(_source_code, type(block.get_submodule(owner)).__mro__[:-2]))
                 found += [f"{prefix}.{name}"] * bool(re.search(rf"self\.{attribute}\.weight(?!\.(dtype|device))", code))
     return found

@@ -33,7 +33,7 @@ def find(model: Any, settings: AdapterSettings) -> Targets:
     """Experts are adapted, and routers are not."""
     whole = saved_whole(model, settings)
     for wanted in settings.lora_modules_to_save:
-        if not _named(model, wanted, (nn.Module,)):
+        if not named(model, wanted, (nn.Module,)):
             _refuse_unknown(model, wanted, "lora_modules_to_save")
     has_first_rules = _has_first_rules(settings)
     spared = () if has_first_rules else structure.delicate(model)
@@ -42,11 +42,11 @@ def find(model: Any, settings: AdapterSettings) -> Targets:
     for wanted in settings.lora_target_modules:
         if wanted == ALL_LINEAR:
             own = _outside(_in_blocks(model), (*spared, *whole))
-        elif own := _named(model, wanted, (*structure.LINEAR, nn.Embedding)):
+        elif own := named(model, wanted, (*structure.LINEAR, nn.Embedding)):
             own = _outside(own, spared) or _refuse_delicate(wanted)
         of_experts = set() if has_first_rules else _outside(_stacks(model, wanted), whole)
         if not own and not of_experts:
-            if _named(model, wanted, (nn.Module,)).intersection(spared):
+            if named(model, wanted, (nn.Module,)).intersection(spared):
                 _refuse_delicate(wanted)
             _refuse_unknown(model, wanted, "lora_target_modules")
         if settings.lora_experts is False:
@@ -58,7 +58,7 @@ def find(model: Any, settings: AdapterSettings) -> Targets:
 
 
 def saved_whole(model: Any, settings: AdapterSettings) -> set[str]:
-    return {name for wanted in settings.lora_modules_to_save for name in _named(model, wanted, (nn.Module,))}
+    return {name for wanted in settings.lora_modules_to_save for name in named(model, wanted, (nn.Module,))}
 
 
 def _has_first_rules(settings: AdapterSettings) -> bool:
@@ -66,7 +66,7 @@ def _has_first_rules(settings: AdapterSettings) -> bool:
     return getattr(settings, "has_first_rules", False)
 
 
-def _named(model: Any, wanted: str, kinds: tuple[type, ...]) -> set[str]:
+def named(model: Any, wanted: str, kinds: tuple[type, ...]) -> set[str]:
     modules = model.named_modules()
     return {name for name, module in modules if isinstance(module, kinds) and f".{name}".endswith(f".{wanted}")}
 
@@ -116,12 +116,14 @@ def choices(model: Any, settings: AdapterSettings) -> dict[str, Any]:
     found = find(model, settings)
     if found.stacks and settings.use_dora:
         if settings.lora_experts or settings.lora_expert_r or not found.modules:
-            raise UsageError("DoRA can't adapt fused experts. Give --lora_experts false, or leave --use_dora out.")
+            other = "Leave --lora_expert_r out" if settings.lora_expert_r else "Give --lora_experts false"
+            raise UsageError(f"DoRA can't adapt fused experts. {other}, or leave --use_dora out.")
         console.notice("DoRA can't adapt fused experts, so they stay frozen. Leave --use_dora out to adapt them too.")
         return {"lora_experts": False}
     if not found.stacks:
         has_experts = structure.routers(model) or structure.experts(model)
         reason = "no target is a fused expert's matrix" if has_experts else "the model has no experts"
+        reason = "--lora_experts is false" if settings.lora_experts is False else reason
         if settings.lora_expert_r or (settings.lora_experts and not any(".experts." in n for n in found.modules)):
             name = "lora_expert_r" if settings.lora_expert_r else "lora_experts"
             raise UsageError(f"--{name} can't take effect: {reason}.")

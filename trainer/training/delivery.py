@@ -36,6 +36,9 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
         "quantize": settings["quantize"] if job.method.is_adapter else None,
         "model_rules": settings["model_rules"],
         "model_class": towers.multimodal_class(job.config),
+        "grown_vocabulary": len(job.tokenizer)
+        if len(job.tokenizer) > job.config.get_text_config().vocab_size
+        else None,
         "steps": job.sampler.steps,
         "data": [Path(source.name).name for source in job.dataset.train_sources],
         "plain_text": job.dataset.is_plain_text,

@@ -17,7 +17,7 @@ def overview(plan: Plan, sampler: Sampler, machine: Machine, ranks: int, packing
     text = (
         f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
         f"{_counted(sampler.steps, 'step')} of {_counted(sampler.batch, 'packed row' if packing else 'example')}, "
-        f"on {ranks} x {machine.device.type} in {str(machine.dtype).removeprefix('torch.')}: "
+        f"on {ranks * len(machine.devices)} x {machine.device.type} in {str(machine.dtype).removeprefix('torch.')}: "
         f"{plan.micro_batch_tokens:,} tokens at a time, "
         f"{_counted(plan.recompute_layers, 'layer')} recomputed, about {console.size(plan.device_memory)} of memory."
     )
