@@ -83,6 +83,26 @@ def chats(count: int, seed: int = 0) -> list[dict[str, Any]]:
     return rows
 
 
+def pairs(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    """Chats whose last answer is the chosen one."""
+    rng = random.Random(seed + 1)
+    return [
+        {
+            "prompt": row["messages"][:-1],
+            "chosen": row["messages"][-1:],
+            "rejected": [{"role": "assistant", "content": f"no {sentence(rng)}"}],
+        }
+        for row in chats(count, seed)
+    ]
+
+
+def labelled(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if index % 2 else "chosen"], "label": index % 2 == 0}
+        for index, row in enumerate(pairs(count, seed))
+    ]
+
+
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -75,6 +75,7 @@ CLOSINGS = {
     "low": ("No rush.", "Whenever you have time.", "Thanks.", "Next week is fine."),
 }
 TICKETS = 200
+PAIRS = {"train": 128, "held_out": 32}
 
 
 def booking(rng: random.Random, part: str) -> dict[str, str]:
@@ -85,6 +86,28 @@ def booking(rng: random.Random, part: str) -> dict[str, str]:
     prompt = rng.choice(PATTERNS[part]).format(name=name, day=day, time=time, guests=said)
     answer = {"name": name, "guests": guests, "day": day[:3].lower(), "time": f"{hour}:{minute} pm"}
     return {"prompt": prompt[0].upper() + prompt[1:], "completion": json.dumps(answer)}
+
+
+def pair(rng: random.Random, part: str) -> dict[str, str]:
+    """A question about a booking, with the bare answer preferred to a sentence."""
+    request = booking(rng, part)
+    name = json.loads(request["completion"])["name"]
+    day = next(day for day in DAYS if day in request["prompt"])
+    question, answer, sentences = rng.choice(
+        (
+            (
+                "Who is the booking for?",
+                name,
+                ("The booking is for {}.", "I'm booking a table for {}.", "It is for {}."),
+            ),
+            ("Which day is it for?", day, ("The booking is for {}.", "It's for {}.", "The day is {}.")),
+        )
+    )
+    return {
+        "prompt": f"{request['prompt']}\n{question}",
+        "chosen": answer,
+        "rejected": rng.choice(sentences).format(answer),
+    }
 
 
 def ticket(rng: random.Random, number: int) -> dict[str, object]:
@@ -102,3 +125,5 @@ if __name__ == "__main__":
         writer = csv.DictWriter(file, ["ticket", "message", "team", "urgency"], lineterminator="\n")
         writer.writeheader()
         writer.writerows(ticket(rng, number) for number in range(1, TICKETS + 1))
+    for part, count in PAIRS.items():
+        (FOLDER / f"{part}_pairs.jsonl").write_text("".join(json.dumps(pair(rng, part)) + "\n" for _ in range(count)))

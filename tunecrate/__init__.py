@@ -41,9 +41,11 @@ __all__ = [
     "__version__",
     "compare",
     "doctor",
+    "dpo",
     "dyntrain",
     "evaluate",
     "int8",
+    "kto",
     "lora",
     "merge",
     "preview",
@@ -122,6 +124,30 @@ def dyntrain(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Pla
     Give `model` and `data`, or a `recipe`; `tunecrate dyntrain --help` has the keywords. The same call resumes.
     """
     return _train("dyntrain", dry_run, flags)
+
+
+@overload
+def dpo(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run: ...
+@overload
+def dpo(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
+def dpo(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
+    """Learn from pairs of a `chosen` and a `rejected` answer: all weights, or an adapter with `use_lora`.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate dpo --help` has the keywords. The same call resumes.
+    """
+    return _train("dpo", dry_run, flags)
+
+
+@overload
+def kto(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run: ...
+@overload
+def kto(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
+def kto(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
+    """Learn from answers with a good or bad `label`: all weights, or an adapter with `use_lora`.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate kto --help` has the keywords. The same call resumes.
+    """
+    return _train("kto", dry_run, flags)
 
 
 def merge(adapter: Place, **flags: Unpack[MergeFlags]) -> Merged:

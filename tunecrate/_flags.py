@@ -59,6 +59,12 @@ class TrainFlags(TypedDict, total=False):
     rotation_warmup_steps: int | None
     train_non_linear_layers: bool | None
     non_linear_lr_scale: float | None
+    desirable_weight: float | None
+    undesirable_weight: float | None
+    loss_type: Literal["sigmoid", "ipo", "simpo", "orpo"] | None
+    sft_weight: float | None
+    simpo_gamma: float | None
+    beta: float | None
     add_tokens: str | Sequence[str] | None
     router_aux_loss_coef: float | None
     model_rules: int | None

@@ -11,7 +11,7 @@ from trainer.data import sources
 from trainer.run.folder import Record, RunFolder
 from trainer.settings import arguments, rules
 from trainer.settings import request as requests
-from trainer.settings.commands import TrainSettings
+from trainer.settings.commands import COMMANDS, TrainSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
@@ -45,27 +45,31 @@ def explicit(request: Request[TrainSettings]) -> Request[TrainSettings]:
     name = Path(request.recipe).stem if request.recipe else "train"
     folder = RunFolder(settings.output_dir or places.outputs() / name)
     with console.muted():
-        asked = replace(request, command="sft" if trains_all else "lora").changed(output_dir=str(folder.path))
+        asked = request.changed(output_dir=str(folder.path), use_lora=not trains_all)
         record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
         is_open = [name for name, others in CHOICES.items() if given.isdisjoint({name, *others})]
         has_begun = record and (record["step"] or record["status"] != "failed")
-        choices = _recorded(record, is_open) if record and has_begun else _choose(asked, is_open)
-        chosen = arguments.join(
-            asked.command, choices | ({} if settings.output_dir else {"output_dir": str(folder.path)})
+        command, choices = _recorded(record, is_open) if record and has_begun else _choose(asked, is_open)
+        always = choices.keys() & {"learning_rate", "num_train_epochs"}
+        choices |= {} if settings.output_dir else {"output_dir": str(folder.path)}
+        choices |= (
+            {"use_lora": True} if COMMANDS[command].feedback and not trains_all and "use_lora" not in given else {}
         )
-        words = [asked.command, *request.argv[1:], *chosen[1:]]
-        resolved = requests.resolve(asked.command, arguments.split(asked.command, words[1:]), words)
+        command = "sft" if command == "lora" and trains_all else command
+        words = [command, *request.argv[1:], *arguments.join(command, choices, always)[1:]]
+        resolved = requests.resolve(command, arguments.split(command, words[1:]), words)
     console.say(f"This stands for:\n  tunecrate {shlex.join(words)}")
     if not (resolved.settings.val_set_size or resolved.settings.eval_data or "val_set_size" in given):
         console.notice("There are too few examples to hold any out, so the result is not scored.")
     return resolved
 
 
-def _recorded(record: Record, names: list[str]) -> dict[str, Any]:
-    return {name: record["requested"][name] for name in names if name in record["requested"]}
+def _recorded(record: Record, names: list[str]) -> tuple[str, dict[str, Any]]:
+    command = record["command"] if COMMANDS[record["command"]].feedback else "lora"
+    return command, {name: record["requested"][name] for name in names if name in record["requested"]}
 
 
-def _choose(request: Request[TrainSettings], names: list[str]) -> dict[str, Any]:
+def _choose(request: Request[TrainSettings], names: list[str]) -> tuple[str, dict[str, Any]]:
     request = rules.check_inputs(request)
     if not request.settings.needs_gpu:
         sources.require_present(request.settings.data + request.settings.eval_data)
@@ -79,22 +83,24 @@ def _choose(request: Request[TrainSettings], names: list[str]) -> dict[str, Any]
     def choose(**values: Any) -> None:
         choices.update({name: value for name, value in values.items() if name in names})
 
-    request = request.changed(use_lora=request.command == "lora")
     located, source, config, parent = inputs.locate_origin(request)
     located, dataset, _ = inputs.prepare_data(located, source, config, parent)
+    command = next(
+        (name for name, own in COMMANDS.items() if dataset.feedback and own.feedback == dataset.feedback), "lora"
+    )
     if "val_set_size" in names and request.settings.do_eval is not False:
         choose(val_set_size=defaults.held_out(len(dataset.train)))
         if choices["val_set_size"]:
             dataset.hold_out(choices["val_set_size"], request.settings.seed)
     choose(global_batch_size=max(defaults.batch(len(dataset.train)), workers), warmup_ratio=defaults.WARMUP_RATIO)
-    choose(learning_rate=defaults.learning_rate(config, located.settings))
+    choose(learning_rate=defaults.learning_rate(config, located.settings, dataset.feedback))
     sampler = job.sampler_for(located.changed(**choices), dataset, workers)
     choose(num_train_epochs=defaults.epochs(len(dataset.train), sampler.steps_per_epoch))
     if len(dataset.held_out) and request.settings.do_eval is not False:
         steps = job.sampler_for(located.changed(**choices), dataset, workers).steps
         choose(eval_steps=defaults.steps_between_evaluations(steps), eval_on_start=True, load_best_model_at_end=True)
         choose(eval_samples=0 if dataset.is_plain_text else defaults.SAMPLES)
-    if "quantize" in names and request.command == "lora" and not located.settings.quantize:
-        planned = dry_run.plan_of(rules.check_training(request.changed(**choices)), workers)
+    if "quantize" in names and request.settings.use_lora and not located.settings.quantize:
+        planned = dry_run.plan_of(rules.check_training(replace(request, command=command).changed(**choices)), workers)
         choose(quantize="nf4" if planned.device_memory > plan.USABLE_SHARE * planned.capacity else None)
-    return choices
+    return command, choices

@@ -3,7 +3,7 @@
 import gc
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from trainer import allocator, console, files, places, redaction
 from trainer.commands import calling
@@ -13,7 +13,7 @@ from trainer.errors import CommandError, UsageError, first_line
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
 from trainer.scoring_functions import ScoringFunction
-from trainer.settings.commands import EvalSettings
+from trainer.settings.commands import EvalSettings, TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import DataSettings
 from trainer.settings.request import Request
@@ -26,7 +26,16 @@ if TYPE_CHECKING:
 
 ASKING = DataSettings.having(Role.SHAPES_PROMPT)
 READING = tuple(name for name in DataSettings.model_fields if name not in ASKING)
-TAKEN_NAMES = {*gates.LOSS_SCORES, *gates.ANSWER_SCORES, "tokens", "examples", "answers", "computed_tokens", "base"}
+TAKEN_NAMES = {
+    *gates.LOSS_SCORES,
+    *gates.ANSWER_SCORES,
+    *gates.FEEDBACK_SCORES,
+    "tokens",
+    "examples",
+    "answers",
+    "computed_tokens",
+    "base",
+}
 TAKEN_NAMES |= {"comparison", "confusions", "predictions", "example", "prompt", "reference", "prediction"}
 
 
@@ -48,6 +57,7 @@ def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
     if settings.prompt is not None:
         return _ask(subject, machine)
     measured = _measure(subject, machine)
+    settings = subject.request.settings
     subject.require_unchanged()
     for watch in watches:
         watch.require_unchanged()
@@ -127,7 +137,7 @@ def _ask(subject: "Subject", machine: "Machine") -> Evaluation:
 
 
 def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]:
-    from trainer.scoring import harness, measure
+    from trainer.scoring import feedback, harness, measure
 
     settings, record = subject.request.settings, subject.result.record
     has_rows = bool(
@@ -144,6 +154,9 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
     if has_rows:
         examples, formatter = subject.examples()
         examples = examples.select(slice(settings.limit or None))
+        if subject.dataset and subject.dataset.feedback:
+            subject.compare_with_base()
+            settings = subject.request.settings
         unanswerable = int((examples.index["answer_start"] == 0).sum()) if settings.generate else 0
         if unanswerable == len(examples):
             raise UsageError(
@@ -166,6 +179,9 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
             measured[side].facts |= harness.run(scorer, subject.tokenizer, tasks, settings)
         del scorer
         gc.collect()
+    if settings.compare and (tuned := measured["tuned"].agreement) is not None:
+        beta = subject.result.provenance.get("beta") or TrainSettings().beta
+        measured["tuned"].ratios |= feedback.against_the_base(tuned, cast(Any, measured["base"].agreement), beta)
     return measured
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from trainer import console, streams
 from trainer.commands.results import Preview
 from trainer.data.dataset import Dataset
-from trainer.data.store import Tokens
+from trainer.data.feedback_store import Labelled, Pairs
+from trainer.data.store import Examples, Tokens
 from trainer.engine import inputs, job
 from trainer.settings import rules
 from trainer.settings.commands import PreviewSettings
@@ -29,14 +30,30 @@ def _prepare(request: Request[PreviewSettings]) -> tuple[Dataset, range]:
     return dataset, range(min(request.settings.limit or len(dataset.train), len(dataset.train)))
 
 
-def _as_row(example: Tokens) -> dict[str, list[int]]:
+def _as_row(example: Tokens) -> dict[str, Any]:
     return {"input_ids": example.ids.tolist(), "labels": example.labels}
+
+
+def _row_at(examples: Examples, index: int) -> dict[str, Any]:
+    if isinstance(examples, Pairs):
+        return {"chosen": _as_row(examples.chosen[index]), "rejected": _as_row(examples.rejected[index])}
+    return _as_row(examples[index]) | (
+        {"label": bool(examples.is_good[index])} if isinstance(examples, Labelled) else {}
+    )
+
+
+def _sides_at(examples: Examples, index: int) -> dict[str, Tokens]:
+    if isinstance(examples, Pairs):
+        return {", chosen": examples.chosen[index], ", rejected": examples.rejected[index]}
+    return {
+        (", good" if examples.is_good[index] else ", bad") if isinstance(examples, Labelled) else "": examples[index]
+    }
 
 
 def execute(request: Request[PreviewSettings], _stop: StopRequest) -> Preview:
     dataset, shown = _prepare(request)
     console.say(dataset.summary())
-    return Preview(examples=[_as_row(dataset.train[index]) for index in shown], counts=dataset.counts)
+    return Preview(examples=[_row_at(dataset.train, index) for index in shown], counts=dataset.counts)
 
 
 def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
@@ -45,16 +62,17 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
     examples, shown = dataset.train, itertools.takewhile(lambda _: not streams.reader_closed(), chosen)
     if request.settings.as_json:
         for index in shown:
-            console.result_json(_as_row(examples[index]))
+            console.result_json(_row_at(examples, index))
         return console.say(dataset.summary())
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")
     sources = dataset.by_source(examples) or {"": range(len(examples))}
     each = ((name, *pair) for name, own in sources.items() for pair in enumerate(own[: len(chosen)], 1))
     for name, number, index in itertools.takewhile(lambda _: not streams.reader_closed(), each):
-        example, title = examples[index], f"{name}, example {number}".removeprefix(", ")
-        console.result(f"\n--- {title}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
-        print(_marked(example, dataset.formatter.tokenizer, coloured))
+        for side, example in _sides_at(examples, index).items():
+            title = f"{name}, example {number}{side}".removeprefix(", ")
+            console.result(f"\n--- {title}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
+            print(_marked(example, dataset.formatter.tokenizer, coloured))
     return console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
 
 

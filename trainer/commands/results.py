@@ -99,7 +99,7 @@ class Evaluation(Result):
 
 
 class Preview(Result):
-    examples: list[dict[str, list[int]]]  # Each has `input_ids` and `labels`.
+    examples: list[dict[str, Any]]  # Each has `input_ids` and `labels`; a pair has two such, `chosen` and `rejected`.
     counts: dict[str, dict[str, Any]]
 
 

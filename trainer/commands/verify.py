@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer import console, extensions, places, redaction
+from trainer import console, extensions, files, places, redaction
 from trainer.commands import calling
 from trainer.commands.results import Verification
 from trainer.data import sources
@@ -35,6 +35,7 @@ def execute(request: Request[VerifySettings], stop: StopRequest) -> Verification
     }
     checks |= {"data": _data(record), "base": _base(record)} | ({"code": _code(record)} if "code" in record else {})
     checks |= {"parent": _parent(record)} if "parent" in record else {}
+    checks |= {"reference": _reference(folder, record)} if "reference" in record else {}
     facts = {}
     if settings.replay and not (checks["data"] or checks["base"] or checks.get("code") or checks.get("parent")):
         redaction.require_restored(record, folder.path)
@@ -75,6 +76,15 @@ def _parent(record: Record) -> list[str]:
         return resume.compare_parent(record, parent and parent.record())
     except UsageError as error:
         return [str(error).rstrip(".")]
+
+
+def _reference(folder: RunFolder, record: Record) -> list[str]:
+    stored = ((folder.reference_file(side), checksum) for side, checksum in record["reference"].items())
+    return [
+        f"{path.name} is missing or has changed"
+        for path, own in stored
+        if not path.is_file() or files.checksum(path) != own
+    ]
 
 
 def _result(folder: RunFolder, record: Record) -> list[str]:

@@ -12,7 +12,7 @@ import xxhash
 from filelock import FileLock
 
 from trainer import console, decoding, files
-from trainer.data import originals
+from trainer.data import feedback_store, originals
 from trainer.data.store import FILES, Examples
 from trainer.errors import CommandError
 
@@ -27,7 +27,8 @@ def code_version() -> str:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    return [folder / name for name in FILES] + [folder / originals.FILE] * (folder / originals.FILE).exists()
+    beside = (folder / name for name in (originals.FILE, feedback_store.LABELS))
+    return [*(folder / name for name in FILES), *filter(Path.exists, beside)]
 
 
 class Entry:

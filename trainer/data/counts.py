@@ -15,6 +15,11 @@ LABELS = {
     "excluded": "  by drop_rows",
     "no_answer": "  with nothing to train on",
     "too_long": "  with no answer within max_length",
+    "same_answers": "  with two identical answers",
+    "different_prompts": "  whose answers have different prompts",
+    "same_when_cut": "  whose answers are the same within max_length",
+    "good": "answers marked good",
+    "not_good": "answers marked bad",
     "cut": "rows cut by max_length",
     "duplicated": "examples that repeat another",
     "shared_with_eval": "held-out examples also in training",
@@ -43,7 +48,7 @@ OF_SOURCES = {
     "passes": ("passes", "{:.2f}"),
     "token_share": ("share of trained tokens", "{:.1%}"),
 }
-DROPS = ("bad", "excluded", "no_answer", "too_long")
+DROPS = ("bad", "excluded", "no_answer", "too_long", "same_answers", "different_prompts", "same_when_cut")
 
 
 class Counts:

@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 
 from trainer import console, files, places
-from trainer.data import cache, counts, mix, originals, prompts, sources
+from trainer.data import cache, counts, feedback_store, mix, originals, prompts, sources
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.data.encoder import Encoder
+from trainer.data.feedback import OWN_COLUMNS
+from trainer.data.feedback_intake import FeedbackIntake
+from trainer.data.feedback_store import Labelled
 from trainer.data.formatter import Formatter, NeedsChatTemplateError
 from trainer.data.intake import Intake
 from trainer.data.mix import Part
 from trainer.data.originals import Originals
+from trainer.data.screening import FeedbackFoundError
 from trainer.data.sources import Source
 from trainer.data.store import Examples, StoreWriter
 from trainer.errors import UsageError
@@ -45,6 +49,8 @@ NOT_IN_KEY = {
 class DataError(UsageError):
     """The data files exist, but their rows are invalid."""
 
+    feedback: str | None = None  # The kind of feedback that they are, if that is the cause.
+
 
 @dataclass
 class Dataset:
@@ -60,6 +66,7 @@ class Dataset:
     parts: dict[str, list[Part]] = field(default_factory=dict)  # For "train" and "eval": its sources.
     shares: list[Fraction] = field(default_factory=list)  # Of the training sources, in a mix.
     originals: Originals | None = None
+    feedback: str | None = None  # "pairs" or "labelled": what `train` and `held_out` then are.
 
     def by_source(self, examples: Examples) -> dict[str, np.ndarray]:
         """The positions in `examples` of each source's own, if there are several sources and not too many to list."""
@@ -73,7 +80,7 @@ class Dataset:
 
     def count_draws(self, uses: np.ndarray) -> None:
         """Add to each source's counts what a run takes from it. `uses` says how often each example trains."""
-        trained = uses * self.train.index["trained"]
+        trained = uses * self.train.trained_tokens
         for name, own in self.by_source(self.train).items():
             self.counts["train"]["sources"][name] |= {
                 "drawn": int(uses[own].sum()),
@@ -116,7 +123,7 @@ class Dataset:
         return list(zip(sources, shares, strict=True))
 
     def count_overlap(self) -> None:
-        shared = np.isin(self.held_out.index["digest"], self.train.index["digest"])
+        shared = np.isin(self.held_out.digests, self.train.digests)
         self.counts["train"]["shared_with_eval"] = int(shared.sum())
 
     def summary(self) -> str:
@@ -135,6 +142,7 @@ class Dataset:
             "held_out_checksum": self.held_out.checksum(),
             "shapes": self.shapes,
             "counts": self.counts,
+            "feedback": self.feedback,
         }
 
 
@@ -146,6 +154,7 @@ def prepare(
     eval_split: str | None = None,
     usual_splits: tuple[str, ...] = sources.TRAIN_SPLITS,
     keeps_originals: bool = False,
+    feedback: str | None = None,
 ) -> Dataset:
     """Tokenize the data, or load it from the cache. Sets ChatML on `tokenizer` if chats need a template."""
     train = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
@@ -162,18 +171,17 @@ def prepare(
 
     def build(folder: Path) -> dict[str, Any]:
         try:
-            return _encode(folder, sides, tokenizer, settings, keeps_originals)
+            return _encode(folder, sides, tokenizer, settings, keeps_originals, feedback)
         except NeedsChatTemplateError:
             tokenizers.adopt_chatml(tokenizer)
-            return _encode(folder, sides, tokenizer, settings, keeps_originals) | {"adopted_chatml": True}
+            return _encode(folder, sides, tokenizer, settings, keeps_originals, feedback) | {"adopted_chatml": True}
         finally:  # The cache key used the earlier checksums. A changed file may also explain a parse error.
             for source in train + held_out:
                 source.require_unchanged()
 
-    entry = cache.open_entry(
-        places.cache(cache_dir), _key(sides, tokenizer, settings) + "-rows" * keeps_originals, build
-    )
-    examples, meta = entry.examples, copy.deepcopy(entry.meta)
+    key = _key(sides, tokenizer, settings) + "-rows" * keeps_originals + f"-{feedback}" * bool(feedback)
+    entry = cache.open_entry(places.cache(cache_dir), key, build)
+    examples, meta = feedback_store.view(feedback, entry.examples, entry.folder), copy.deepcopy(entry.meta)
     if meta.get("adopted_chatml"):
         tokenizers.adopt_chatml(tokenizer)
         console.notice("The tokenizer has no chat template, so conversations use ChatML.")
@@ -182,14 +190,17 @@ def prepare(
     boundary = meta["counts"]["train"]["examples"]
     parts = {"train": examples.select(slice(boundary)), "eval": examples.select(slice(boundary, None))}
     for side, values in meta["counts"].items():
-        index = parts[side].index
-        values["duplicated"] = len(index) - len(np.unique(index["digest"]))
-        values["tokens"], values["trained_tokens"] = int(index["length"].sum()), int(index["trained"].sum())
+        own = parts[side]
+        values["duplicated"] = len(own) - len(np.unique(own.digests))
+        values["tokens"], values["trained_tokens"] = int(own.lengths.sum()), int(own.trained_tokens.sum())
+        if isinstance(own, Labelled):
+            values["good"], values["not_good"] = int(own.is_good.sum()), int((~own.is_good).sum())
     formatter = Formatter(tokenizer, settings)
     dataset = Dataset(parts["train"], parts["eval"], formatter, train, held_out, meta["counts"], meta["shapes"])
     dataset.cache_entry, dataset.column_names = entry, tuple(meta["columns"])
+    dataset.feedback = feedback
     dataset.count_overlap()
-    dataset.shares, dataset.originals = shares, Originals(entry.folder, examples) if keeps_originals else None
+    dataset.shares, dataset.originals = shares, Originals(entry.folder, entry.examples) if keeps_originals else None
     for side, own in parts.items() if len(parts["eval"]) else [("train", parts["train"])]:
         dataset.parts[side], by_name = _divide(own, names[side], meta["sources"][side])
         if dataset.by_source(own):
@@ -197,6 +208,18 @@ def prepare(
     if empty := [part.name for part in dataset.parts["train"] if shares and part.start == part.end]:
         raise DataError(f"No row of {empty[0]} can be used, so it can't have its share of --data_weights.")
     return dataset
+
+
+def prepare_any(tokenizer: Any, settings: DataSettings, cache_dir: str | None, **options: Any) -> Dataset:
+    """As `prepare`, but rows that turn out to be feedback are read as that."""
+    mapped = {part.strip().lower() for entry in settings.columns for part in entry.split("=")[:1]}
+    named = next((kind for kind, own in OWN_COLUMNS.items() if mapped.intersection(own)), None)
+    try:
+        return prepare(tokenizer, settings, cache_dir, feedback=named, **options)
+    except DataError as error:
+        if named or not error.feedback:
+            raise
+        return prepare(tokenizer, settings, cache_dir, feedback=error.feedback, **options)
 
 
 def _source_names(found: list[Source], weights: int) -> list[str]:
@@ -211,13 +234,14 @@ def _source_names(found: list[Source], weights: int) -> list[str]:
 def _divide(examples: Examples, names: list[str], tallies: list[dict[str, int]]) -> tuple[list[Part], dict[str, Any]]:
     """Each source's part of `examples`, and its counts."""
     index, parts, by_name, first = examples.index, [], {}, 0
+    trained = examples.trained_tokens
     edges = np.append(index["offset"], index["offset"][-1] + index["length"][-1])
     for name, group in itertools.groupby(zip(names, tallies, strict=True), key=lambda pair: pair[0]):
         own = [tally for _, tally in group]
         total = {key: sum(tally[key] for tally in own) for key in own[0]}
         last = first + total["examples"]
         parts.append(Part(name, int(edges[first]), int(edges[last])))
-        by_name[name] = total | {"trained_tokens": int(index["trained"][first:last].sum())}
+        by_name[name] = total | {"trained_tokens": int(trained[first:last].sum())}
         first = last
     return parts, by_name
 
@@ -253,21 +277,36 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
 
 
 def _encode(
-    folder: Path, sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings, keeps_originals: bool
+    folder: Path,
+    sides: dict[str, list[Source]],
+    tokenizer: Any,
+    settings: DataSettings,
+    keeps_originals: bool,
+    feedback: str | None,
 ) -> dict[str, Any]:
     encoder = Encoder(Formatter(tokenizer, settings), settings)
     meta: dict[str, Any] = {"counts": {}, "notes": [], "columns": [], "sources": {}}
     with StoreWriter(folder) as writer:
         lines = writer.enter_context((folder / originals.FILE).open("wb")) if keeps_originals else None
+        labels = writer.enter_context((folder / feedback_store.LABELS).open("wb")) if feedback else None
         for side, found in sides.items():
-            intake, before = Intake(encoder, writer, lines), writer.count
+            before = writer.count
+            intake = (
+                FeedbackIntake(encoder, writer, lines, feedback, labels)
+                if feedback and labels
+                else Intake(encoder, writer, lines)
+            )
             try:
                 intake.take(found)
             except UsageError as error:
                 for note in intake.options.notes[-1:]:  # A wrong guess at the encoding may be the cause.
                     console.notice(note)
-                raise DataError(str(error)) from None
-            meta["counts"][side] = intake.counts.as_dict() | {"examples": writer.count - before}
+                refusal = DataError(str(error))
+                refusal.feedback = error.kind if isinstance(error, FeedbackFoundError) else None
+                raise refusal from None
+            meta["counts"][side] = intake.counts.as_dict() | {
+                "examples": sum(own["examples"] for own in intake.by_source)
+            }
             meta["sources"][side] = intake.by_source
             intake.shaper.require_composed_columns()
             if writer.count == before:
@@ -303,6 +342,8 @@ def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
         )
     if intake.counts.totals["excluded"] == intake.counts.totals["read"]:
         return UsageError(f"--drop_rows drops every row of {names}. Check its values.")
+    if reason := next((key for key in counts.DROPS[4:] if intake.counts.totals[key]), None):
+        return DataError(f"No pair of {names} can be used: there are only pairs {counts.LABELS[reason].strip()}.")
     first = next(iter(intake.counts.places.get("bad", ())), None)
     cause = f"The first unreadable one: {first}." if first else "Each needs an answer or a text that isn't empty."
     return DataError(f"No row of {names} can be used. {cause}")

@@ -15,4 +15,5 @@ class DataRecord(TypedDict):
     tokens_checksum: str
     held_out_checksum: str
     shapes: list[str]
+    feedback: NotRequired[str | None]
     counts: dict[str, dict[str, Any]]

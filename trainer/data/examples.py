@@ -75,7 +75,7 @@ def make(shape: str, parts: Parts, answer_format: str | None, unread: set[str]) 
     else:
         messages = read_messages(parts["messages"], "messages", unread)
         example = _chat(
-            _answered(messages, _cell(parts["output"], "completion"), unread) if "output" in parts else messages,
+            _answered(messages, decoded(parts["output"], "completion"), unread) if "output" in parts else messages,
             parts,
             unread,
         )
@@ -91,7 +91,7 @@ def holds_messages(value: Any) -> bool:
     return is_message(first or value) or (isinstance(first, dict) and first.keys() >= {"role", "content"})
 
 
-def _cell(value: Any, name: str) -> Any:
+def decoded(value: Any, name: str) -> Any:
     """Decode a cell that holds messages as JSON text, or text as a list of content parts."""
     if isinstance(value, str):
         if PRINTED_MESSAGES.match(value):
@@ -105,8 +105,8 @@ def _cell(value: Any, name: str) -> Any:
 
 
 def _pair(parts: Parts, unread: set[str]) -> Chat | Pair:
-    asked = _cell(next((parts[name] for name in ASKING if name in parts), None), "prompt")
-    given, output = parts.get("input"), _cell(parts["output"], "completion")
+    asked = decoded(next((parts[name] for name in ASKING if name in parts), None), "prompt")
+    given, output = parts.get("input"), decoded(parts["output"], "completion")
     if "question" in parts and isinstance(output, list) and not any(isinstance(item, dict) for item in output):
         raise BadRowError("`answer` holds a list, which may mean several right answers. Write one, as a string")
     if asked is None and isinstance(given, dict) and "messages" in given:  # OpenAI's layout for preference pairs.

@@ -11,7 +11,7 @@ from trainer.data import originals, parallel
 from trainer.data.composing import Composer
 from trainer.data.counts import DROPS, Counts
 from trainer.data.encoder import Encoded, EncodedPassage, Encoder, Outcome, typed_text
-from trainer.data.rows import BadRowError, ExcludedRowError, Passage, ReadOptions, Row
+from trainer.data.rows import BadRowError, DroppedRowError, ExcludedRowError, Passage, ReadOptions, Row
 from trainer.data.screening import Screen
 from trainer.data.shapes import Example, Pretokenized, Shaper
 from trainer.data.sources import Source
@@ -22,13 +22,14 @@ BATCH_CHARACTERS = 1 << 17
 ROW_OVERHEAD = 256  # Characters that a template adds, roughly.
 
 
-class _Waiting(NamedTuple):
+class Waiting(NamedTuple):
     """An example that is being encoded."""
 
     place: str
     rows: int
     source: dict[str, int]
     original: bytes
+    labels: tuple[bool, ...] = ()  # In feedback: for each of its answers, whether it is the good one.
 
 
 class Intake:
@@ -43,7 +44,7 @@ class Intake:
         self.counts = Counts()
         self.by_source: list[dict[str, int]] = []  # Each one's rows that were `read` and `dropped`, and its `examples`.
         self.min_length_needed: int | None = None
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[Waiting] = deque()
         self._document = array("i")
 
     def take(self, sources: list[Source]) -> None:
@@ -59,16 +60,17 @@ class Intake:
     def _examples(self, source: Source) -> Iterator[Example | BadRowError]:
         read_before = self.counts.totals["read"]
         self.by_source.append(own := {"read": 0, "dropped": 0, "examples": 0})
-        for row, example in self.shaper.examples(self._rows(source), source.name):
-            place = f"{source.name}, {row.unit} {row.number}"
-            is_kept = self._originals and not isinstance(example, BadRowError)
-            self._waiting.append(
-                _Waiting(place, row.size, own, originals.line_for(row.value, example, place) if is_kept else b"")
-            )
-            yield example
+        yield from self._shaped(source, own)
         own["read"] = self.counts.totals["read"] - read_before
         if not own["read"]:
             raise UsageError(f"{source.name} has no rows. Fill it, or leave it out.")
+
+    def _shaped(self, source: Source, tally: dict[str, int]) -> Iterator[Example | BadRowError]:
+        for row, example in self.shaper.examples(self._rows(source), source.name):
+            place = f"{source.name}, {row.unit} {row.number}"
+            original = originals.line_for(row.value, example, place) if self._originals else b""
+            self._waiting.append(Waiting(place, row.size, tally, original))
+            yield example
 
     def _rows(self, source: Source) -> Iterator[Row]:
         for row in source.rows(self.shaper.is_header, self.settings.dataset_type == "text", self.options):
@@ -95,6 +97,8 @@ class Intake:
     def _store(self, outcome: Outcome, place: str, rows: int) -> None:
         if isinstance(outcome, ExcludedRowError):
             return self.counts.add("excluded", place, rows)
+        if isinstance(outcome, DroppedRowError):
+            return self.counts.add(str(outcome), place, rows)
         if isinstance(outcome, BadRowError):
             if not self.settings.skip_bad_rows:
                 raise UsageError(f"{place}: {outcome}\n(--skip_bad_rows counts such rows and goes on.)")

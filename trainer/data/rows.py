@@ -18,6 +18,10 @@ class ExcludedRowError(BadRowError):
     """The user asked for this row to be left out."""
 
 
+class DroppedRowError(BadRowError):
+    """The row is readable, but teaches nothing. Its argument is a key of `counts.DROPS`."""
+
+
 class Row(NamedTuple):
     value: Any
     number: int

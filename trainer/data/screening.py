@@ -21,6 +21,14 @@ PREFERENCES = {
 WATCHED = VERDICT_COLUMNS | MEDIA | PREFERENCES.keys()
 
 
+class FeedbackFoundError(UsageError):
+    """Supervised training was given feedback. `kind` is "pairs" or "labelled"."""
+
+    def __init__(self, message: str, kind: str = "pairs") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 class Screen:
     def __init__(self, drop_rows: tuple[str, ...] = (), ignore_columns: tuple[str, ...] = ()) -> None:
         self.ignored = set(map(column_key, ignore_columns))
@@ -47,9 +55,9 @@ class Screen:
         for key in watched.keys() & PREFERENCES.keys():
             rejected, chosen = watched[key], _chosen_beside(key, row)
             if chosen and row[rejected] not in (None, "") and all(row[name] != row[chosen] for name in read):
-                raise UsageError(
-                    f"{place}: `{chosen}` and `{rejected}` make a preference pair. Learning from both takes `dpo`, "
-                    "which this release doesn't have. To train on the better answer alone, give "
+                raise FeedbackFoundError(
+                    f"{place}: `{chosen}` and `{rejected}` make a preference pair. Learning from both takes `dpo`. "
+                    "To train on the better answer alone, give "
                     f"--columns {shlex.quote(f'completion={chosen}')}"
                 )
 
@@ -63,7 +71,7 @@ class Screen:
             if key not in VERDICT_COLUMNS or _chosen_beside(key, row) or not (value := _written(row[name])):
                 continue
             if is_bad(key, value):
-                raise UsageError(_bad_answer(place, name, value))
+                raise FeedbackFoundError(_bad_answer(place, name, value), "labelled")
             if not is_binary_rating(key, value):
                 self._suspects[key] = None
             elif is_bad_rating(key, value):
@@ -72,7 +80,7 @@ class Screen:
     def end_source(self) -> None:
         suspects, self._suspects = self._suspects, {}
         if refusal := next(filter(None, suspects.values()), None):
-            raise UsageError(refusal)
+            raise FeedbackFoundError(refusal, "labelled")
 
 
 def _chosen_beside(key: str, row: dict[str, Any]) -> str | None:
@@ -87,7 +95,7 @@ def _written(value: Any) -> str:
 def _bad_answer(place: str, column: str, value: str) -> str:
     return (
         f"{place}: `{column}` is {value}, which marks a bad answer, and this command would train on it. Learning from "
-        "good and bad answers takes `kto`, which this release doesn't have. To keep only the good rows, give "
+        "good and bad answers takes `kto`. To keep only the good rows, give "
         f"--drop_rows {shlex.quote(f'{column}={value}')} (or, if the column says nothing about the answer, "
         f"--ignore_columns {shlex.quote(column)})"
     )

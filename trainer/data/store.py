@@ -80,6 +80,14 @@ class Examples:
         return self.index["length"]
 
     @property
+    def trained_tokens(self) -> np.ndarray:
+        return self.index["trained"]
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.index["digest"]
+
+    @property
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 

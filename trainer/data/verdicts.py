@@ -12,6 +12,21 @@ INVERTED = frozenset(
     prefix + name for prefix in PREFIXES for name in NEGATIVE_COLUMNS
 )  # Here true marks the bad answer.
 VERDICT_COLUMNS = INVERTED | {prefix + name for prefix in PREFIXES for name in POSITIVE_COLUMNS}
+BY_PRECEDENCE = tuple(prefix + name for name in (*POSITIVE_COLUMNS, *NEGATIVE_COLUMNS) for prefix in PREFIXES)
+GOOD_WORDS = (
+    "up",
+    "thumbs_up",
+    "thumbsup",
+    "upvote",
+    "like",
+    "liked",
+    "good",
+    "desirable",
+    "correct",
+    "helpful",
+    "y",
+    "👍",
+)
 BAD_WORDS = (*NEGATIVE_COLUMNS, "false", "down", "thumbsdown", "downvote", "dislike", "not_helpful", "👎")
 # These may also be a class or a score, so they count as ratings only if the column holds nothing else.
 AMBIGUOUS_BAD = ("0", "0.0", "-1", "-1.0", "no", "negative", "fail", "failed")
@@ -34,3 +49,11 @@ def is_binary_rating(key: str, value: str) -> bool:
 
 def is_bad_rating(key: str, value: str) -> bool:
     return value in (AMBIGUOUS_GOOD if key in INVERTED else AMBIGUOUS_BAD)
+
+
+def read(key: str, value: str) -> bool | None:
+    """Whether a label says that the answer is good. None if it says neither."""
+    word = SKIN_TONE.sub("", WORD_GAP.sub("_", value))
+    if value in (*AMBIGUOUS_GOOD, *AMBIGUOUS_BAD, "false", "y", "n"):
+        return (value in (*AMBIGUOUS_GOOD, "y")) != (key in INVERTED)
+    return True if word in GOOD_WORDS else False if word in BAD_WORDS else None

@@ -7,7 +7,7 @@ from trainer.settings.commands import TrainSettings
 
 MEASURED_WIDTH, MEASURED_RATE, WIDTH_EXPONENT = 576, 1e-3, 0.75
 MEASURED_ALPHA = 32
-FULL_WEIGHTS_FACTOR = 0.1
+FULL_WEIGHTS_FACTOR = FEEDBACK_FACTOR = 0.1
 WARMUP_RATIO = 0.1
 BATCHES = ((2_000, 8), (20_000, 16), (math.inf, 32))  # Up to this many examples, this batch.
 EPOCHS = ((1_000, 3), (10_000, 2), (math.inf, 1))
@@ -16,12 +16,13 @@ HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_TO_SPLIT = 0.1, 500, 10
 EVALUATIONS, SAMPLES = 8, 3
 
 
-def learning_rate(config: Any, settings: TrainSettings) -> float:
+def learning_rate(config: Any, settings: TrainSettings, feedback: str | None = None) -> float:
     """A wider model takes a lower rate, and so does an adapter that is scaled up."""
     width = getattr(config.get_text_config(), "hidden_size", MEASURED_WIDTH)
     rate = MEASURED_RATE * min(1.0, MEASURED_WIDTH / width) ** WIDTH_EXPONENT
     alpha = settings.lora_alpha * (math.sqrt(settings.lora_r) if settings.use_rslora else 1)
     rate *= math.sqrt(MEASURED_ALPHA / alpha) if settings.use_lora else FULL_WEIGHTS_FACTOR
+    rate *= FEEDBACK_FACTOR if feedback and settings.loss_type != "orpo" else 1
     return float(f"{rate:.1g}")
 
 

@@ -1,14 +1,17 @@
 """Score examples without training on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.data.prefix_tree import Splitter
 from trainer.data.store import Examples, Tokens
 from trainer.engine import sharding
 from trainer.model.scorer import Scorer
+from trainer.objectives.base import Unit
 from trainer.ranks import Ranks
 
 EXAMPLES_AT_ONCE = 256
@@ -46,6 +49,43 @@ def score(
         scorer.train(was_training)
         sharding.reshard(scorer)
     return np.column_stack([ranks.sum(scores).numpy(), examples.index["trained"]])
+
+
+@torch.no_grad()
+def measure(
+    scorer: Scorer,
+    splitter: Splitter,
+    ranks: Ranks,
+    between: Callable[[], None],
+    units: Sequence[Unit],
+    row: Callable[[Sequence[Tensor], Unit], Tensor],
+    width: int,
+) -> np.ndarray:
+    """With its first four arguments given, this is an objective's `Measure`."""
+    rows, was_training = torch.zeros(len(units), width, dtype=torch.float64), scorer.training
+    scorer.eval()
+    try:
+        for start in range(0, len(units), EXAMPLES_AT_ONCE):
+            chunk = units[start : start + EXAMPLES_AT_ONCE]
+            for chosen in own_batches(splitter.split_units([unit.sequences for unit in chunk], ranks.size), ranks):
+                between()
+                if chosen:
+                    log_probs = iter(scorer.log_probs([one for index in chosen for one in chunk[index].sequences]))
+                    found = [row(list(islice(log_probs, len(chunk[at].sequences))), chunk[at]) for at in chosen]
+                    rows[[start + index for index in chosen]] = torch.stack(found).to("cpu", torch.float64)
+                elif hasattr(scorer, "reshard"):
+                    scorer(FILLER, headless=True)
+    finally:
+        scorer.train(was_training)
+        sharding.reshard(scorer)
+    return ranks.sum(rows).numpy()
+
+
+def summarize_units(rows: np.ndarray, metrics: Sequence[str], sources: dict[str, np.ndarray]) -> dict[str, float]:
+    """As `summarize`, for a loss that is a mean over examples. Each row has the loss, and then the metrics."""
+    found = summarize(np.column_stack([rows[:, 0], np.ones((len(rows), 2))]), sources)
+    del found["eval_accuracy"]
+    return found | {f"eval_{name}": float(value) for name, value in zip(metrics, rows.mean(0)[1:], strict=True)}
 
 
 def summarize(scores: np.ndarray, sources: dict[str, np.ndarray]) -> dict[str, float]:

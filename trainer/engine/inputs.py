@@ -20,7 +20,7 @@ from trainer.model.source import ModelSource
 from trainer.run import parents
 from trainer.run.parents import Parent
 from trainer.run.record import Record
-from trainer.settings.commands import TrainSettings
+from trainer.settings.commands import COMMANDS, TrainSettings
 from trainer.settings.groups import DataSettings, ModelSettings
 from trainer.settings.request import Request
 
@@ -91,7 +91,12 @@ def prepare_data(
     if settings.chat_template:
         tokenizers.set_template(tokenizer, settings.chat_template)
     new_tokens.add(tokenizer, settings.add_tokens, config)
-    dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, settings.eval_data, settings.eval_split)
+    held_out: dict[str, Any] = {"eval_data": settings.eval_data, "eval_split": settings.eval_split}
+    if request.command in ("train", "preview"):  # They take whatever the data is.
+        dataset = datasets.prepare_any(tokenizer, settings, settings.cache_dir, **held_out)
+    else:
+        feedback = COMMANDS[request.command].feedback
+        dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, feedback=feedback, **held_out)
     request = check_use(request, dataset)
     request = request.changed(dataset_commits=_commits(dataset))
     if dataset.is_plain_text:
@@ -156,6 +161,8 @@ def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
     request = _check_reading(request, dataset)
     settings, formatter = request.settings, dataset.formatter
     request = check_template_kwargs(request, formatter, dataset.shapes)
+    if dataset.feedback and settings.train_on_inputs:
+        raise UsageError("--train_on_inputs can't take effect: in feedback, only the last answer is scored.")
     if dataset.shapes == ["tokens"]:
         request = request.without(("system_prompt",), "the data is already tokens")
     if not {"pair", "choice"} & set(dataset.shapes):

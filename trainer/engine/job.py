@@ -9,6 +9,7 @@ from torch import nn
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
+from trainer.data.feedback_store import Labelled
 from trainer.data.mix import MixedSampler
 from trainer.data.prefix_tree import MOST_PADDING, Splitter
 from trainer.data.sampler import Sampler
@@ -21,8 +22,10 @@ from trainer.methods.rotation import Rotation
 from trainer.model import adapters, load, structure, targets
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
+from trainer.objectives import kto
 from trainer.objectives.base import Objective
 from trainer.objectives.choice import objective_for
+from trainer.objectives.feedback import Feedback
 from trainer.run.parents import Parent
 from trainer.settings import remarks
 from trainer.settings.commands import TrainSettings
@@ -74,7 +77,10 @@ class Job:
         )
 
     def objective(self) -> Objective:
-        return objective_for(self.settings)(self.dataset.train, self.sampler, self.settings)
+        objective = objective_for(self.settings, self.dataset.feedback)(self.dataset.train, self.sampler, self.settings)
+        if isinstance(objective, Feedback) and self.evaluates:
+            objective.hold_out(self.dataset.held_out)
+        return objective
 
     @property
     def evaluates(self) -> bool:
@@ -110,6 +116,12 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     request, dataset, token_rows = inputs.prepare_data(request, source, config, parent)
     settings, sampler = request.settings, sampler_for(request, dataset, ranks)
     console.say(dataset.summary())
+    if isinstance(dataset.train, Labelled):
+        if sampler.batch < 2:
+            raise UsageError(
+                "`kto` takes its baseline from the other answers of a step. Give --global_batch_size 2 or more."
+            )
+        kto.note_imbalance(dataset.train, settings)
     remarks.on_default_rate(request, defaults.learning_rate(config, settings))
     remarks.on_length(request, sampler.steps)
     method = method_for(request.command, settings)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainer import console, shards
+from trainer.data.prefix_tree import Splitter
 from trainer.data.store import Examples
 from trainer.engine import evaluation
 from trainer.engine.optimizer import LossScale
@@ -18,6 +19,7 @@ from trainer.errors import CommandError, Stopped, TrainingError
 from trainer.model import towers
 from trainer.model.generate import Generator
 from trainer.model.watch import Watch
+from trainer.objectives.feedback import Feedback
 from trainer.run.checkpoints import Checkpoints, Part, Saved
 from trainer.run.journal import Journal
 from trainer.signals import StopRequest
@@ -106,10 +108,11 @@ class Loop:
         if error := next(filter(None, self.ranks.gather(self.changed_input())), None):
             raise error
 
+    def _splitter(self) -> Splitter:
+        return self.job.splitter(self.stepper.scorer.route, self.settings.per_device_eval_batch_size)
+
     def _scores(self, examples: Examples) -> np.ndarray:
-        scorer = self.stepper.scorer
-        splitter = self.job.splitter(scorer.route, self.settings.per_device_eval_batch_size)
-        return evaluation.score(scorer, examples, splitter, self.ranks, self.check_stop)
+        return evaluation.score(self.stepper.scorer, examples, self._splitter(), self.ranks, self.check_stop)
 
     def score(self, examples: Examples) -> tuple[float, float]:
         """The mean cross-entropy and the accuracy."""
@@ -117,8 +120,13 @@ class Loop:
         return float(loss / tokens), float(correct / tokens)
 
     def score_held_out(self) -> dict[str, float]:
-        dataset = self.job.dataset
-        return evaluation.summarize(self._scores(dataset.held_out), dataset.by_source(dataset.held_out))
+        dataset, objective = self.job.dataset, self.stepper.objective
+        if not isinstance(objective, Feedback):
+            return evaluation.summarize(self._scores(dataset.held_out), dataset.by_source(dataset.held_out))
+        rows = objective.score_held_out(
+            partial(evaluation.measure, self.stepper.scorer, self._splitter(), self.ranks, self.check_stop)
+        )
+        return evaluation.summarize_units(rows, objective.metrics, dataset.by_source(dataset.held_out))
 
     def check_stop(self) -> None:
         """Raise Stopped on all ranks if any must stop. It is a collective: every rank must call it equally often."""

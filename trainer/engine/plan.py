@@ -79,7 +79,7 @@ def make(
         method, skeleton, Setup(settings, machine.dtype, token_rows, sampler.steps, adapter), stored, on_gpu, ranks
     )
     peak = max(peaks, key=lambda peak: peak.weights.active)
-    weights, objective = peak.weights, objective_for(settings)(dataset.train, sampler, settings)
+    weights, objective = peak.weights, objective_for(settings, dataset.feedback)(dataset.train, sampler, settings)
     workload = Workload(objective, dataset.held_out, ranks, backend == PADDED, bool(mixers.of(skeleton)))
 
     def estimates(peak: Peak, tokens: int, recomputed: int) -> Iterator[Uses]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from trainer.engine.optimizer import LossScale, Optimizer
 from trainer.errors import TrainingError, UsageError
 from trainer.methods.base import Method
 from trainer.model.scorer import Scorer
-from trainer.objectives.base import Objective, Unit
+from trainer.objectives.base import Measure, Objective, Unit
 from trainer.ranks import Ranks
 
 
@@ -35,6 +36,9 @@ class Stepper:
     def __post_init__(self) -> None:
         self.objective = self.job.objective()
 
+    def measure(self, between: Callable[[], None]) -> Measure:
+        return partial(evaluation.measure, self.scorer, self.splitter, self.ranks, between)
+
     def take(self, step: int, loss_scale: LossScale | None, between: Callable[[], None]) -> dict[str, Any]:
         """Take a step and return its metrics. `between` runs before each micro-batch; if it raises, nothing changes."""
         started, units = time.perf_counter(), self.objective.checked_units(step)
@@ -45,6 +49,7 @@ class Stepper:
             )
         self.optimizer.forget(self.method.begin_step(step))
         self.scorer.computed_tokens = 0
+        units = self.objective.before_step(units, self.measure(between))
         try:
             with self.method.accumulating():
                 sums, of_experts = self._accumulate(step, units, scale, denominator, between)

@@ -1,9 +1,10 @@
 """What the step needs from a loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,11 @@ class Unit(NamedTuple):
         return sum(int(sequence.trained.sum()) for sequence in self.sequences)
 
 
+# Runs the model without gradients, on all ranks. It takes units, a function that makes a vector of a unit's
+# log-probabilities, and that vector's length. It returns a row for each unit.
+Measure = Callable[[Sequence[Unit], Callable[[Sequence[Tensor], Unit], Tensor], int], np.ndarray]
+
+
 def _is_trainable(sequence: Any) -> bool:
     return isinstance(sequence, Tokens) and bool(sequence.trained.any()) and not sequence.trained[0]
 
@@ -37,6 +43,7 @@ class Objective:
 
     metrics: ClassVar[tuple[str, ...]] = ()  # What `loss` also returns. Each is summed and divided like the loss.
     lowers_cross_entropy: ClassVar[bool] = False  # If so, a result whose cross-entropy has doubled is refused.
+    uses_dropout: ClassVar[bool] = True  # The model's own. An adapter's is up to the user.
 
     def __init__(self, examples: Examples, sampler: Sampler, settings: TrainSettings) -> None:
         self.examples, self.sampler, self.settings = examples, sampler, settings
@@ -53,6 +60,10 @@ class Objective:
                 f"{type(self).__name__}.units({step}) must return a list of Unit. Each holds a tuple of sequences, "
                 "such as self.examples[index], that train some token, and not their first."
             )
+        return units
+
+    def before_step(self, units: list[Unit], measure: Measure) -> list[Unit]:
+        """Give the units whatever their loss needs to know of the whole step."""
         return units
 
     def denominator(self, units: Sequence[Unit]) -> float:

@@ -3,17 +3,20 @@
 from trainer import extensions
 from trainer.errors import UsageError
 from trainer.objectives.base import Objective
+from trainer.objectives.dpo import Dpo
+from trainer.objectives.kto import Kto
 from trainer.objectives.supervised import Supervised
 from trainer.settings.groups import ExtensionSettings
 
+OF_FEEDBACK: dict[str, type[Objective]] = {"pairs": Dpo, "labelled": Kto}
 LOGGED_NAMES = {"step", "loss", "learning_rate", "grad_norm", "tokens", "trained_tokens", "computed_tokens"}
 LOGGED_NAMES |= {"tokens_saved", "epoch", "seconds", "loss_scale", "eval_loss", "generation", "trained_share"}
 LOGGED_NAMES |= {"expert_load", "idle_experts", "router_aux_loss"}
 
 
-def objective_for(settings: ExtensionSettings) -> type[Objective]:
+def objective_for(settings: ExtensionSettings, feedback: str | None = None) -> type[Objective]:
     if not settings.objective:
-        return Supervised
+        return OF_FEEDBACK[feedback] if feedback else Supervised
     objective = extensions.load("objective", settings.objective, Objective)
     if objective.loss is Objective.loss and objective.summed is Objective.summed:
         raise UsageError(f"--objective: {objective.__name__} must define loss(self, log_probs, unit).")

@@ -1,6 +1,7 @@
 """Lay out line charts, for the pages to draw as SVG."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -54,7 +55,9 @@ def chart(title: str, lines: Sequence[Series], steps: int, stops: Sequence[int] 
                 min(max(v for _, v in line) for line in shown if line),
             ),
         )
-    if "oss" not in title or math.isclose(low, top):  # Only a loss that moves gets an axis without zero.
+    if not re.search("[Ll]oss|Log-prob", title) or math.isclose(
+        low, top
+    ):  # Only a loss that moves gets an axis without zero.
         low, top = min(low, 0.0), max(top, 0.0)
     levels = _ticks(low, top if top - low > FINEST_SPAN else low + 1)
 

@@ -13,7 +13,7 @@ from trainer.ownership import Output
 from trainer.run import charts, evaluations, metrics, pages, report, resume
 from trainer.run.folder import Record, RunFolder
 from trainer.run.sweep_folder import SweepFolder
-from trainer.settings.commands import TrainSettings
+from trainer.settings.commands import OF_FEEDBACK, TrainSettings
 from trainer.settings.fields import Role, extra_of
 
 PAGE = "compare.html"
@@ -85,7 +85,7 @@ def _summary(run: Compared) -> dict[str, Any]:
     last = max(scored, default=0)
     line = scored.get(record.get("best_step") or last, {}) if last else {}  # Step 0 is the base's.
     loss, error = line.get("eval_loss"), line.get("eval_loss_error")
-    by_source = {name: value for name, value in line.items() if name.startswith("eval_loss/")}
+    by_source = {name: value for name, value in line.items() if name.startswith(("eval_loss/", "eval_reward_accuracy"))}
     return {
         "run": str(run.path),
         "status": record["status"],
@@ -114,9 +114,18 @@ def warnings(runs: Sequence[Compared]) -> list[str]:
         )
     if differing := groups([run.evaluation and run.evaluation["rows"] for run in runs]):
         found.append(f"The latest evaluations were not on the same rows (or not in the same tokens): {differing}.")
+    if differing := groups([_kind_of_loss(run.record) if run.held_out_rows else None for run in runs]):
+        found.append(f"These runs have different losses or references, so compare their other scores: {differing}.")
     if unscored := [label for label, run in zip(labels(runs), runs, strict=True) if not run.held_out_rows]:
         found.append(f"There is no held-out loss for {', '.join(unscored)}.")
     return found
+
+
+def _kind_of_loss(record: Record) -> str:
+    if not record["data"].get("feedback"):
+        return "cross-entropy"
+    own = [record["settings"][name] for group in OF_FEEDBACK for name in group.model_fields]
+    return str([record["command"], record["model"]["name"], record.get("parent"), *own])
 
 
 def labels(runs: Sequence[Compared]) -> list[str]:

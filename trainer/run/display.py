@@ -35,6 +35,7 @@ class Display:
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = (self.steps - line["step"]) * seconds / len(self._recent)
         text = f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {console.duration(left)} left"
+        text += f"  ranked rightly {line['reward_accuracy']:.0%}" if "reward_accuracy" in line else ""
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=text, refresh=True)
         elif logged:
@@ -48,6 +49,7 @@ class Display:
                 f"{name.partition('/')[2]} {loss:.4f}" for name, loss in line.items() if name.startswith("eval_loss/")
             )
             sources = f"  ({text})" if (text := ", ".join(own)) else ""
+            sources += f"  ranked rightly {line['eval_reward_accuracy']:.0%}" if "eval_reward_accuracy" in line else ""
             console.say(f"step {line['step']}/{self.steps}  held-out loss {line['eval_loss']:.4f}{sources}")
         if "generation" in line:
             console.say(f"step {line['step']}/{self.steps}  eval_prompt: {console.excerpt(line['generation'], 1000)}")

@@ -7,7 +7,15 @@ from trainer import console, files
 from trainer.run.folder import Record, RunFolder
 
 WORST_ANSWERS, LONGEST_TEXT = 20, 1000
-MINOR = ("perplexity", "token_accuracy", "json_valid", "stop_rate", "rouge_l")  # `compare` leaves them out.
+MINOR = (
+    "perplexity",
+    "token_accuracy",
+    "json_valid",
+    "stop_rate",
+    "rouge_l",
+    "chosen_log_prob",
+    "rejected_log_prob",
+)  # `compare` leaves them out.
 
 
 def read(folder: RunFolder, record: Record) -> dict[str, Any] | None:

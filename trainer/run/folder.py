@@ -22,6 +22,7 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # On a file system witho
 # The names that a run gives to the files in its subfolders. Any other file there is the user's.
 MASTER_FILES = r"group-\d+\.safetensors"
 CHECKPOINT_FILES = rf"(manifest|state)\.json|(weights|optimizer)(\.\d+)?\.safetensors|{MASTER_FILES}"
+REFERENCE_FILES = r"(train|held_out)\.log_probs"
 TRACKER_FILES = r"(wandb|mlflow|tensorboard)\.(json|lock)"
 TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 
@@ -49,6 +50,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.merged = self.path / "merged"
+        self.reference = self.path / "reference"
         self.masters = self.path / "masters"
         self.trackers = self.path / "trackers"
         self.stop_marker = self.farewell = self.path / ".stopped"  # `farewell` is the released name.
@@ -60,6 +62,9 @@ class RunFolder:
     def contents(self) -> tuple[Path, ...]:
         """All that a run writes, in the order that is safe to remove it in."""
         return self.model, self.merged, self.checkpoints, self.masters, self.trackers, self.metrics, self.report
+
+    def reference_file(self, side: str) -> Path:
+        return self.reference / f"{side}.log_probs"
 
     def exists(self) -> bool:
         return os.access(self.record_file, os.R_OK) and self._record_is_ours()
@@ -149,6 +154,7 @@ class RunFolder:
             if checkpoint.name.removeprefix("step-").isdigit():
                 ownership.remove_named(checkpoint, CHECKPOINT_FILES)
         ownership.remove_named(self.masters, MASTER_FILES)
+        ownership.remove_named(self.reference, REFERENCE_FILES)
         ownership.remove_named(self.trackers / "tensorboard", TENSORBOARD_FILES)
         ownership.remove_named(self.trackers, TRACKER_FILES)
         for path in (self.metrics, self.report, self.evaluation):

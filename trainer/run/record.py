@@ -52,6 +52,7 @@ class Notes(TypedDict, total=False):
     samples: list[dict[str, str]]
     best_step: int | None
     stopped_early: bool
+    reference: dict[str, str]  # The checksum of each file of the starting model's log-probabilities.
     weights_sha256: str
     result_files: dict[str, str | None]
     wrote_merged: bool

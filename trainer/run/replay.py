@@ -62,7 +62,8 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
     environment[console.ALREADY_NOTED] = "1"  # Don't repeat the notes that the original run printed.
     if "threads" in hardware:
         environment["OMP_NUM_THREADS"] = str(hardware["threads"])
-    command = processes.python("trainer", *arguments.join(record["command"], settings))
+    own_defaults = settings.keys() & {"learning_rate", "num_train_epochs"}  # They differ from command to command.
+    command = processes.python("trainer", *arguments.join(record["command"], settings, own_defaults))
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             if stop.reason:

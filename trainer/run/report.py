@@ -19,9 +19,15 @@ from trainer.run.charts import Chart as Chart
 from trainer.run.folder import Record
 from trainer.run.metrics import Line
 from trainer.settings import arguments
-from trainer.settings.commands import TrainSettings
+from trainer.settings.commands import COMMANDS, OF_FEEDBACK, TrainSettings
 from trainer.settings.fields import Role, extra_of
 
+OF_FEEDBACK_RUNS = {
+    "reward_accuracy": "Share ranked rightly",
+    "reward_margin": "Reward margin",
+    "chosen_log_prob": "Log-probability of the better answers",
+    "rejected_log_prob": "Log-probability of the worse answers",
+}
 NOT_REPRODUCED = TrainSettings.having(Role.PER_START)
 
 
@@ -49,6 +55,8 @@ def reproducing_command(record: Record) -> list[str]:
         and field.default
         and field.default is not True
         and not extra_of(field, "free")
+        and not any(name in group.model_fields for group in OF_FEEDBACK if group in COMMANDS[record["command"]].hidden)
+        and (name != "simpo_gamma" or recorded.loss_type == "simpo")
         and ((needed := extra_of(field, "needs")) is None or getattr(recorded, needed))
     ]
     return arguments.join(record["command"], settings, always)
@@ -108,6 +116,8 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
         "Loss": series("loss"),
         "Held-out loss": series("eval_loss"),
         **{f"Held-out loss: {name.partition('/')[2]}": series(name) for name in of_sources},
+        **{title: series(name) for name, title in OF_FEEDBACK_RUNS.items()},
+        **{f"{title}, held out": series(f"eval_{name}") for name, title in OF_FEEDBACK_RUNS.items()},
         "Learning rate": series("learning_rate"),
         "Gradient norm": series("grad_norm"),
         "Tokens per second": [(line["step"], line["tokens"] / line["seconds"]) for line in trained],

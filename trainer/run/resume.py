@@ -75,7 +75,8 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
         for name in code | recorded
         if code.get(name) != recorded.get(name)
     ]
-    if COMMANDS[request.command].method != COMMANDS[record["command"]].method:
+    ours, theirs = COMMANDS[request.command], COMMANDS[record["command"]]
+    if (ours.method, ours.feedback) != (theirs.method, theirs.feedback):
         differences.insert(0, f"the command was {record['command']}")
     return differences
 

@@ -8,6 +8,10 @@ from trainer.settings.commands import EvalSettings
 
 LOSS_SCORES = ("loss", "perplexity", "token_accuracy")
 ANSWER_SCORES = ("exact_match", "rouge_l", "json_valid", "stop_rate", "choice_accuracy")
+FEEDBACK_SCORES = (
+    *("preference_accuracy", "preference_margin", "chosen_log_prob", "rejected_log_prob"),
+    *("reward_accuracy", "reward_margin"),
+)
 
 
 class Gate(NamedTuple):
@@ -32,7 +36,12 @@ def read(settings: EvalSettings) -> list[Gate]:
                 raise UsageError(f"--{flag} can't read '{entry}': its bound is not a number.")
             if (score in ANSWER_SCORES or score.startswith("field/")) and not settings.generate:
                 raise UsageError(f"--{flag} {score} needs --generate.")
-            known = (*LOSS_SCORES, *ANSWER_SCORES, *(text.rpartition(":")[2] for text in settings.metric))
+            known = (
+                *LOSS_SCORES,
+                *ANSWER_SCORES,
+                *FEEDBACK_SCORES,
+                *(text.rpartition(":")[2] for text in settings.metric),
+            )
             if score not in known and not (score.startswith(("field/", "loss/")) or (settings.tasks and "/" in score)):
                 raise UsageError(
                     f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, "

@@ -1,6 +1,7 @@
 """Measure one model on the examples."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,17 +9,21 @@ from typing import Any
 import numpy as np
 
 from trainer import console
+from trainer.data import feedback_store
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
+from trainer.data.feedback_store import Labelled, Pairs
 from trainer.data.formatter import Formatter
 from trainer.data.originals import Originals
-from trainer.data.store import Examples
+from trainer.data.store import Examples, Tokens
 from trainer.engine import evaluation, job, plan
 from trainer.model.generate import Answer, Generator
 from trainer.model.scorer import Scorer
+from trainer.objectives.base import Unit
+from trainer.objectives.feedback import summed_log_probs
 from trainer.ranks import Ranks
 from trainer.run import evaluations
-from trainer.scoring import answers, fields, statistics
+from trainer.scoring import answers, feedback, fields, statistics
 from trainer.scoring.statistics import Ratio
 from trainer.scoring_functions import Answered, ScoringFunction
 from trainer.settings.commands import EvalSettings
@@ -31,13 +36,16 @@ class Measurement:
     ratios: dict[str, Ratio] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    agreement: np.ndarray | None = None  # With each row of feedback.
     rows: str | None = None  # The examples' checksum.
     worst_first: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def scores(self) -> dict[str, Any]:
         values = {name: ratio.value for name, ratio in self.ratios.items()}
-        derived = {"loss": values["loss"], "perplexity": statistics.perplexity(values["loss"])} if values else {}
+        derived = (
+            {"loss": values["loss"], "perplexity": statistics.perplexity(values["loss"])} if "loss" in values else {}
+        )
         return derived | values | self.facts
 
 
@@ -62,10 +70,25 @@ def measure(
     splitter = job.splitter(
         scorer.route, scorer.model.config, settings.max_length, tokens, settings.per_device_eval_batch_size
     )
-    loss, correct, trained = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
-    facts = {"tokens": int(trained.sum()), "examples": len(examples), "computed_tokens": scorer.computed_tokens}
-    found = Measurement({"loss": Ratio(loss, trained), "token_accuracy": Ratio(correct, trained)}, facts)
-    found.rows = examples.checksum()
+    found, answers_to_give = Measurement(rows=examples.checksum()), feedback_store.preferred(examples)
+    if isinstance(examples, Pairs | Labelled):
+
+        def score(groups: list[Sequence[Tokens]]) -> np.ndarray:
+            units = [Unit(tuple(group)) for group in groups]
+            return evaluation.measure(scorer, splitter, Ranks(), lambda: None, units, summed_log_probs, len(groups[0]))
+
+        found.ratios, found.agreement = feedback.measure(examples, score)
+    found.facts = {"tokens": int(answers_to_give.trained_tokens.sum()), "examples": len(examples)}
+    examples, trained = answers_to_give, answers_to_give.trained_tokens.astype(float)
+    if not len(examples):
+        return found
+    if found.agreement is None:
+        loss, correct, _ = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
+        found.ratios["token_accuracy"] = Ratio(correct, trained)
+    else:
+        loss = -found.ratios["chosen_log_prob"].numerators
+    found.ratios = {"loss": Ratio(loss, trained)} | found.ratios
+    found.facts["computed_tokens"] = scorer.computed_tokens
     for name, own in dataset.by_source(examples).items() if dataset else ():
         found.ratios |= {f"loss/{name}": Ratio(loss[own], trained[own])} if len(own) else {}
     if settings.generate:

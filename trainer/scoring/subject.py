@@ -1,6 +1,7 @@
 """The model under evaluation, and the data to score it on."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from trainer.data.formatter import Formatter
 from trainer.data.store import Examples
 from trainer.engine import inputs
 from trainer.engine.machine import Machine
-from trainer.errors import UsageError
+from trainer.errors import CommandError, UsageError
 from trainer.model import adapters, card, load, probe
 from trainer.model.scorer import Scorer
 from trainer.model.source import ModelSource
@@ -45,7 +46,7 @@ class Subject:
         """The rows of `--data`, or else those that the run held out."""
         settings, record = self.request.settings, self.result.record
         if settings.data:
-            self.dataset = dataset = datasets.prepare(
+            self.dataset = dataset = datasets.prepare_any(
                 self.tokenizer, settings, settings.cache_dir, keeps_originals=bool(settings.metric)
             )
             inputs.check_use(self.request, dataset)
@@ -68,7 +69,12 @@ class Subject:
             )
         usual = sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS
         self.dataset = dataset = datasets.prepare(
-            self.tokenizer, run, settings.cache_dir, usual_splits=usual, keeps_originals=bool(settings.metric)
+            self.tokenizer,
+            run,
+            settings.cache_dir,
+            usual_splits=usual,
+            feedback=record["data"].get("feedback"),
+            keeps_originals=bool(settings.metric),
         )
         if run.val_set_size:
             dataset.hold_out(run.val_set_size, run.seed)
@@ -79,6 +85,13 @@ class Subject:
                 cause += ", or is read differently than by the release that made it"
             raise UsageError(f"{', '.join(run.data)} {cause}, so its held-out rows are lost. Give --data.")
         return held_out, dataset.formatter
+
+    def compare_with_base(self) -> None:
+        """Score the base too, if this model says what that is and it can be had."""
+        if not (self.request.settings.compare or "compare" in self.request.typed):
+            with suppress(CommandError):
+                self.base = self.base or self.result.base(self.request.settings, None, None, "--base_model")
+                self.request = self.request.changed(compare=True)
 
     def scorer(self, machine: Machine, tuned: bool) -> Scorer:
         settings, result = self.request.settings, self.result

@@ -15,6 +15,9 @@ class TrainSettings(
     groups.OptimizerSettings,
     groups.AdapterSettings,
     groups.FamilySettings,
+    groups.PreferenceSettings,
+    groups.PairSettings,
+    groups.LabelSettings,
     groups.RotationSettings,
     groups.ComputeSettings,
     groups.MachineSettings,
@@ -128,6 +131,8 @@ class Command:
     hidden: tuple[type[Group], ...] = ()  # Groups that it refuses, and that its `--help` leaves out.
     common: tuple[type[Group], ...] = ()  # If given, the short `--help` lists only flags of these groups.
 
+    feedback: str | None = None  # What it learns from, if not answers alone: "pairs" or "labelled".
+
     @property
     def takes_recipe(self) -> bool:
         return issubclass(self.settings, TrainSettings)
@@ -135,6 +140,7 @@ class Command:
 
 _INPUTS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl"
 _TRAINING = f"{_INPUTS} --val_set_size 0.1 --learning_rate"
+OF_FEEDBACK = (groups.PreferenceSettings, groups.PairSettings, groups.LabelSettings)
 COMMANDS = {
     "train": Command(
         "Start here: it chooses the method, rate, length and held-out rows for you.",
@@ -148,21 +154,21 @@ COMMANDS = {
         TrainSettings,
         "train",
         example=f"{_TRAINING} 1e-4",
-        hidden=(groups.RotationSettings,),
+        hidden=(groups.RotationSettings, *OF_FEEDBACK),
     ),
     "lora": Command(
         "Train an adapter: LoRA, DoRA, rsLoRA, or QLoRA with --quantize nf4.",
         TrainSettings,
         "train",
         example=f"{_TRAINING} 5e-4",
-        hidden=(groups.RotationSettings,),
+        hidden=(groups.RotationSettings, *OF_FEEDBACK),
     ),
     "int8": Command(
         "Train an adapter over a base loaded with LLM.int8.",
         TrainSettings,
         "train",
         example=f"{_TRAINING} 5e-4",
-        hidden=(groups.RotationSettings,),
+        hidden=(groups.RotationSettings, *OF_FEEDBACK),
     ),
     "dyntrain": Command(
         "Train all weights, a rotating subset at a time.",
@@ -170,7 +176,23 @@ COMMANDS = {
         "train",
         example=f"{_TRAINING} 1e-3 --quantize",
         method="rotation",
-        hidden=(groups.AdapterSettings,),
+        hidden=(groups.AdapterSettings, *OF_FEEDBACK),
+    ),
+    "dpo": Command(
+        "Learn from pairs of a better and a worse answer.",
+        TrainSettings,
+        "train",
+        example=f"{_INPUTS} --use_lora --val_set_size 0.1",
+        hidden=(groups.RotationSettings, groups.LabelSettings),
+        feedback="pairs",
+    ),
+    "kto": Command(
+        "Learn from answers that are marked good or bad.",
+        TrainSettings,
+        "train",
+        example=f"{_INPUTS} --use_lora --val_set_size 0.1",
+        hidden=(groups.RotationSettings, groups.PairSettings),
+        feedback="labelled",
     ),
     "merge": Command(
         "Fold an adapter into its base.", MergeSettings, "merge", "adapter", "outputs/lora --output_dir outputs/merged"

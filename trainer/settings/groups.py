@@ -98,7 +98,13 @@ class BatchSettings(Group):
     """Length and batch"""
 
     num_train_epochs: float = flag(
-        3, "Passes over the data.", "num_epochs", "epochs", gt=0, roles=Role.COMMON, replaces=("max_steps",)
+        3,
+        "Passes over the data; in dpo and kto, 1.",
+        "num_epochs",
+        "epochs",
+        gt=0,
+        roles=Role.COMMON,
+        replaces=("max_steps",),
     )
     max_steps: int | None = flag(
         None, "Steps to train, in place of num_train_epochs.", ge=1, roles=Role.COMMON, replaces=("num_train_epochs",)
@@ -143,7 +149,9 @@ class OptimizerSettings(Group):
     """Optimizer"""
 
     optim: OptimizerName = flag("adamw_torch_fused", "The optimizer.")
-    learning_rate: float = flag(5e-5, "Peak learning rate.", "lr", ge=0, roles=Role.COMMON)
+    learning_rate: float = flag(
+        5e-5, "Peak learning rate; dpo and kto have lower defaults of their own.", "lr", ge=0, roles=Role.COMMON
+    )
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
     warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))
     warmup_ratio: float = flag(
@@ -227,6 +235,29 @@ class AdapterSettings(Group):
     save_merged_model: bool = flag(
         False, "Also write the merged model, to OUTPUT_DIR/merged.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
     )
+
+
+class PreferenceSettings(Group):
+    """Preferences"""
+
+    beta: float = flag(0.1, "How strongly the loss holds the model to its reference.", gt=0, roles=Role.COMMON)
+
+
+class PairSettings(Group):
+    """Pairs"""
+
+    loss_type: Literal["sigmoid", "ipo", "simpo", "orpo"] = flag(
+        "sigmoid", "The loss; sigmoid is DPO's.", roles=Role.COMMON
+    )
+    sft_weight: float = flag(0, "Weight of a supervised term on the chosen answers.", ge=0, roles=Role.COMMON)
+    simpo_gamma: float = flag(0.5, "The margin that simpo aims for.", ge=0)
+
+
+class LabelSettings(Group):
+    """Good and bad answers"""
+
+    desirable_weight: float = flag(1, "Weight of each good answer.", gt=0, roles=Role.COMMON)
+    undesirable_weight: float = flag(1, "Weight of each bad answer.", gt=0, roles=Role.COMMON)
 
 
 class RotationSettings(Group):

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from trainer import console, places
 from trainer.errors import UsageError
-from trainer.settings.commands import TrainSettings
+from trainer.settings.commands import COMMANDS, OF_FEEDBACK, TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import AdapterSettings, DataSettings, RotationSettings
 from trainer.settings.request import Request
@@ -24,6 +24,8 @@ EXCLUSIVE = (
     ("fsdp", "device_map"),
     ("fsdp", "quantize"),
 )
+# For feedback: the default rates of all weights and of an adapter. ORPO also does the work of supervised training.
+FEEDBACK_RATES, ORPO_RATES = (1e-6, 2e-5), (1e-5, 1e-4)
 
 
 def check_lengths(request: Request[D]) -> Request[D]:
@@ -58,7 +60,7 @@ def check_inputs(request: Request[T]) -> Request[T]:
 
 
 def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
-    for rule in (check_inputs, _method, _optimizer, _validation, _machine, _trackers):
+    for rule in (check_inputs, _method, _objective, _optimizer, _validation, _machine, _trackers):
         request = rule(request)
     name = Path(request.recipe).stem if request.recipe else request.command
     return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name)))
@@ -96,15 +98,40 @@ def _method(request: Request[TrainSettings]) -> Request[TrainSettings]:
             request = _inapplicable(request, ("non_linear_lr_scale",), "it needs --train_non_linear_layers")
     else:
         request = _inapplicable(request, tuple(RotationSettings.model_fields), "only `dyntrain` rotates weights")
-    if command != "sft" or settings.use_lora:
+    trains_all = command == "sft" or COMMANDS[command].feedback
+    if not trains_all or settings.use_lora:
         request = _inapplicable(request, ("method",), "it chooses the weights that `sft` trains without an adapter")
     if request.settings.use_lora:
         if not settings.save_merged_model:
             request = request.without(("save_dtype",), "an adapter is saved in float32 (add --save_merged_model)")
         return request
-    if command == "sft" and settings.quantize:
+    if trains_all and settings.quantize:
         raise UsageError("Quantized weights can't be trained directly. Add --use_lora, or use `dyntrain --quantize`.")
     return _inapplicable(request, ADAPTER_ONLY, "this run trains no adapter (use `lora`, or --use_lora)", "use_lora")
+
+
+def _objective(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    command, settings = COMMANDS[request.command], request.settings
+    for group in (group for group in OF_FEEDBACK if group in command.hidden):
+        owners = " and ".join(
+            f"`{name}`" for name, other in COMMANDS.items() if other.feedback and group not in other.hidden
+        )
+        request = _inapplicable(request, tuple(group.model_fields), f"it belongs to {owners}")
+    if not command.feedback:
+        return request
+    request = _inapplicable(request, ("objective",), f"`{request.command}` has its own loss")
+    request = request.without(("packing",), "a step counts whole examples, and nothing is padded anyway")
+    request = request.without(("train_on_inputs", "answer_format"), "only the last answer is scored")
+    if settings.loss_type != "simpo":
+        request = request.without(("simpo_gamma",), "it needs --loss_type simpo")
+    if settings.loss_type == "orpo":
+        request = request.without(("sft_weight",), "orpo has a supervised term of its own")
+    given = request.typed | request.from_recipe
+    if settings.loss_type == "simpo" and "beta" not in given:
+        console.notice("simpo compares mean log-probabilities, so it usually wants a --beta of 2 to 2.5.")
+    rates = ORPO_RATES if settings.loss_type == "orpo" else FEEDBACK_RATES
+    defaults = {"learning_rate": rates[settings.use_lora], "num_train_epochs": 1.0}
+    return request.changed(**{name: value for name, value in defaults.items() if name not in given})
 
 
 def _optimizer(request: Request[TrainSettings]) -> Request[TrainSettings]:

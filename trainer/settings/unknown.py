@@ -20,6 +20,9 @@ OTHER_NAMES = {
     "columns text=COLUMN": "dataset_text_field text_column text_field",
     "chat_template": "chat_template_path template",
     "max_length": "max_len max_seq_len seq_len seq_length sequence_len cutoff_len block_size context_length",
+    "sft_weight": "rpo_alpha cpo_alpha pref_ftx",
+    "beta": "pref_beta rl_beta orpo_alpha",
+    "loss_type": "pref_loss",
     "data_weights": "interleave_probs mixture_weights dataset_weights",
     "early_stopping_patience": "early_stopping_steps patience",
     "train_on_inputs": "train_on_prompt",
@@ -78,6 +81,10 @@ ADVICE = {
         (name, "use_lora"): "Leave it out: it is not needed."
         for name in ("strict", "dataset_prepared_path", "pad_to_sequence_len", "overwrite_cache", "plot_loss")
     },
+    **dict.fromkeys(
+        [(name, "beta") for name in ("ref_model", "precompute_ref_log_probs")],
+        "Leave it out: the reference is the starting model, and it is always scored once, beforehand.",
+    ),
     ("stage", "use_lora"): "Leave it out: the command says what is trained.",
     ("evals_per_epoch", "use_lora"): "Use {0}eval_steps; by default it is once an epoch.",
     ("saves_per_epoch", "use_lora"): "Use {0}save_steps; -1 is once an epoch.",

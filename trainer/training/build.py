@@ -1,5 +1,6 @@
 """Turn a job into a model on its device, with the method and the optimizer that train it."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from trainer.errors import UsageError
 from trainer.model import formats, fusion, lean, load, mixers, probe, structure
 from trainer.model.routing import Routing
 from trainer.model.scorer import PADDED, Route, Scorer
+from trainer.objectives.choice import objective_for
 from trainer.ranks import Ranks
 
 
@@ -25,6 +27,8 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     held_as = job.method.base_dtype(machine.dtype)
     model = _load(job, held_as)
     load.grow_vocabulary(model, len(job.tokenizer))
+    if not objective_for(settings, job.dataset.feedback).uses_dropout:
+        _without_dropout(model)
     torch.manual_seed(settings.seed)
     method = job.method.prepare(model, job.setup, job.source, machine.devices, masters_folder, ranks)
     if settings.fused_layers:
@@ -40,6 +44,17 @@ def build(job: Job, ranks: Ranks, masters_folder: Path) -> Stepper:
     method.finish_setup(machine.dtype, bool(settings.fsdp))
     optimizer = Optimizer(method, settings, job.sampler.steps, ranks)
     return Stepper(job, method, scorer.train(), optimizer, job.splitter(route, job.most_examples), ranks)
+
+
+def _without_dropout(model: Any) -> None:
+    """Some layers hold their rate as a number, and not in a Dropout module."""
+    for module in model.modules():
+        names = (
+            ["p"]
+            if isinstance(module, torch.nn.Dropout)
+            else [name for name in vars(module) if re.search("dropout|jitter|layerdrop", name)]
+        )
+        vars(module).update({name: 0.0 for name in names if isinstance(vars(module)[name], float)})
 
 
 def _load(job: Job, held_as: torch.dtype) -> Any:

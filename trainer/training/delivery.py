@@ -39,6 +39,7 @@ def provenance(job: Job, base_checksum: str | None) -> dict[str, Any]:
         "grown_vocabulary": len(job.tokenizer)
         if len(job.tokenizer) > job.config.get_text_config().vocab_size
         else None,
+        "beta": settings["beta"] if job.dataset.feedback else None,
         "steps": job.sampler.steps,
         "data": [Path(source.name).name for source in job.dataset.train_sources],
         "plain_text": job.dataset.is_plain_text,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainer import console
+from trainer.data import feedback_store
 from trainer.data.dataset import Dataset
 
 Generate = Callable[[list[list[int]], int], list[str]]
@@ -16,7 +17,7 @@ def add_answers(
     known: list[dict[str, Any]], moment: str, dataset: Dataset, count: int, generate: Generate
 ) -> list[dict[str, Any]]:
     """Answer `count` held-out prompts, and add the answers to `known` under `moment` ("before" or "after")."""
-    held_out, tokenizer = dataset.held_out, dataset.formatter.tokenizer
+    held_out, tokenizer = feedback_store.preferred(dataset.held_out), dataset.formatter.tokenizer
     chosen = np.flatnonzero(held_out.index["answer_start"])[:count]
     if not len(chosen):
         return known

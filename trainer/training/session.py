@@ -9,7 +9,7 @@ import torch
 
 from trainer import allocator, console, extensions, ownership
 from trainer import ranks as rank_groups
-from trainer.engine import inputs
+from trainer.engine import inputs, reference
 from trainer.engine import job as jobs
 from trainer.engine import machine as machines
 from trainer.engine.job import Job
@@ -130,6 +130,7 @@ def _train(
     environment |= {"attention": stepper.scorer.route.backend, "kernels": record["settings"]["kernels"]}
     ranks.on_leader(folder.require_held)
     if step:
+        _prepare_reference(loop, folder)  # Now, as a damaged or new part of it needs the starting weights.
         loop.resume(step)
         console.say(f"Resuming from step {step} of {job.sampler.steps}.")
         if earlier and (changes := resume.compare_environment(earlier["starts"][-1], environment)):
@@ -162,6 +163,7 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     job, journal, ranks = loop.job, loop.journal, loop.ranks
     loop.prune()
     if loop.progress.step == 0:
+        _prepare_reference(loop, folder)
         _answer_samples(loop, "before")
         _measure_base(loop)
     loop.train()
@@ -198,6 +200,12 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     journal.record["best_step"] = loop.progress.best_step
 
 
+def _prepare_reference(loop: Loop, folder: RunFolder) -> None:
+    if checksums := reference.prepare(loop.stepper, folder, loop.check_stop):
+        loop.check_inputs()
+        loop.journal.record["reference"] = checksums
+
+
 def _answer_samples(loop: Loop, moment: str) -> None:
     if count := loop.settings.eval_samples:
         known = loop.journal.record.get("samples", []) if moment == "after" else []
@@ -207,7 +215,7 @@ def _answer_samples(loop: Loop, moment: str) -> None:
 def _measure_base(loop: Loop) -> None:
     """Record the base model's losses, to compare the result with."""
     if "base_losses" not in loop.journal.record:
-        losses = {"trained": _loss_on_sample(loop)}
+        losses = {} if loop.job.dataset.feedback else {"trained": _loss_on_sample(loop)}
         if loop.job.evaluates and not loop.settings.eval_on_start:  # With it, the metrics have this one.
             scores = loop.score_held_out()
             losses |= {"held_out": scores["eval_loss"]} | {name: scores[name] for name in scores if "/" in name}

@@ -41,5 +41,10 @@ def show(journal: Journal, machine: Machine) -> None:
     lines = metrics.read(journal.folder.metrics)
     if losses := report.held_out_losses(journal.record, lines):
         rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
+    scored = {line["step"]: line["eval_reward_accuracy"] for line in lines if "eval_reward_accuracy" in line}
+    if scored:
+        rows.append(
+            ("Ranked rightly", f"{scored[journal.record.get('best_step') or max(scored)]:.0%} of the held-out examples")
+        )
     rows += [(f"  {name}", text) for name, text in report.held_out_by_source(journal.record, lines).items()]
     console.say("\n" + console.table(rows))

@@ -1,0 +1,62 @@
+"""Stream feedback through the encoder into a store. A pair is stored whole, as two examples, or not at all."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from typing import BinaryIO
+
+from trainer.data import originals, parallel
+from trainer.data.encoder import Encoded, Encoder, Outcome
+from trainer.data.examples import Example
+from trainer.data.feedback import FeedbackShaper
+from trainer.data.intake import Intake, Waiting
+from trainer.data.rows import BadRowError
+from trainer.data.sources import Source
+from trainer.data.store import StoreWriter
+
+
+class FeedbackIntake(Intake):
+    def __init__(
+        self, encoder: Encoder, writer: StoreWriter, lines: BinaryIO | None, kind: str, labels: BinaryIO
+    ) -> None:
+        """`labels` gets a byte for each stored example: whether its answer is the good one."""
+        super().__init__(encoder, writer, lines)
+        settings, self._labels = encoder.settings, labels
+        self.shaper: FeedbackShaper = FeedbackShaper(
+            kind, settings.columns, settings.dataset_type, self.shaper.screen, self.shaper.composer
+        )
+
+    def _shaped(self, source: Source, tally: dict[str, int]) -> Iterator[Example | BadRowError]:
+        for row, sides, is_good in self.shaper.feedback(self._rows(source), source.name):
+            place = f"{source.name}, {row.unit} {row.number}"
+            each = [sides] if isinstance(sides, BadRowError) else sides
+            original = originals.line_for(row.value, each[0], place) if self._originals else b""
+            self._waiting.append(Waiting(place, 1, tally, original, (is_good, False)[: len(each)]))
+            yield from each
+
+    def take(self, sources: list[Source]) -> None:
+        with closing(parallel.in_order(self.encoder.encode, self._batches(sources))) as results:
+            outcomes = itertools.chain.from_iterable(results)
+            for first in outcomes:
+                waiting = self._waiting.popleft()
+                is_stored = self._store_sides([first, *itertools.islice(outcomes, len(waiting.labels) - 1)], waiting)
+                waiting.source["examples" if is_stored else "dropped"] += 1
+
+    def _store_sides(self, outcomes: list[Outcome], waiting: Waiting) -> bool:
+        sides = [outcome for outcome in outcomes if isinstance(outcome, Encoded) and outcome.ids]
+        if unusable := next((outcome for outcome in outcomes if not any(outcome is side for side in sides)), None):
+            self._store(unusable, waiting.place, 1)
+            return False
+        events = dict.fromkeys(event for side in sides for event in side.events)
+        if len(sides) == 2 and sides[0].ids == sides[1].ids:
+            self.counts.add("same_when_cut" if "cut" in events else "same_answers", waiting.place)
+            return False
+        for event in events:
+            self.counts.add(event, waiting.place)
+        for side in sides:
+            self.writer.add(side.ids, side.trained, side.answer)
+        self._labels.write(bytes(waiting.labels))
+        if self._originals:
+            self._originals.write(waiting.original * len(sides))
+        self.counts.totals["used"] += 1
+        return True

@@ -1,0 +1,65 @@
+"""Stored examples, seen as pairs or as answers with a label."""
+
+from pathlib import Path
+
+import numpy as np
+
+from trainer import files
+from trainer.data.store import Examples
+
+LABELS = "labels.bin"
+
+
+class Pairs(Examples):
+    """Its examples are the chosen answers."""
+
+    def __init__(self, chosen: Examples, rejected: Examples) -> None:
+        super().__init__(chosen._tokens, chosen._trained, chosen.index)
+        self.chosen, self.rejected = chosen, rejected
+
+    def select(self, positions: np.ndarray | slice) -> "Pairs":
+        return Pairs(self.chosen.select(positions), self.rejected.select(positions))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.chosen.lengths + self.rejected.lengths
+
+    @property
+    def trained_tokens(self) -> np.ndarray:
+        return self.chosen.trained_tokens + self.rejected.trained_tokens
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.chosen.digests ^ (self.rejected.digests >> 1)
+
+    @property
+    def longest(self) -> int:
+        return max(self.chosen.longest, self.rejected.longest)
+
+    def checksum(self) -> str:
+        return files.fingerprint([self.chosen.checksum(), self.rejected.checksum()])
+
+
+class Labelled(Examples):
+    def __init__(self, answers: Examples, is_good: np.ndarray) -> None:
+        super().__init__(answers._tokens, answers._trained, answers.index)
+        self.answers, self.is_good = answers, is_good
+
+    def select(self, positions: np.ndarray | slice) -> "Labelled":
+        return Labelled(self.answers.select(positions), self.is_good[positions])
+
+    def checksum(self) -> str:
+        return files.fingerprint([self.answers.checksum(), np.packbits(self.is_good).tobytes().hex()])
+
+
+def view(kind: str | None, stored: Examples, folder: Path) -> Examples:
+    if kind == "pairs":
+        return Pairs(stored.select(slice(0, None, 2)), stored.select(slice(1, None, 2)))
+    return Labelled(stored, np.fromfile(folder / LABELS, dtype=bool)) if kind == "labelled" else stored
+
+
+def preferred(examples: Examples) -> Examples:
+    """The answers that a model should give."""
+    if isinstance(examples, Labelled):
+        return examples.answers.select(examples.is_good)
+    return examples.chosen if isinstance(examples, Pairs) else examples
