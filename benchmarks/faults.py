@@ -23,13 +23,17 @@ COMMANDS = {
     "lora": ["--lora_dropout=0.1", "--val_set_size=4", "--eval_steps=3", "--load_best_model_at_end"],
     "int8": ["--lora_dropout=0.1"],
     "dyntrain": ["--quantize", "--max_instant_params=0.016", "--reshuffle_steps=3", "--churn_percent=50"],
+    "dpo": ["--val_set_size=4", "--eval_steps=3"],
+    "kto": ["--use_lora"],
 }
+FEEDBACK = {"dpo": tiny.pairs, "kto": tiny.labelled}
 # SIGPIPE stands for closing the readers of stdout and stderr, which the run must survive.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE)
 USERS_FILE = "copy/.env"  # A user's file in --model_dir, so that the result is moved in file by file.
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "shutil.rmtree")
 # A trial signals in one of these phases, recognised by part of a file's path, or at a random time.
 PHASES = {"save": ".partial/", "pruning": ".removed", "export": ".model.partial", "copy": "/copy", "record": "run.json"}
+PHASES["reference"] = ".log_probs"
 
 
 @dataclass
@@ -103,13 +107,16 @@ class Bench:
     def __init__(self, root: Path) -> None:
         self.root = root
         model = tiny.save_model(root / "model", attention_dropout=0.1)
-        data = tiny.write_rows(root / "chats.jsonl", tiny.chats(20))
-        self.flags = [f"--model={model}", f"--data={data}", f"--cache_dir={root}", "--max_steps=10", "--save_steps=2"]
+        self.data = {
+            name: tiny.write_rows(root / f"{name}.jsonl", FEEDBACK.get(name, tiny.chats)(20)) for name in COMMANDS
+        }
+        self.flags = [f"--model={model}", f"--cache_dir={root}", "--max_steps=10", "--save_steps=2"]
         self.flags += ["--per_device_train_batch_size=2", "--gradient_accumulation_steps=2", "--learning_rate=1e-2"]
         self._unbroken: dict[str, tuple[Any, float, list[str]]] = {}
 
     def _start(self, command: str, folder: Path, prepare: Any = None) -> Any:
         argv = [command, *self.flags, *COMMANDS[command], f"--output_dir={folder}", f"--model_dir={folder}/copy"]
+        argv.append(f"--data={self.data[command]}")
         if not folder.exists():
             (folder / USERS_FILE).parent.mkdir(parents=True)
             (folder / USERS_FILE).write_text("mine")
@@ -129,7 +136,12 @@ class Bench:
     def trial(self, seed: int) -> Trial:
         rng, command = random.Random(seed), list(COMMANDS)[seed % len(COMMANDS)]
         expected, duration, operations = self.unbroken(command)
-        number, phase = SIGNALS[seed % len(SIGNALS)], rng.choice([*PHASES, "any time", "any time"])
+        phases = (
+            [*PHASES, "reference", "reference"]
+            if command in FEEDBACK
+            else [name for name in PHASES if name != "reference"]
+        )
+        number, phase = SIGNALS[seed % len(SIGNALS)], rng.choice([*phases, "any time", "any time"])
         folder, notes = self.root / f"trial-{seed}", self.root / "notes"
         if phase in PHASES:
             count = rng.randint(1, sum(PHASES[phase] in operation for operation in operations))

@@ -127,3 +127,18 @@ VALUES = st.recursive(
 def test_an_answer_is_right_in_any_spelling_and_any_text_can_be_scored(value, other):
     (same, _), _ = fields.score([json.dumps(value, indent=2, sort_keys=True), other], [json.dumps(value)] * 2)
     assert set(same.values()) == ({1.0} if value else set())
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows(tunecrate, model, tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (("Ask", "Team", "Urgency"), ("a boat", "north", "old"), ("a river", None, "red"), ("maps", "home")):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "sheet.xlsx")
+    flags = {"model": model, "data": tmp_path / "sheet.xlsx", "completion_columns": "Team,Urgency"}
+    outcome = tunecrate("preview", prompt_columns="Ask", **flags)
+    assert '{"Team": "north", "Urgency": "red"}' in outcome.out and "trained as blank: 1." in outcome.err
+    assert "Give --prompt_columns too" in tunecrate("preview", exits=2, **flags).err
+    assert "gives the answer away" in tunecrate("preview", exits=2, prompt_columns="Team", **flags).err

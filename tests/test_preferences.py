@@ -14,7 +14,7 @@ from benchmarks import forked, tiny
 from tests.support import Run, free_port, load, summed_loss, words
 from trainer.run.reference_file import ReferenceFile
 
-SAME_STEPS = {"max_steps": 3, "learning_rate": 1e-3}
+SAME_STEPS = {"max_steps": 6, "learning_rate": 1e-3}
 
 
 @pytest.fixture(scope="session")
@@ -68,12 +68,16 @@ def their_run(kind, model, rows, folder, options, adapter=None):
 def test_losses_and_gradients_equal_trl(train, model_of, tmp_path, kind, ours, theirs):
     command, model = "kto" if kind == "KTO" else "dpo", model_of(template=None)
     rows = as_text(tiny.labelled(8) if kind == "KTO" else tiny.pairs(8))
-    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    run = train(command, model=model, data=data, shuffle=False, micro_batch_tokens=32, **SAME_STEPS | ours)
+    in_order = list(Dataset.from_list(rows).shuffle(seed=42)) if kind == "KTO" else rows  # KTOTrainer shuffles once.
+    data = tiny.write_rows(tmp_path / "rows.jsonl", in_order)
+    bare = {"dataset_type": "s2s", "shuffle": False, "micro_batch_tokens": 32}
+    run = train(command, model=model, data=data, **bare | SAME_STEPS | ours)
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if "use_lora" in ours else None
     network, history = their_run(kind, model, rows, tmp_path / "trl", theirs, adapter)
     for name in ("loss", "grad_norm"):
         assert run.series(name) == pytest.approx([line[name] for line in history], rel=2e-4)
+    if kind == "KTO":
+        assert max(run.series("baseline")) > 0.01
     if not adapter:
         for name, value in network.state_dict().items():
             assert (run.weights[name] - value).abs().mean() < 1e-6, name
@@ -139,11 +143,12 @@ def test_a_stop_in_the_reference_pass_loses_one_batch(train, feedback, monkeypat
 @pytest.mark.parametrize("command", ["dpo", "kto"])
 def test_the_reference_includes_the_adapter_of_a_run(train, preview, model, feedback, command):
     parent = train("lora")
-    run = train(command, model=parent.path, data=feedback[command], shuffle=False, global_batch_size=1)
+    run = train(command, model=parent.path, data=feedback[command], shuffle=False, global_batch_size=2)
     assert run.losses[0] == pytest.approx(math.log(2) if command == "dpo" else 0.5, abs=1e-5)
-    row = preview(feedback[command])[0]
-    expected = -summed_loss(PeftModel.from_pretrained(load(model), parent.path / "model"), row.get("chosen", row))
-    assert run.series("chosen_log_prob")[0] == pytest.approx(expected.item(), abs=1e-3)
+    network = PeftModel.from_pretrained(load(model), parent.path / "model")
+    good = [row.get("chosen", row) for row in preview(feedback[command])[:2] if row.get("label", True)]
+    expected = -sum(summed_loss(network, row).item() for row in good) / len(good)
+    assert run.series("chosen_log_prob")[0] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.slow

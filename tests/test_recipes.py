@@ -44,6 +44,7 @@ SCRIPTS = {
         "--logging_dir {folder}/logs --cache_dir {folder}/cache --flush_allocator --noresize",
     ),
     "qlora": ("lora", "qwen3", "--model {model} --data {chats} --global_batch_size 4"),
+    "dpo-demo": ("dpo", "llama", "--model {model} --max_steps 4 --eval_samples 0"),
     "demo": ("sft", "llama", "--model {model} --max_steps 4 --eval_samples 0"),
 }
 

@@ -65,6 +65,7 @@ def test_the_standard_error_agrees_with_the_bootstrap():
         ({"sweep": "{lr: [1e-3, 1e-4]}"}, "--sweep sets it"),
         ({"sweep": "{lora_rank: [1, 2]}"}, "Use lora_r"),
         ({"sweep": "{lora_r: [4, many]}"}, "point lora_r-many"),
+        ({"sweep": "{weight_decay: [1e-3, 0.001]}"}, "are the same"),
         ({"sweep": "{lora_r: 4}"}, "needs a list"),
         ({"sweep": "{output_dir: [a, b]}"}, "can't vary"),
         ({"sweep": "{churn_percent: [50]}"}, "only `dyntrain`"),
@@ -90,6 +91,33 @@ def test_a_recipe_can_hold_a_sweep(tunecrate, model, chats, tmp_path):
     plans = tunecrate("lora", recipe=tmp_path / "grid.yaml", model=model, data=chats, dry_run=True, json=True).json
     assert [plan["trainable_parameters"] for plan in plans] == [256, 448, 512, 896]
     assert plans[1]["run"] == "lora_r-2_lora_target_modules-q_proj-v_proj"
+
+
+@pytest.mark.slow
+def test_a_sweeps_folder_keeps_its_points_however_they_are_spelled(train, tunecrate):
+    first = train("lora", val_set_size=3, sweep="{weight_decay: [1e-3], seed: [1]}")
+    assert "Each seed holds out other rows" in first.err
+    first.again(sweep="{seed: [1], weight_decay: [0.001]}")
+    first.again(sweep="{lora_r: [2]}")
+    found = tunecrate("compare", first.path, json=True).json
+    assert {run["run"].rpartition("/")[2] for run in found} == {"weight_decay-1e-3_seed-1", "lora_r-2"}
+    assert "holds a sweep" in first.again(sweep=None, exits=2).err
+    assert "lora_r-2" in tunecrate("eval", first.path, exits=2).err
+
+
+def test_runs_with_other_held_out_rows_are_ranked_by_a_shared_evaluation(train, tunecrate, chats):
+    runs = [train(val_set_size=3, seed=seed, learning_rate=rate) for seed, rate in ((1, 1e-5), (2, 1e-2))]
+    losses = [tunecrate("eval", run.path, data=chats, json=True) for run in runs]
+    assert "The run trained on" in losses[0].err
+    outcome = tunecrate("compare", *(run.path for run in runs), json=True)
+    assert [run["scores"]["loss"] for run in outcome.json] == sorted(one.json["loss"] for one in losses)
+    assert "compare again" not in outcome.err
+
+
+def test_a_result_that_is_no_better_and_a_patience_that_cannot_run_out_are_noted(train, tmp_path):
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"text": "1234567890" * 9}])
+    run = train(eval_data=other, early_stopping_patience=50)
+    assert "no better than" in run.err and "--early_stopping_patience has no effect" in run.err
 
 
 def killed_at(argv, run, step, log):
@@ -162,5 +190,5 @@ def test_each_gpu_takes_a_point(train, cards):
     cards(2)
     grid = train("lora", sweep="{seed: [1, 2]}")
     assert "seed-1, on GPU 0" in grid.err and "seed-2, on GPU 1" in grid.err
-    assert json.loads((grid.path / "sweep.json").read_text())["points"] == ["seed-1", "seed-2"]
+    assert list(json.loads((grid.path / "sweep.json").read_text())["points"]) == ["seed-1", "seed-2"]
     Run(grid.path / "seed-2").assert_same_as(train("lora", seed=2, nproc=1))

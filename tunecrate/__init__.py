@@ -161,9 +161,10 @@ def evaluate(model: Place, **flags: Unpack[EvalFlags]) -> Evaluation:
     return call("eval", {"model": model, **flags}, Evaluation)
 
 
-def compare(*runs: Place, **flags: Unpack[CompareFlags]) -> Comparison:
+def compare(*runs: Place | list[Place], **flags: Unpack[CompareFlags]) -> Comparison:
     """Runs, or the points of a sweep, side by side. It also writes a page."""
-    return call("compare", {"runs": runs, **flags}, Comparison)
+    listed = [run for given in runs for run in (given if isinstance(given, list | tuple) else [given])]
+    return call("compare", {"runs": listed, **flags}, Comparison)
 
 
 def preview(**flags: Unpack[PreviewFlags]) -> Preview:

@@ -66,7 +66,12 @@ def explicit(request: Request[TrainSettings]) -> Request[TrainSettings]:
 
 def _recorded(record: Record, names: list[str]) -> tuple[str, dict[str, Any]]:
     command = record["command"] if COMMANDS[record["command"]].feedback else "lora"
-    return command, {name: record["requested"][name] for name in names if name in record["requested"]}
+    chosen = {name: record["requested"][name] for name in names if name in record["requested"]}
+    return command, chosen | {
+        name: int(chosen[name])
+        for name in chosen.keys() & {"val_set_size", "num_train_epochs"}
+        if chosen[name] % 1 == 0
+    }
 
 
 def _choose(request: Request[TrainSettings], names: list[str]) -> tuple[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ from trainer.settings.commands import CompareSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
-MOST_COLUMNS = 6
+MOST_SETTINGS, MOST_SCORES = 5, 2
 
 
 def execute(request: Request[CompareSettings], _stop: StopRequest) -> Comparison:
@@ -36,15 +36,18 @@ def of(names: list[str], output_dir: Path) -> Comparison:
 
 def as_text(result: Comparison, _settings: object = None) -> str:
     settings = list(result[0]["settings"])
-    scores = [name for name in comparison.score_names(result) if not name.startswith("field/")]
-    rows = [("run", "status", "held-out loss", *scores, *settings[:MOST_COLUMNS])]
+    scores = [name for name in comparison.score_names(result) if "/" not in name]
+    rows = [("run", "status", "held-out loss", *scores[:MOST_SCORES])]
+    differing = [("run", *settings[:MOST_SETTINGS])]
     for run in result:
-        values = (console.excerpt(comparison.shown(run["settings"][name]), 24) for name in settings[:MOST_COLUMNS])
-        own = (comparison.with_interval(run["scores"].get(name), run["intervals"].get(name)) for name in scores)
+        own = (comparison.with_interval(run["scores"].get(name), run["intervals"].get(name)) for name in rows[0][3:])
         loss = comparison.with_interval(run["eval_loss"], run["eval_loss_interval"])
-        rows.append((run["run"], run["status"], loss, *own, *values))
-    more = f" {len(settings) - MOST_COLUMNS} more settings differ; the page has them." * (len(settings) > MOST_COLUMNS)
-    return f"{console.table(rows)}\nBrackets are 95% intervals.{more}"
+        rows.append((run["run"], comparison.status(run), loss, *own))
+        values = (console.excerpt(comparison.shown(run["settings"][name]), 24) for name in differing[0][1:])
+        differing.append((run["run"], *values))
+    is_cut = len(settings) > MOST_SETTINGS or len(comparison.score_names(result)) > len(rows[0][3:])
+    above = f"{console.table(differing)}\n\n" if settings else ""
+    return f"{above}{console.table(rows)}\nBrackets are 95% intervals." + " The page has more columns." * is_cut
 
 
 run = calling.printing(execute, as_text)

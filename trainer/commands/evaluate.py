@@ -154,6 +154,10 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
     if has_rows:
         examples, formatter = subject.examples()
         examples = examples.select(slice(settings.limit or None))
+        trained = {source["checksum"] for source in record["data"]["sources"]} if record and settings.data else ()
+        for source in subject.dataset.train_sources if subject.dataset else ():
+            if source.checksum in trained:
+                console.notice(f"The run trained on {source.name}, so these scores don't say how it does on new rows.")
         if subject.dataset and subject.dataset.feedback:
             subject.compare_with_base()
             settings = subject.request.settings

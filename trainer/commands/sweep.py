@@ -5,7 +5,7 @@ import signal
 import subprocess
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,20 +32,43 @@ def execute(request: Request[TrainSettings], stop: StopRequest) -> Comparison | 
         raise UsageError("A sweep starts its own workers. Run it without torchrun.")
     name = Path(request.recipe).stem if request.recipe else request.command
     folder = SweepFolder(Path(settings.output_dir or places.outputs() / f"{name}-sweep"))
-    with console.muted():
-        points = {point.name: _resolve(request, point, folder) for point in sweep.points(request)}
+    varied = set(sweep.read_grid(str(settings.sweep), request.command))
+    points, values = _resolve_all(request, varied, folder)
+    first = next(iter(points.values())).settings
+    holds_out = not first.eval_data and (first.val_set_size or request.command == "train")
+    if holds_out and (moving := sorted(varied & {"seed", "val_set_size", "data"})):
+        console.notice(
+            f"Each {moving[0]} holds out other rows, so the losses won't compare. Give --eval_data for that."
+        )
     if settings.dry_run:
         return Plans({"run": name} | _plan(point) for name, point in points.items())
     files.require_writable(folder.path, "--output_dir")
     with folder.locked():
-        folder.begin(list(points), settings.overwrite)
+        folder.begin(values, settings.overwrite)
         cards = _own_cards(points)
         deadline = started + settings.max_runtime if settings.max_runtime else None
         stop.defer()
         _Runner(folder, points, cards, stop, deadline).run()
-        if len(failed := folder.failures()) == len(points):
-            raise TrainingError(f"No point of the sweep finished. The first: {next(iter(failed.values()))}")
+        if (failed := folder.failures()).keys() >= points.keys():
+            raise TrainingError(f"No point of the sweep finished. The first: {failed[next(iter(points))]}")
         return compare.of([str(folder.path)], folder.path)
+
+
+def _resolve_all(
+    request: Request[TrainSettings], varied: set[str], folder: SweepFolder
+) -> tuple[Points, dict[str, str]]:
+    """Each point's request, and a checksum of its values."""
+    points: Points = {}
+    names: dict[str, str] = {}
+    with console.muted():
+        for point in sweep.points(request):
+            own = _resolve(request, point, folder)
+            values = files.fingerprint(own.settings.model_dump(mode="json", include=varied))
+            if values in names:
+                raise UsageError(f"--sweep: the points {names[values]} and {point.name} are the same. Keep one.")
+            name = names[values] = folder.name_of(values) or point.name
+            points[name] = own if name == point.name else _resolve(request, replace(point, name=name), folder)
+    return points, {name: values for values, name in names.items()}
 
 
 def _resolve(request: Request[TrainSettings], point: sweep.Point, folder: SweepFolder) -> Request[TrainSettings]:

@@ -13,6 +13,7 @@ from trainer.engine import launcher
 from trainer.errors import UsageError
 from trainer.run import metrics, report
 from trainer.run.folder import Record, RunFolder, refuse_run_folder
+from trainer.run.sweep_folder import SweepFolder
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -35,6 +36,7 @@ def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | 
 
         return dry_run.plan_of(request, workers_of(request) * settings.nnodes)
     folder = RunFolder(str(settings.output_dir))
+    SweepFolder(folder.path).refuse_as_run("Choose another --output_dir, or give its --sweep again")
     _refuse_own_parent(settings, folder)
     record = None if settings.overwrite else folder.read(settings.model_dump(mode="json"))
     is_finished = bool(record and record["status"] == "finished" and _result_is_intact(folder, record))

@@ -17,6 +17,10 @@ class Composer:
         for part, names in given.items():
             if len(self._wanted.get(part, ())) < len(names):
                 raise UsageError(f"--{FLAGS[part]} names a column twice. Keep one.")
+        if both := [name for name in prompt_columns if column_key(name) in self._wanted.get("completion", ())]:
+            raise UsageError(
+                f"'{both[0]}' is in --prompt_columns and --completion_columns, which gives the answer away."
+            )
 
     def __bool__(self) -> bool:
         return bool(self._wanted)
@@ -33,6 +37,13 @@ class Composer:
                 used += present.values()
         return built, used
 
+    def require_both_parts(self, row: dict[str, Any]) -> None:
+        """Call this for a row that has no known shape."""
+        if len(self._wanted) == 1 and self.parts(row)[0]:
+            (missing,) = FLAGS.keys() - self._wanted.keys()
+            known = ", ".join(name[:40] for name in list(row)[:30])
+            raise UsageError(f"No column is known to hold the {missing}. Give --{FLAGS[missing]} too, from: {known}.")
+
     def is_used(self) -> bool:
         return bool(self._spelled)
 
@@ -44,4 +55,6 @@ class Composer:
                 raise UsageError(
                     f"--{FLAGS[part]} names '{absent[0]}', and there is no such column.{nearest(absent[0], known)} "
                     f"The columns: {', '.join(known)}."
+                    + ' For a name with a comma, write a JSON list: \'["A, B", "C"]\'.'
+                    * any("," in name for name in known)
                 )

@@ -212,7 +212,7 @@ def prepare(
 
 def prepare_any(tokenizer: Any, settings: DataSettings, cache_dir: str | None, **options: Any) -> Dataset:
     """As `prepare`, but rows that turn out to be feedback are read as that."""
-    mapped = {part.strip().lower() for entry in settings.columns for part in entry.split("=")[:1]}
+    mapped = {entry.partition("=")[0].strip().lower() for entry in settings.columns}
     named = next((kind for kind, own in OWN_COLUMNS.items() if mapped.intersection(own)), None)
     try:
         return prepare(tokenizer, settings, cache_dir, feedback=named, **options)
@@ -325,6 +325,8 @@ def _notes(intake: Intake) -> list[str]:
         notes.append(f"{more:,} more files have such notes.")
     if unread := sorted(intake.shaper.unread)[:50]:
         notes.append(f"These columns are not used: {console.excerpt(', '.join(unread), 400)}")
+    if blank := intake.shaper.partly_blank:
+        notes.append(f"Answers with a blank cell in --completion_columns, which is trained as blank: {blank:,}.")
     if merged_rows := intake.counts.places.get("swallowed"):
         notes.append(
             f"{merged_rows[0]}: a quoted cell spans lines that look like whole rows, and they are read as one. "

@@ -46,6 +46,8 @@ class FeedbackShaper(Shaper):
         """The row's chosen and rejected columns, or its label's. Empty if it lacks any."""
         spelled = {column_key(name): name for name in names if not self._is_ignored(name)}
         if self.kind == "labelled":
+            if not self.mapped and any({*pair} <= spelled.keys() for pair in PREFERENCES.items()):
+                return []  # Here `rejected` is an answer, not a label.
             options: list[tuple[str, ...]] = [(key,) for key in verdicts.BY_PRECEDENCE]
         else:
             options = [(chosen, rejected) for rejected, chosen in PREFERENCES.items()]

@@ -6,25 +6,29 @@ from contextlib import closing
 from typing import BinaryIO
 
 from trainer.data import originals, parallel
+from trainer.data.composing import Composer
 from trainer.data.encoder import Encoded, Encoder, Outcome
 from trainer.data.examples import Example
 from trainer.data.feedback import FeedbackShaper
 from trainer.data.intake import Intake, Waiting
 from trainer.data.rows import BadRowError
+from trainer.data.screening import Screen
 from trainer.data.sources import Source
 from trainer.data.store import StoreWriter
 
 
 class FeedbackIntake(Intake):
+    shaper: FeedbackShaper
+
     def __init__(
         self, encoder: Encoder, writer: StoreWriter, lines: BinaryIO | None, kind: str, labels: BinaryIO
     ) -> None:
         """`labels` gets a byte for each stored example: whether its answer is the good one."""
+        self._kind, self._labels = kind, labels
         super().__init__(encoder, writer, lines)
-        settings, self._labels = encoder.settings, labels
-        self.shaper: FeedbackShaper = FeedbackShaper(
-            kind, settings.columns, settings.dataset_type, self.shaper.screen, self.shaper.composer
-        )
+
+    def _shaper(self, screen: Screen, composer: Composer) -> FeedbackShaper:
+        return FeedbackShaper(self._kind, self.settings.columns, self.settings.dataset_type, screen, composer)
 
     def _shaped(self, source: Source, tally: dict[str, int]) -> Iterator[Example | BadRowError]:
         for row, sides, is_good in self.shaper.feedback(self._rows(source), source.name):

@@ -39,13 +39,17 @@ class Intake:
         self.encoder, self.settings, self.writer, self._originals = encoder, settings, writer, originals
         screen = Screen(settings.drop_rows, settings.ignore_columns)
         composer = Composer(settings.prompt_columns, settings.completion_columns)
-        self.shaper = Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen, composer)
+        self.shaper = self._shaper(screen, composer)
         self.options = ReadOptions(settings.encoding, settings.sheet)
         self.counts = Counts()
         self.by_source: list[dict[str, int]] = []  # Each one's rows that were `read` and `dropped`, and its `examples`.
         self.min_length_needed: int | None = None
         self._waiting: deque[Waiting] = deque()
         self._document = array("i")
+
+    def _shaper(self, screen: Screen, composer: Composer) -> Shaper:
+        settings = self.settings
+        return Shaper(settings.columns, settings.dataset_type, settings.answer_format, screen, composer)
 
     def take(self, sources: list[Source]) -> None:
         with closing(parallel.in_order(self.encoder.encode, self._batches(sources))) as results:

@@ -72,6 +72,7 @@ class Shaper:
         self.read_columns: set[str] = set()
         self.seen: dict[str, None] = {}  # Column names, in order.
         self.found: set[str] = set()
+        self.partly_blank = 0  # Answers with a blank cell among their completion_columns.
         self._typed = {part.strip().lower(): part.strip() for entry in columns for part in entry.split("=", 1)}
         self._layouts: dict[tuple[str, ...], Layout | None] = {}
         self._watched: dict[tuple[str, ...], dict[str, str]] = {}
@@ -134,6 +135,7 @@ class Shaper:
         if not shape:
             if not recognised:
                 self.composer.require_columns(whole)
+                self.composer.require_both_parts(whole)
             problem = self._unknown(tuple(value))
             if recognised or any(name.lower() in MEANINGS or name.lower() in self.renamed for name in value):
                 return "", {}, BadRowError(problem)
@@ -154,6 +156,8 @@ class Shaper:
         parts, used = self.composer.parts(row) if self.composer else ({}, [])
         if not parts:
             return row, []
+        if isinstance(answer := parts.get("completion"), dict):
+            self.partly_blank += any(cell in (None, "") for cell in answer.values())
         rivals = {"messages", "text", *(("output",) if "completion" in parts else ())}
         rivals |= {*ASKING, "input", "options"} if "prompt" in parts else set()
         kept = (name for name in row if name not in used and MEANINGS.get(column_key(name)) not in rivals)

@@ -4,6 +4,7 @@ import io
 import itertools
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Context, Decimal
@@ -17,6 +18,7 @@ from trainer.errors import UsageError, first_line, nearest
 
 DIGITS_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # 00000, 0.00 or 0%.
 ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # How the file spells a control character.
+MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d+:[A-Z]{1,3}\d+)"')
 
 Cells = tuple[list[str], list[str]]  # A row's texts, and what is wrong with them.
 
@@ -28,7 +30,7 @@ def read_workbook(path: Path, is_header: IsHeader, options: ReadOptions) -> Iter
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions that it skips.
             sheet = _choose_sheet(_load(content, data_only=False), options.sheet, path)
-            yield from _rows(_cells(sheet, content), is_header, path, options.notes)
+            yield from _rows(_filled_down(_cells(sheet, content), _merged(sheet)), is_header, path, options.notes)
     except UsageError:
         raise
     except Exception as error:  # From zipfile, the XML parser or openpyxl.
@@ -104,6 +106,32 @@ def _cells(sheet: Any, content: bytes) -> Iterator[Cells]:
             elif source.data_type == "f" and cell.value is None and cell.data_type == "n":
                 problems.append(f"the formula in {source.coordinate} has no saved result. Save the file in Excel")
         yield list(map(_text, cells)), problems
+
+
+def _merged(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """For each row where cells are merged downwards, their column and last row. openpyxl streams only the cells."""
+    from openpyxl.utils import range_boundaries
+
+    references, tail, found = set(), b"", defaultdict(list)
+    with sheet._get_source() as source:
+        while chunk := source.read(1 << 20):
+            references.update(MERGED.findall(tail + chunk))
+            tail = chunk[-100:]
+    for column, first, _, last in (range_boundaries(reference.decode()) for reference in references):
+        found[first].append((column - 1, last))
+    return found
+
+
+def _filled_down(lines: Iterator[Cells], merged: dict[int, list[tuple[int, int]]]) -> Iterator[Cells]:
+    """Repeat a merged cell's text in each row that it covers, unless that row is otherwise empty."""
+    spanning: dict[int, tuple[str, int]] = {}
+    for number, (texts, problems) in enumerate(lines, 1):
+        spanning = {column: span for column, span in spanning.items() if span[1] >= number}
+        for column, (text, _) in spanning.items() if any(texts) else ():
+            texts.extend([""] * (column + 1 - len(texts)))
+            texts[column] = text
+        spanning |= {column: (texts[column], last) for column, last in merged.get(number, ()) if column < len(texts)}
+        yield texts, problems
 
 
 def _text(cell: Any) -> str:

@@ -116,6 +116,8 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     request, dataset, token_rows = inputs.prepare_data(request, source, config, parent)
     settings, sampler = request.settings, sampler_for(request, dataset, ranks)
     console.say(dataset.summary())
+    if parent:
+        parent.note_seen_rows(dataset)
     if isinstance(dataset.train, Labelled):
         if sampler.batch < 2:
             raise UsageError(
@@ -124,6 +126,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
         kto.note_imbalance(dataset.train, settings)
     remarks.on_default_rate(request, defaults.learning_rate(config, settings))
     remarks.on_length(request, sampler.steps)
+    remarks.on_patience(request, sampler.steps, sampler.steps_per_epoch)
     method = method_for(request.command, settings)
     adapter = parent and parent.adapter
     token_rows = _token_rows(token_rows, source, skeleton, dataset, settings, method, parent)

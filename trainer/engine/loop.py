@@ -162,7 +162,8 @@ class Loop:
             self.stepper.optimizer.offload(to_host=False)
         self.journal.evaluated(line)
         progress.evaluated_step = step
-        if not (step and settings.evaluation_decides):
+        is_untrained = step == 0 or (step == 1 < self.job.sampler.steps and self.stepper.optimizer.rate(1) == 0)
+        if is_untrained or not settings.evaluation_decides:
             return
         if progress.best_loss is not None and line["eval_loss"] >= progress.best_loss:
             progress.evaluations_since_best += 1

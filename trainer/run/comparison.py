@@ -36,12 +36,16 @@ class Compared:
     summary: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def has_failed(self) -> bool:
+        return self.record["status"] == "failed"
+
+    @property
     def held_out_rows(self) -> str | None:
         return self.record["data"]["held_out_checksum"] if self.summary["eval_loss"] is not None else None
 
 
 def read(names: Sequence[str]) -> list[Compared]:
-    """The runs, the lowest held-out loss first."""
+    """The runs, the lowest loss first."""
     folders = {folder.path.resolve(): folder for name in names for folder in _folders(name)}.values()
     if not folders:
         raise UsageError(f"No point of {names[0]} has begun yet. Run the sweep's command.")
@@ -53,14 +57,20 @@ def read(names: Sequence[str]) -> list[Compared]:
     differing = [name for name in settings[0] if any(own[name] != settings[0][name] for own in settings)]
     for run, own in zip(runs, settings, strict=True):
         run.summary = _summary(run) | {"settings": {name: own[name] for name in differing}}
+    if ranks_by_evaluation(runs):
+        return sorted(runs, key=lambda run: run.summary["scores"]["loss"])
     return sorted(
-        runs,
-        key=lambda run: (
-            run.summary["eval_loss"] is None,
-            run.summary["status"] == "failed",
-            run.summary["eval_loss"] or 0,
-        ),
+        runs, key=lambda run: (run.summary["eval_loss"] is None, run.has_failed, run.summary["eval_loss"] or 0)
     )
+
+
+def ranks_by_evaluation(runs: Sequence[Compared]) -> bool:
+    """Whether the held-out losses don't compare, and the latest evaluations do."""
+    evaluated, held_out = (
+        {run.evaluation and run.evaluation["rows"] for run in runs},
+        {run.held_out_rows for run in runs},
+    )
+    return None not in evaluated and len(evaluated) == 1 and (len(held_out) > 1 or None in held_out)
 
 
 def _folders(name: str) -> list[RunFolder]:
@@ -89,6 +99,7 @@ def _summary(run: Compared) -> dict[str, Any]:
     return {
         "run": str(run.path),
         "status": record["status"],
+        "stopped_early": record.get("stopped_early", False),
         "step": record["step"],
         "eval_loss": loss,
         "eval_loss_interval": None if error is None else [loss - NORMAL_95 * error, loss + NORMAL_95 * error],
@@ -104,13 +115,15 @@ def warnings(runs: Sequence[Compared]) -> list[str]:
         names: dict[str, list[str]] = {}
         for label, checksum in zip(labels(runs), rows, strict=True):
             names.setdefault(checksum, []).append(label) if checksum else None
-        return " | ".join(", ".join(own) for own in names.values()) if len(names) > 1 else ""
+        return " against ".join(f"({', '.join(own)})" for own in names.values()) if len(names) > 1 else ""
 
     found = []
-    if differing := groups([run.held_out_rows for run in runs]):
+    if ranks_by_evaluation(runs):
+        found.append("These runs share no held-out rows, so they are ranked by the loss of their latest evaluation.")
+    elif differing := groups([run.held_out_rows for run in runs]):
         found.append(
             f"These runs were not scored on the same rows (or not in the same tokens), so their held-out losses can't "
-            f"be compared: {differing}. Score each with `tunecrate eval RUN --data FILE`, and compare again."
+            f"be compared: {differing}. Score each on one file with tunecrate eval, and compare again."
         )
     if differing := groups([run.evaluation and run.evaluation["rows"] for run in runs]):
         found.append(f"The latest evaluations were not on the same rows (or not in the same tokens): {differing}.")
@@ -118,7 +131,10 @@ def warnings(runs: Sequence[Compared]) -> list[str]:
         found.append(f"These runs have different losses or references, so compare their other scores: {differing}.")
     if unscored := [label for label, run in zip(labels(runs), runs, strict=True) if not run.held_out_rows]:
         found.append(f"There is no held-out loss for {', '.join(unscored)}.")
-    return found
+    failed = (
+        (label, run.record["starts"][-1]) for label, run in zip(labels(runs), runs, strict=True) if run.has_failed
+    )
+    return found + [f"{label} failed: {start.get('message')}" for label, start in failed]
 
 
 def _kind_of_loss(record: Record) -> str:
@@ -148,16 +164,21 @@ def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
     return f"{value:.4f}" + (f" [{interval[0]:.3f}, {interval[1]:.3f}]" if interval and None not in interval else "")
 
 
+def status(summary: dict[str, Any]) -> str:
+    if summary["status"] == "running":
+        return "running or killed"  # A killed run can't say so.
+    return "stopped early" if summary["stopped_early"] else summary["status"]
+
+
 def shown(value: Any) -> str:
+    """A setting's value. A path is shortened to its last two parts."""
     if value is None or value == []:
         return "unset"
-    return (
-        ",".join(map(str, value))
-        if isinstance(value, list)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, list):
+        return ", ".join(map(shown, value))
+    if isinstance(value, str) and value.startswith("/"):
+        return str(Path(*Path(value).parts[-2:]))
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def render(runs: Sequence[Compared]) -> str:
@@ -167,6 +188,7 @@ def render(runs: Sequence[Compared]) -> str:
     )
     curves = CURVES | {f"Held-out loss: {name.partition('/')[2]}": name for name in of_sources}
     plotted = {title: [charts.series(run.lines, name) for run in runs] for title, name in curves.items()}
+    plotted["Learning rate"] = [[] if run.has_failed else charts.series(run.lines, "learning_rate") for run in runs]
     return pages.render(
         "compare.html.jinja",
         runs=[own | {"label": label} for own, label in zip(summaries, labels(runs), strict=True)],
@@ -175,4 +197,5 @@ def render(runs: Sequence[Compared]) -> str:
         charts=[charts.chart(title, series, steps) for title, series in plotted.items() if any(series)],
         with_interval=with_interval,
         shown=shown,
+        status=status,
     )

@@ -54,7 +54,7 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
         "stop_at_step": last,
         "save_total_limit": 1,
     }
-    if record.get("stopped_early") and last == record["step"]:  # It must get there by itself.
+    if record["status"] == "finished" and last == record["step"]:  # It must get there by itself.
         del settings["stop_at_step"]
     if record["settings"]["save_merged_model"]:  # The type was that of the merged model, which a replay doesn't write.
         del settings["save_dtype"]

@@ -108,6 +108,13 @@ def run_time(record: Record) -> str:
     return console.duration(sum(start.get("seconds", 0) for start in record["starts"]))
 
 
+def without_shared_start(rows: list[dict[str, Any]]) -> list[str]:
+    """The rows' prompts, without the first lines that all of them have, such as a system prompt."""
+    prompts = [str(row.get("prompt", "")).splitlines() for row in rows]
+    shared = next((at for at, lines in enumerate(zip(*prompts, strict=False)) if len(set(lines)) > 1), 0)
+    return ["… " * bool(shared) + "\n".join(lines[shared:]) for lines in prompts]
+
+
 def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None = None) -> str:
     series = partial(charts.series, lines)
     of_sources = dict.fromkeys(name for line in lines for name in line if name.startswith("eval_loss/"))
@@ -129,6 +136,8 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
     figures = {
         "Steps": f"{record['step']:,} of {record['steps']:,}" + ", stopped early" * record.get("stopped_early", False)
     }
+    if record.get("best_step") not in (None, record["step"]):
+        figures["Delivered weights"] = f"step {record['best_step']:,}"
     losses = [value for _, value in plotted["Loss"]]
     first_and_last = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
     figures |= {
@@ -148,6 +157,7 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
         figures=figures,
         charts=[charts.chart(title, [values], record["steps"], stops) for title, values in plotted.items() if values],
         evaluation=evaluation,
+        without_shared_start=without_shared_start,
         sources={title: rows for title, rows in tables.items() if rows},
         counts={side: counts.describe(values) for side, values in record["data"]["counts"].items()},
         generations=[line for line in lines if "generation" in line][-10:],

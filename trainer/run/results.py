@@ -9,6 +9,7 @@ from trainer.errors import UsageError
 from trainer.model import adapters, card
 from trainer.model.source import ModelSource, local_folder, locate
 from trainer.run.folder import Record, RunFolder
+from trainer.run.sweep_folder import SweepFolder
 from trainer.settings.groups import DataSettings, ModelSettings
 from trainer.settings.request import Request
 
@@ -71,6 +72,8 @@ class Result:
 
 def find(name: str, access: ModelSettings, revision: str | None = None) -> Result:
     folder, record, typed = local_folder(name), None, access.model_dump(mode="json")
+    if folder:
+        SweepFolder(folder).refuse_as_run("Name one of their folders")
     if folder and (record := RunFolder(folder).read(typed)):
         if record["status"] != "finished" or not RunFolder(folder).model.exists():
             raise UsageError(

@@ -17,8 +17,17 @@ class SweepFolder:
     def read(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
             record = files.read_json(self._file)
-            return {"format_version": 1, "points": list(record["points"]), "failed": dict(record["failed"])}
+            return {"format_version": 1, "points": dict(record["points"]), "failed": dict(record["failed"])}
         return None
+
+    def refuse_as_run(self, advice: str) -> None:
+        if record := self.read():
+            points = console.excerpt(", ".join(record["points"]), 200)
+            raise UsageError(f"{self.path} holds a sweep, with the points {points}. {advice}.")
+
+    def name_of(self, values: str) -> str | None:
+        """The point that has these values, however they were spelled then."""
+        return next((name for name, own in (self.read() or {"points": {}})["points"].items() if own == values), None)
 
     def _require(self) -> dict[str, Any]:
         if record := self.read():
@@ -32,10 +41,11 @@ class SweepFolder:
         with RunFolder(self.path).locked():
             yield
 
-    def begin(self, points: list[str], overwrite: bool) -> None:
-        failed = self._require()["failed"] if self._file.exists() else {}
-        kept = {name: failure for name, failure in failed.items() if name in points and not overwrite}
-        files.write_json(self._file, {"format_version": 1, "points": points, "failed": kept})
+    def begin(self, points: dict[str, str], overwrite: bool) -> None:
+        """Add `points`, each with a checksum of its values, to those of earlier grids."""
+        record = self._require() if self._file.exists() else {"points": {}, "failed": {}}
+        failed = {name: failure for name, failure in record["failed"].items() if not (overwrite and name in points)}
+        files.write_json(self._file, {"format_version": 1, "points": record["points"] | points, "failed": failed})
 
     def failures(self) -> dict[str, str]:
         return {name: failure["message"] for name, failure in self._require()["failed"].items()}

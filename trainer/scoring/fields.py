@@ -12,6 +12,7 @@ PREFIX = "field/"
 WHOLE_ANSWER = "answer"
 MISSING, NOT_JSON = "(missing)", "(not JSON)"
 MOST_FIELDS, MOST_CLASSES, LONGEST_CLASS, MOST_CONFUSIONS, DEEPEST = 50, 50, 60, 5, 4
+WORD = re.compile(r"\w")
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
@@ -67,6 +68,6 @@ def _are_classes(references: Sequence[str]) -> bool:
 
 
 def _unquoted(expected: str, predicted: str) -> tuple[str, str]:
-    """Show strings without their quotes, unless those are the only difference."""
+    """Show strings without their quotes, unless those are the only difference, or one has no word."""
     first, second = (json.loads(text) if text.startswith('"') else text for text in (expected, predicted))
-    return (expected, predicted) if first == second or not (first and second) else (first, second)
+    return (expected, predicted) if first == second or not all(map(WORD.search, (first, second))) else (first, second)

@@ -150,7 +150,7 @@ class OptimizerSettings(Group):
 
     optim: OptimizerName = flag("adamw_torch_fused", "The optimizer.")
     learning_rate: float = flag(
-        5e-5, "Peak learning rate; dpo and kto have lower defaults of their own.", "lr", ge=0, roles=Role.COMMON
+        5e-5, "Peak learning rate; train, dpo and kto choose their own.", "lr", ge=0, roles=Role.COMMON
     )
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
     warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))

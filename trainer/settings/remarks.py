@@ -37,6 +37,13 @@ def on_length(request: "Request[TrainSettings]", steps: int) -> None:
         )
 
 
+def on_patience(request: "Request[TrainSettings]", steps: int, steps_per_epoch: int) -> None:
+    every = steps_per_epoch if request.settings.eval_steps in (None, -1) else request.settings.eval_steps or steps
+    if (request.settings.early_stopping_patience or 0) + 1 >= (evaluations := -(-steps // every)):
+        reason = f"the run ends first, at evaluation {evaluations} (lower it, or --eval_steps)"
+        _no_effect(request, ("early_stopping_patience",), reason)
+
+
 def on_default_rate(request: "Request[TrainSettings]", better: float) -> None:
     settings = request.settings
     is_default = not request.is_set("learning_rate") and "learning_rate" not in request.typed | request.from_recipe

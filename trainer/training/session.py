@@ -89,8 +89,9 @@ def _require_same_settings(request: Request[TrainSettings], record: Record, rank
     if differences := resume.compare_settings(request, record, batch, ranks):
         only_length = all(difference.startswith(resume.LENGTH) for difference in differences)
         if only_length and (command := resume.command_for_more(request, record)):
+            why = "its held-out loss had stopped falling" if record.get("stopped_early") else "its rate has run down"
             raise UsageError(
-                f"{request.settings.output_dir} has finished, and its learning rate has run down, so it can't be made "
+                f"{request.settings.output_dir} has finished, and {why}, so it can't be made "
                 f"longer. Nothing was changed. To train on from its result:\n  {command}"
             )
         raise resume.refusal(request.settings.output_dir, differences)
@@ -171,7 +172,7 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
     if loop.progress.step < job.sampler.steps:
         journal.record["stopped_early"] = True
         patience = job.settings.early_stopping_patience
-        console.say(f"Stopping early, at step {loop.progress.step}: {patience} evaluation(s) brought no lower loss.")
+        console.say(f"Stopping early, at step {loop.progress.step}: no lower loss within a patience of {patience}.")
     loop.stepper.optimizer.forget(list(loop.stepper.method.parameters.values()))
     job.machine.flush()  # Or the logits of the last check would come on top of the heap that training kept.
     loop.load_best()

@@ -48,3 +48,8 @@ def show(journal: Journal, machine: Machine) -> None:
         )
     rows += [(f"  {name}", text) for name, text in report.held_out_by_source(journal.record, lines).items()]
     console.say("\n" + console.table(rows))
+    if len(losses) == 2 and losses[1] >= losses[0]:
+        console.notice(
+            "On the held-out rows, the result is no better than the model that it started from. "
+            "Try another --learning_rate, or more data."
+        )
