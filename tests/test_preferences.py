@@ -67,7 +67,8 @@ def their_run(kind, model, rows, folder, options, adapter=None):
 )
 def test_losses_and_gradients_equal_trl(train, model_of, tmp_path, kind, ours, theirs):
     command, model = "kto" if kind == "KTO" else "dpo", model_of(template=None)
-    rows = as_text(tiny.labelled(8) if kind == "KTO" else tiny.pairs(8))
+    mostly_good = [row | {"label": index % 4 > 0} for index, row in enumerate(tiny.labelled(8))]  # The baseline rises.
+    rows = as_text(mostly_good if kind == "KTO" else tiny.pairs(8))
     in_order = list(Dataset.from_list(rows).shuffle(seed=42)) if kind == "KTO" else rows  # KTOTrainer shuffles once.
     data = tiny.write_rows(tmp_path / "rows.jsonl", in_order)
     bare = {"dataset_type": "s2s", "shuffle": False, "micro_batch_tokens": 32}
