@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{common.isolated(common.hardware)}\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        flags = {"data": Path(folder, "pairs.json"), "max_length": 1024}
+        flags: dict[str, Any] = {"data": Path(folder, "pairs.json"), "max_length": 1024}
         flags["data"].write_text(json.dumps(json.loads(options.data.read_text())[: options.pairs]))
         pairs: list[Any] = speed.tokens_of(options.model, flags)
         tried = [common.isolated(dpo_trainer, options.model, pairs[:SEARCH_PAIRS], each) for each in SEARCHED]

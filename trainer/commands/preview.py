@@ -66,7 +66,7 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
         return console.say(dataset.summary())
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.result("Trained tokens are green." if coloured else "Trained tokens are inside ⟦ ⟧.")
-    sources = dataset.by_source(examples) or {"": range(len(examples))}
+    sources = dataset.by_source(examples) or {"": np.arange(len(chosen))}
     each = ((name, *pair) for name, own in sources.items() for pair in enumerate(own[: len(chosen)], 1))
     for name, number, index in itertools.takewhile(lambda _: not streams.reader_closed(), each):
         for side, example in _sides_at(examples, index).items():

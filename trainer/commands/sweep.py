@@ -124,11 +124,12 @@ class _Runner:
         running: dict[str | None, tuple[str, subprocess.Popen[str]]] = {}
         ending: CommandError | None = None
         has_begun = False
+        cards: list[str | None] = [*self.cards] or [None]
         while running or (waiting and not ending):
             if self.stop.reason and not ending:
                 ending = Stopped(f"The sweep was stopped by {self.stop.reason}. The same command resumes.")
                 self._stop_all(running)
-            for card in [card for card in self.cards or [None] if card not in running]:
+            for card in [card for card in cards if card not in running]:
                 if waiting and not ending:
                     is_new = not self._has_finished(waiting[0])
                     if is_new and has_begun and self.deadline and time.monotonic() > self.deadline:

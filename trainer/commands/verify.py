@@ -73,7 +73,7 @@ def _parent(record: Record) -> list[str]:
     try:
         with console.muted():
             parent = parents.find(Request(record["command"], resume.settings_of(record)))[2]
-        return resume.compare_parent(record, parent and parent.record())
+        return resume.compare_parent(record, parent.record() if parent else None)
     except UsageError as error:
         return [str(error).rstrip(".")]
 

@@ -27,7 +27,8 @@ class Composer:
 
     def parts(self, row: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The parts that this row has columns for, and those columns. A source of another shape has none."""
-        own, built, used = {column_key(name): name for name in row}, {}, []
+        own, built = {column_key(name): name for name in row}, {}
+        used: list[str] = []
         for part, wanted in self._wanted.items():
             if present := {key: own[key] for key in wanted if key in own}:
                 self._spelled = {key: name.strip() for key, name in present.items()} | self._spelled

@@ -73,7 +73,11 @@ class Job:
     @property
     def setup(self) -> Setup:
         return Setup(
-            self.settings, self.machine.dtype, self.token_rows, self.sampler.steps, self.parent and self.parent.adapter
+            self.settings,
+            self.machine.dtype,
+            self.token_rows,
+            self.sampler.steps,
+            self.parent.adapter if self.parent else None,
         )
 
     def objective(self) -> Objective:
@@ -128,7 +132,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
     remarks.on_length(request, sampler.steps)
     remarks.on_patience(request, sampler.steps, sampler.steps_per_epoch)
     method = method_for(request.command, settings)
-    adapter = parent and parent.adapter
+    adapter = parent.adapter if parent else None
     token_rows = _token_rows(token_rows, source, skeleton, dataset, settings, method, parent)
     load.grow_vocabulary(skeleton, len(dataset.formatter.tokenizer))
     setup = Setup(settings, machine.dtype, token_rows, sampler.steps, adapter)

@@ -55,8 +55,8 @@ def project(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
             and isinstance(layer.lora_dropout[ADAPTER], nn.Identity)
             for layer in layers
         )
-        and len({layer.r[ADAPTER] for layer in layers}) == 1
-    ):  # type: ignore[index]
+        and len({layer.r[ADAPTER] for layer in layers}) == 1  # type: ignore[index]
+    ):
         return _lora_products(x, None, layers)
     return [layer(x) for layer in layers]
 

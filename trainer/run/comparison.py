@@ -125,7 +125,7 @@ def warnings(runs: Sequence[Compared]) -> list[str]:
             f"These runs were not scored on the same rows (or not in the same tokens), so their held-out losses can't "
             f"be compared: {differing}. Score each on one file with tunecrate eval, and compare again."
         )
-    if differing := groups([run.evaluation and run.evaluation["rows"] for run in runs]):
+    if differing := groups([run.evaluation["rows"] if run.evaluation else None for run in runs]):
         found.append(f"The latest evaluations were not on the same rows (or not in the same tokens): {differing}.")
     if differing := groups([_kind_of_loss(run.record) if run.held_out_rows else None for run in runs]):
         found.append(f"These runs have different losses or references, so compare their other scores: {differing}.")

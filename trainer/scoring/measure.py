@@ -92,7 +92,7 @@ def measure(
     for name, own in dataset.by_source(examples).items() if dataset else ():
         found.ratios |= {f"loss/{name}": Ratio(loss[own], trained[own])} if len(own) else {}
     if settings.generate:
-        _answer(found, generator_for(scorer, formatter), examples, settings, dataset and dataset.originals)
+        _answer(found, generator_for(scorer, formatter), examples, settings, dataset.originals if dataset else None)
     return found
 
 
@@ -107,7 +107,7 @@ def _answer(
     )
     functions = [ScoringFunction.load("metric", text) for text in settings.metric]
     rows = [originals.of(examples, index) for index in chosen] if originals else []
-    asked = [Answered(prompt, "", reference, *row) for (prompt, *row), reference in zip(rows, references, strict=False)]
+    asked = [Answered(row[0], "", reference, *row[1:]) for row, reference in zip(rows, references, strict=False)]
     for function in functions:
         function.check(asked)
     given = generate(generator, prompts, settings)

@@ -116,7 +116,7 @@ def _train(
         job = jobs.prepare(request, machine, ranks.size)
     base = Watch(job.source)
     base.checksum = ranks.on_leader(job.source.checksum)
-    record = _record(asked, job, earlier, base.checksum, ranks.on_leader(lambda: job.parent and job.parent.record()))
+    record = _record(asked, job, earlier, base.checksum, ranks.on_leader(job.parent.record) if job.parent else None)
     if replaceable:
         record["model_dir_results"] = replaceable
     console.say(summary.overview(job.plan, job.sampler, job.machine, ranks.size, job.settings.packing))
@@ -292,7 +292,7 @@ def confirm_finished(request: Request[TrainSettings], folder: RunFolder, record:
     with inputs.explaining_older_reader(record):
         _, dataset, _ = inputs.prepare_data(request, source, config, parent)
     differences = resume.compare_inputs(record, dataset.record(), source.checksum())
-    if differences := differences + resume.compare_parent(record, parent and parent.record()):
+    if differences := differences + resume.compare_parent(record, parent.record() if parent else None):
         raise resume.refusal(request.settings.output_dir, differences)
     settings = request.settings
     is_first = not settings.node_rank and all(
