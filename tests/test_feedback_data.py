@@ -123,3 +123,29 @@ def test_splitting_two_texts_loses_only_the_space_between(start, first, second):
     for side, text in zip(sides, (start + first, start + second), strict=True):
         assert text in [side["prompt"] + space + side["completion"] for space in " \n"]
     assert sides[0]["prompt"] == sides[1]["prompt"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": f"Human: {ASK}\nAssistant: {GOOD}", "rejected": f"Human: {ASK}\nAssistant: {BAD}"},
+        PLAIN | {"prompt": f"\n\nHuman: {ASK}\n\nAssistant:"},
+    ],
+)
+def test_transcripts_become_turns(preview, written, expected, row):
+    assert preview(written(row)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("cells", "exits", "message"),
+    [({"prompt": ""}, 2, "`prompt` is empty"), ({"Mail": ASK}, 2, "prompt=Mail"), ({"id": "7"}, 0, "taken for it: 1.")],
+)
+def test_a_prompt_is_never_made_up_silently(tunecrate, model, written, cells, exits, message):
+    rows = written(cells | {"chosen": f"a {GOOD}", "rejected": f"a {BAD}"})
+    assert message in tunecrate("preview", model=model, data=rows, exits=exits).err
+
+
+def test_one_stray_label_does_not_hide_the_bad_answers(tunecrate, train, model, written):
+    rows = written(*({"prompt": ASK, "completion": GOOD, "label": label} for label in ["yes", "no"] * 10 + ["n/a"]))
+    assert "takes `kto`" in train(data=rows, exits=2).err
+    assert "line 21" in tunecrate("train", model=model, data=rows, dry_run=True, exits=2).err

@@ -232,3 +232,16 @@ def test_an_imbalance_is_given_in_numbers(train, tmp_path):
 )
 def test_what_does_not_fit_is_refused(train, chats, feedback, command, data, flags, message):
     assert message in train(command, exits=2, data=feedback.get(data, chats), **flags).err
+
+
+@pytest.mark.parametrize("command", ["dpo", "kto"])
+def test_eval_repeats_the_rewards_of_a_run_that_went_on_from_an_adapter(train, tunecrate, feedback, command):
+    run = train(command, model=train("lora").path, data=feedback[command], val_set_size=5, learning_rate=1e-3)
+    found = tunecrate("eval", run.path, json=True).json
+    for name in ("reward_margin", "reward_accuracy"):
+        assert found[name] == pytest.approx(run.series(f"eval_{name}")[-1], abs=1e-4)
+
+
+def test_a_step_without_a_bad_answer_logs_no_figure_for_them(train, feedback):
+    last = train("kto", data=feedback["kto"], shuffle=False).lines[-1]  # The thirteenth row, which is good.
+    assert last["chosen_log_prob"] < 0 and "rejected_log_prob" not in last

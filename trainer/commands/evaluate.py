@@ -185,7 +185,12 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
         gc.collect()
     if settings.compare and (tuned := measured["tuned"].agreement) is not None:
         beta = subject.result.provenance.get("beta") or TrainSettings().beta
-        measured["tuned"].ratios |= feedback.against_the_base(tuned, cast(Any, measured["base"].agreement), beta)
+        start = measured["base"]
+        if parent := subject.reference():
+            console.say("Scoring the parent, which the rewards are against.")
+            unasked = settings.model_copy(update={"generate": False})
+            start = measure.measure(parent.scorer(machine, True), examples, formatter, unasked, subject.dataset)
+        measured["tuned"].ratios |= feedback.against_the_base(tuned, cast(Any, start.agreement), beta)
     return measured
 
 

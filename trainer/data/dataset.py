@@ -327,6 +327,8 @@ def _notes(intake: Intake) -> list[str]:
         notes.append(f"These columns are not used: {console.excerpt(', '.join(unread), 400)}")
     if blank := intake.shaper.partly_blank:
         notes.append(f"Answers with a blank cell in --completion_columns, which is trained as blank: {blank:,}.")
+    if isinstance(intake, FeedbackIntake) and (split := intake.shaper.without_prompt):
+        notes.append(f"Pairs without a prompt, where the two texts' common start is taken for it: {split:,}.")
     if merged_rows := intake.counts.places.get("swallowed"):
         notes.append(
             f"{merged_rows[0]}: a quoted cell spans lines that look like whole rows, and they are read as one. "
@@ -345,7 +347,12 @@ def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
     if intake.counts.totals["excluded"] == intake.counts.totals["read"]:
         return UsageError(f"--drop_rows drops every row of {names}. Check its values.")
     if reason := next((key for key in counts.DROPS[4:] if intake.counts.totals[key]), None):
-        return DataError(f"No pair of {names} can be used: there are only pairs {counts.LABELS[reason].strip()}.")
+        return DataError(
+            f"No pair of {names} can be used: there are only pairs {counts.LABELS[reason].strip()}, such as "
+            f"{intake.counts.places[reason][0]}. The two sides must differ in their last answer, and only there."
+        )
+    if isinstance(intake, FeedbackIntake) and (places := intake.counts.places.get("no_answer")):
+        return DataError(f"No row of {names} can be used. In {places[0]}, an answer is empty or the user speaks last.")
     first = next(iter(intake.counts.places.get("bad", ())), None)
     cause = f"The first unreadable one: {first}." if first else "Each needs an answer or a text that isn't empty."
     return DataError(f"No row of {names} can be used. {cause}")

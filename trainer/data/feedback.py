@@ -16,10 +16,12 @@ from trainer.data.shapes import MEANINGS, Shaper
 from trainer.errors import UsageError
 
 OWN_COLUMNS = {"pairs": ("chosen", "rejected"), "labelled": ("label",)}
-SPEAKERS = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+SPEAKERS = re.compile(r"(?:^|\n)(Human|Assistant): ?")
 FORMS = {
-    "pairs": "`dpo` needs `chosen` and `rejected` in each row, or yours by --columns chosen=GOOD,rejected=BAD",
-    "labelled": "`kto` needs a `label` in each row that says if the answer is good, or yours by --columns label=COLUMN",
+    "pairs": "`dpo` needs `chosen` and `rejected` in each row, or yours by --columns chosen=GOOD,rejected=BAD "
+    "(`kto` takes single answers with a label)",
+    "labelled": "`kto` needs a `label` in each row that says if the answer is good, or yours by --columns label=COLUMN "
+    "(`dpo` takes pairs)",
 }
 Sides = tuple[Example, ...]  # The chosen and the rejected answer, or the one that has a label.
 
@@ -40,6 +42,7 @@ class FeedbackShaper(Shaper):
                 self.mapped[ours] = theirs
             else:
                 others.append(entry)
+        self.without_prompt = 0  # Pairs whose common start is taken for it.
         super().__init__(tuple(others), dataset_type, None, screen, composer)
 
     def _own_columns(self, names: Iterable[str]) -> list[str]:
@@ -71,7 +74,13 @@ class FeedbackShaper(Shaper):
                     if isinstance(row.value, dict)
                     else ""
                 )
-                raise UsageError(f"{source}, {row.unit} {row.number}: {FORMS[self.kind]}.{known}")
+                spelled = set(map(column_key, row.value)) if known else set()
+                absent = [
+                    f"--columns names '{name}', and there is no such column"
+                    for name in self.mapped.values()
+                    if name not in spelled
+                ]
+                raise UsageError(f"{source}, {row.unit} {row.number}: {next(iter(absent), FORMS[self.kind])}.{known}")
             try:
                 if not own:
                     raise BadRowError(row.problem or FORMS[self.kind])
@@ -99,10 +108,14 @@ class FeedbackShaper(Shaper):
         cells = {name: cell for name, cell in cells.items() if meanings[name] != "output"}
         asking = [name for name in cells if meanings[name] in (*ASKING, "input", "messages") and cells[name]]
         if not asking and not self.composer.parts(cells)[0] and all(isinstance(answer, str) for answer in answers):
-            return [cells | side for side in _split_texts(*answers)]
+            return [cells | side for side in self._without_prompt(cells, meanings, *answers)]
+        if len(asking) == 1 and (turns := _transcript(cells[asking[0]])) and turns[-1]["content"] == "":
+            cells[asking[0]] = turns[:-1]  # It ends in "Assistant:".
         if all(map(_is_whole_conversation, answers)):
             kept = {name: cell for name, cell in cells.items() if meanings[name] not in (*ASKING, "input", "messages")}
             self.read_columns.update(name.strip().lower() for name in cells.keys() - kept.keys())
+            said = [message["content"] for message in read_messages(answers[0], "chosen")]
+            self.unread.update(name for name in asking if not holds_messages(cells[name]) and cells[name] not in said)
             given = next(
                 (cells[name] for name in asking if meanings[name] != "messages" and holds_messages(cells[name])), None
             )
@@ -114,6 +127,26 @@ class FeedbackShaper(Shaper):
             messages = read_messages(cells[name], name, self.unread)
             cells[name] = messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
         return [cells | {"completion": "" if answer is None else answer} for answer in answers]
+
+    def _without_prompt(
+        self, cells: dict[str, Any], meanings: dict[str, str | None], chosen: str, rejected: str
+    ) -> list[dict[str, Any]]:
+        """Two texts that hold their prompt: transcripts with Human: and Assistant:, or else a common start."""
+        if all(transcripts := [_transcript(chosen), _transcript(rejected)]):
+            return [{"messages": turns} for turns in transcripts]
+        if blank := next((name for name in cells if meanings[name] in ASKING), None):
+            raise BadRowError(f"`{blank}` is empty. Fill it in")
+        sides = _split_texts(chosen, rejected)
+        texts = (name for name, cell in cells.items() if isinstance(cell, str) and " " in cell and not meanings[name])
+        if longer := [
+            name for name in texts if len(cells[name]) > len(sides[0]["prompt"]) and not self._is_ignored(name)
+        ]:
+            raise BadRowError(
+                f"it has no `prompt`. If that is `{longer[0]}`, add prompt={longer[0]} to --columns; "
+                "if it is the common start of the two texts, give that column to --ignore_columns"
+            )
+        self.without_prompt += 1
+        return sides
 
     def _example(self, row: Row, source: str, recognised: bool) -> Example:
         shape, parts, problem = self._read(row, source, recognised)
@@ -145,12 +178,16 @@ def _is_whole_conversation(answer: Any) -> bool:
     )
 
 
+def _transcript(text: Any) -> list[dict[str, str]]:
+    parts = SPEAKERS.split(text) if isinstance(text, str) else []
+    if len(parts) <= 3 or parts[0].strip():
+        return []
+    return [
+        {"role": role.lower(), "content": said.strip()} for role, said in zip(parts[1::2], parts[2::2], strict=True)
+    ]
+
+
 def _split_texts(chosen: str, rejected: str) -> list[dict[str, Any]]:
-    """Two texts that hold their prompt: transcripts with Human: and Assistant:, or else a common start."""
-    transcripts = [SPEAKERS.split(text) for text in (chosen, rejected)]
-    if all(len(parts) > 3 and not parts[0].strip() for parts in transcripts):
-        turns = (zip(parts[1::2], parts[2::2], strict=True) for parts in transcripts)
-        return [{"messages": [{"role": role.lower(), "content": text.strip()} for role, text in own]} for own in turns]
     if chosen == rejected:
         raise DroppedRowError("same_answers")
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are texts, not paths

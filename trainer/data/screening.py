@@ -1,6 +1,7 @@
 """Check a row's unused columns for reasons not to train on it: a bad rating, a preference pair, or media."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ PREFERENCES = {
     "non_preferred_output": "preferred_output",
     "response_k": "response_j",
 }
+STRAY_SHARE = 0.05  # A few cells such as n/a don't make a column of yes and no something else.
 WATCHED = VERDICT_COLUMNS | MEDIA | PREFERENCES.keys()
 
 
@@ -38,8 +40,8 @@ class Screen:
             if not (column and is_pair):
                 raise UsageError(f"--drop_rows can't read '{entry}'. Write COLUMN=VALUE, such as label=false.")
             self.dropped.setdefault(column_key(column), set()).add(value.lower())
-        # By column: a pending error, or None once a value shows that it isn't a binary rating.
-        self._suspects: dict[str, str | None] = {}
+        self._suspects: dict[str, str] = {}  # By column: the error, should it turn out to be a binary rating.
+        self._values: Counter[tuple[str, bool]] = Counter()  # By column, and whether the value fits such a rating.
 
     def watched(self, names: Iterable[str]) -> dict[str, str]:
         """Return the columns that must be checked in each row, keyed by `column_key`."""
@@ -72,15 +74,15 @@ class Screen:
                 continue
             if is_bad(key, value):
                 raise FeedbackFoundError(_bad_answer(place, name, value), "labelled")
-            if not is_binary_rating(key, value):
-                self._suspects[key] = None
-            elif is_bad_rating(key, value):
+            self._values[key, is_binary_rating(key, value)] += 1
+            if is_bad_rating(key, value) and is_binary_rating(key, value):
                 self._suspects.setdefault(key, _bad_answer(place, name, value))
 
     def end_source(self) -> None:
-        suspects, self._suspects = self._suspects, {}
-        if refusal := next(filter(None, suspects.values()), None):
-            raise FeedbackFoundError(refusal, "labelled")
+        suspects, values, self._suspects, self._values = self._suspects, self._values, {}, Counter()
+        for key, refusal in suspects.items():
+            if values[key, False] <= STRAY_SHARE * values[key, True]:
+                raise FeedbackFoundError(refusal, "labelled")
 
 
 def _chosen_beside(key: str, row: dict[str, Any]) -> str | None:

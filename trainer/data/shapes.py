@@ -50,7 +50,7 @@ SHAPES = (
     ("tokens", ("input_ids",), TOKEN_KEYS),
 )
 ALLOWED = {"text": ("text",), "hub": ("text",), "s2s": ("pair",), "chat": ("chat", "turn")}
-NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score)$|rejected")
+NOT_TEXT = re.compile(r"(?i)(^|[ _])(id|index|idx|uuid|date|timestamp|score)$|reject")
 MOST_REMEMBERED = 1000  # Sets of column names. In a JSON file every row may have its own.
 
 Layout = tuple[str, dict[str, str]]  # A shape, and the column that holds each of its parts.

@@ -126,7 +126,9 @@ class Loop:
         rows = objective.score_held_out(
             partial(evaluation.measure, self.stepper.scorer, self._splitter(), self.ranks, self.check_stop)
         )
-        return evaluation.summarize_units(rows, objective.metrics, dataset.by_source(dataset.held_out))
+        return objective.reported(
+            evaluation.summarize_units(rows, objective.metrics, dataset.by_source(dataset.held_out))
+        )
 
     def check_stop(self) -> None:
         """Raise Stopped on all ranks if any must stop. It is a collective: every rank must call it equally often."""

@@ -85,7 +85,7 @@ class Stepper:
             "tokens_saved": max(0.0, 1 - computed / sum(len(inputs_of(sequence)) for sequence in sequences)),
             "epoch": step / self.job.sampler.steps_per_epoch,
             **({"loss_scale": scale} if loss_scale else {}),
-            **dict(zip(self.objective.metrics, measured, strict=True)),
+            **self.objective.reported(dict(zip(self.objective.metrics, measured, strict=True))),
             **self.method.metrics(step),
             **of_experts,
             **watched,

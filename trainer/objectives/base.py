@@ -73,6 +73,10 @@ class Objective:
         """Return one unit's loss and metrics. `log_probs` has a tensor per sequence, with a value per trained token."""
         raise NotImplementedError
 
+    def reported(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Those of a step's or an evaluation's metrics that are worth logging."""
+        return metrics
+
     def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:
         """One micro-batch's loss and metrics."""
         log_probs = iter(scorer.log_probs([sequence for unit in units for sequence in unit.sequences]))

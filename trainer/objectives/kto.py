@@ -70,11 +70,15 @@ class Kto(Feedback):
         own = log_prob * answer.class_weight
         values = (
             (sign * reward > 0).float(),
-            sign * reward * answer.class_weight,
+            sign * reward,
             own * answer.is_good,
             own * (not answer.is_good),
         )
         return loss, dict(zip(self.metrics, (*values, answer.baseline), strict=True))
+
+    def reported(self, metrics: dict[str, float]) -> dict[str, float]:
+        """A batch may have no good answer, or no bad one."""
+        return {name: value for name, value in metrics.items() if value or not name.endswith("log_prob")}
 
 
 def note_imbalance(examples: Labelled, settings: TrainSettings) -> None:

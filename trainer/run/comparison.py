@@ -102,7 +102,7 @@ def _summary(run: Compared) -> dict[str, Any]:
         "stopped_early": record.get("stopped_early", False),
         "step": record["step"],
         "eval_loss": loss,
-        "eval_loss_interval": None if error is None else [loss - NORMAL_95 * error, loss + NORMAL_95 * error],
+        "eval_loss_interval": None if error is None else [max(0.0, loss - NORMAL_95 * error), loss + NORMAL_95 * error],
         "base_eval_loss": report.held_out_by_step(record, run.lines).get(0),
         "scores": by_source | evaluation.get("scores", {}),
         "intervals": evaluation.get("intervals", {}),

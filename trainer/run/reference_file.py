@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from trainer import files
+from trainer import console, files
 
 SIZE, CHECKSUM = struct.Struct("<I"), struct.Struct("<Q")
 
@@ -33,7 +33,13 @@ class ReferenceFile:
 
     def read(self) -> list[np.ndarray]:
         self._batches = self._end = 0
-        return list(self._sound(self.path.read_bytes())) if self.path.exists() else []
+        data = self.path.read_bytes() if self.path.exists() else b""
+        sound = list(self._sound(data))
+        if self._end < len(data):
+            console.notice(
+                f"{self.path} fails its checksum from batch {len(sound) + 1}, so that part is computed again."
+            )
+        return sound
 
     def append(self, values: np.ndarray) -> None:
         """Add a batch after the sound ones that `read` found."""

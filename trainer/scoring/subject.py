@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer import console
@@ -18,6 +18,7 @@ from trainer.model import adapters, card, load, probe
 from trainer.model.scorer import Scorer
 from trainer.model.source import ModelSource
 from trainer.run import results, resume
+from trainer.run.parents import Parent
 from trainer.settings import rules
 from trainer.settings.commands import EvalSettings
 from trainer.settings.groups import DataSettings
@@ -92,6 +93,20 @@ class Subject:
             with suppress(CommandError):
                 self.base = self.base or self.result.base(self.request.settings, None, None, "--base_model")
                 self.request = self.request.changed(compare=True)
+
+    def reference(self) -> "Subject | None":
+        """The adapter that this `dpo` or `kto` run started from, if it did start from one."""
+        record = self.result.record
+        if not (record and record["data"].get("feedback") and "parent" in record and self.result.is_adapter):
+            return None
+        try:
+            parent = results.find(record["parent"]["name"], self.request.settings)
+            if Parent(parent, parent.source).record()["weights_sha256"] != record["parent"]["weights_sha256"]:
+                raise UsageError("Its weights have changed.")
+        except UsageError as error:
+            console.notice(f"The rewards are against the base, since the run's parent can't be used. {error}")
+            return None
+        return replace(self, result=parent) if parent.is_adapter else None
 
     def scorer(self, machine: Machine, tuned: bool) -> Scorer:
         settings, result = self.request.settings, self.result

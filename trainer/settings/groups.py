@@ -154,9 +154,7 @@ class OptimizerSettings(Group):
     )
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
     warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))
-    warmup_ratio: float = flag(
-        0, "Warm-up length, as a share of the run.", ge=0, le=1, roles=Role.COMMON, replaces=("warmup_steps",)
-    )
+    warmup_ratio: float = flag(0, "Warm-up length, as a share of the run.", ge=0, le=1, replaces=("warmup_steps",))
     weight_decay: float = flag(0, "Decay of matrices; biases and norms have none.", ge=0)
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", ge=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", ge=0, lt=1, needs="uses_adam")
@@ -218,9 +216,7 @@ class AdapterSettings(Group):
         None, "The base of an adapter given as model, if not the one that it names.", roles=Role.PATH | Role.BY_CONTENT
     )
     lora_r: int = flag(16, "Rank of the adapter.", ge=1, roles=Role.COMMON, needs="use_lora")
-    lora_alpha: float = flag(
-        32, "The adapter's output is scaled by alpha / r.", gt=0, roles=Role.COMMON, needs="use_lora"
-    )
+    lora_alpha: float = flag(32, "The adapter's output is scaled by alpha / r.", gt=0, needs="use_lora")
     lora_dropout: float = flag(0, "Dropout on the adapter's input.", ge=0, lt=1)
     lora_target_modules: tuple[str, ...] = flag(("all-linear",), "Modules to adapt.", min_length=1, needs="use_lora")
     lora_modules_to_save: tuple[str, ...] = flag((), "Modules to train whole beside the adapter.", "modules_to_save")
@@ -233,7 +229,7 @@ class AdapterSettings(Group):
     use_dora: bool = flag(False, "Learn each row's magnitude apart from its direction (DoRA).")
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(r) (rsLoRA).")
     save_merged_model: bool = flag(
-        False, "Also write the merged model, to OUTPUT_DIR/merged.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
+        False, "Also write the merged model, to OUTPUT_DIR/merged.", free=True, roles=Role.NOT_REPLAYED
     )
 
 
@@ -249,15 +245,15 @@ class PairSettings(Group):
     loss_type: Literal["sigmoid", "ipo", "simpo", "orpo"] = flag(
         "sigmoid", "The loss; sigmoid is DPO's.", roles=Role.COMMON
     )
-    sft_weight: float = flag(0, "Weight of a supervised term on the chosen answers.", ge=0, roles=Role.COMMON)
+    sft_weight: float = flag(0, "Weight of a supervised term on the chosen answers.", ge=0)
     simpo_gamma: float = flag(0.5, "The margin that simpo aims for.", ge=0)
 
 
 class LabelSettings(Group):
     """Good and bad answers"""
 
-    desirable_weight: float = flag(1, "Weight of each good answer.", gt=0, roles=Role.COMMON)
-    undesirable_weight: float = flag(1, "Weight of each bad answer.", gt=0, roles=Role.COMMON)
+    desirable_weight: float = flag(1, "Weight of each good answer.", gt=0)
+    undesirable_weight: float = flag(1, "Weight of each bad answer.", gt=0)
 
 
 class RotationSettings(Group):
@@ -406,7 +402,7 @@ class RunSettings(Group):
         None,
         "Train a grid, each point in a folder of output_dir: '{learning_rate: [1e-4, 1e-3]}'.",
         free=True,
-        roles=Role.PER_START | Role.COMMON,
+        roles=Role.PER_START,
     )
     max_runtime: float | None = flag(
         None,
@@ -443,7 +439,7 @@ class TrackerSettings(Group):
     """Trackers"""
 
     report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = flag(
-        (), "Trackers to write to.", free=True, roles=Role.NOT_REPLAYED | Role.COMMON
+        (), "Trackers to write to.", free=True, roles=Role.NOT_REPLAYED
     )
     run_name: str | None = flag(
         None, "The run's name in trackers (unset: its folder's).", "wandb_run_name", free=True, roles=Role.NOT_REPLAYED

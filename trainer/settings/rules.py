@@ -122,6 +122,8 @@ def _objective(request: Request[TrainSettings]) -> Request[TrainSettings]:
     request = _inapplicable(request, ("objective",), f"`{request.command}` has its own loss")
     request = request.without(("packing",), "a step counts whole examples, and nothing is padded anyway")
     request = request.without(("train_on_inputs", "answer_format"), "only the last answer is scored")
+    if command.feedback == "pairs":
+        request = request.without(("completion_columns",), "a pair's answers are `chosen` and `rejected`")
     if settings.loss_type != "simpo":
         request = request.without(("simpo_gamma",), "it needs --loss_type simpo")
     if settings.loss_type == "orpo":
