@@ -151,11 +151,9 @@ def labels(runs: Sequence[Compared]) -> list[str]:
 
 
 def score_names(summaries: Sequence[dict[str, Any]]) -> list[str]:
-    return [
-        name
-        for name in dict.fromkeys(name for own in summaries for name in own["scores"])
-        if name not in evaluations.MINOR
-    ]
+    """Overall scores come before those of a source or a field."""
+    names = dict.fromkeys(name for own in summaries for name in own["scores"] if name not in evaluations.MINOR)
+    return sorted(names, key=lambda name: "/" in name)
 
 
 def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
