@@ -327,3 +327,11 @@ def test_a_multimodal_run_of_release_1_keeps_its_targets_under_the_new_names(tun
     assert run.losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text())[command], abs=1e-4)
     assert any("model.language_model.layers" in name for name in run.weights)
     assert any(".experts." in name for name in run.weights) == (command == "dyntrain")
+
+
+def test_a_stored_reference_is_read_and_not_computed_again(tunecrate, tmp_path):
+    shutil.copytree(FIXTURE.with_name("format-1-kto"), tmp_path, dirs_exist_ok=True)
+    run = Run(tmp_path / "kto")
+    resumed = tunecrate("kto", recipe=tmp_path / "kto.yaml", model=FIXTURE / "base", output_dir=run.path)
+    assert "Resuming from step 3" in resumed.err and "reference pass" not in resumed.err
+    assert run.losses == pytest.approx(json.loads((tmp_path / "losses.json").read_text()), abs=1e-4)
