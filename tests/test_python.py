@@ -123,9 +123,9 @@ def test_a_missing_cell_does_not_turn_a_column_of_integers_into_floats():
     assert Path(path).read_text() == '{"whole": 7, "real": 7.0}\n{"whole": null, "real": 8.0}\n'
 
 
-def test_a_run_stands_for_its_model_in_training_and_for_its_folder_elsewhere():
+def test_a_run_stands_for_its_folder():
     run = api.Run(output_dir="/out", model="/out/model")
-    assert [settings_of(command, model=run).model for command in ("lora", "eval")] == ["/out/model", "/out"]
+    assert [settings_of(command, model=run).model for command in ("lora", "eval")] == ["/out", "/out"]
 
 
 def test_a_file_named_trainer_is_named_as_the_cause(tmp_path):
