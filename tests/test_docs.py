@@ -43,7 +43,7 @@ def follow(tunecrate, model, tmp_path, monkeypatch):
 def test_the_tutorial(follow, tmp_path):
     done = follow("tutorial.md")
     assert [words[0] for words, _ in done] == ["preview", "train", "eval", "eval", "train", "compare", "train", "merge"]
-    assert "field/team" in done[2][1].out and len(done[5][1].out.splitlines()) == 5
+    assert "field/team" in done[2][1].out and done[5][1].out.count("finished") == 3
     assert Run(tmp_path / "outputs/both").series("eval_loss/tickets")
     for path in ("tickets/report.html", "compare/compare.html", "merged/model.safetensors"):
         assert (tmp_path / "outputs" / path).exists()
