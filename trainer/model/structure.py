@@ -30,7 +30,9 @@ def blocks(model: Any) -> dict[str, nn.Module]:
     """The repeated layers of the decoder, by name, from the input up."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-    stack = max(lists, key=count, default=None)
+    # Size alone misleads once the layers' weights are no longer parameters, as in dyntrain.
+    of_layers = [stack for stack in lists if len(stack) and hasattr(stack[0], "gradient_checkpointing")]
+    stack = max(of_layers or lists, key=count, default=None)
     prefix = next((name for name, module in model.named_modules() if module is stack), "")
     return {f"{prefix}.{index}": block for index, block in enumerate(stack or ())}
 
