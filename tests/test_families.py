@@ -93,11 +93,10 @@ def check_run(train, base, first_loss, kind, tolerance):
 
 
 def cases(*quick):
-    """Each family has one of its methods in the quick suite, and the `quick` families have all."""
-    for number, family in enumerate(FAMILIES):
-        for place, kind in enumerate(RUNS):
-            is_quick = family in quick or place == number % len(RUNS)
-            yield pytest.param(family, kind, marks=() if is_quick else pytest.mark.slow)
+    """Only the `quick` families are in the quick suite."""
+    for family in FAMILIES:
+        for kind in RUNS:
+            yield pytest.param(family, kind, marks=() if family in quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("family", "kind"), list(cases("Qwen3.5-MoE")))

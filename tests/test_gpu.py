@@ -58,7 +58,8 @@ INTERPRETED = {
 
 def case(number, way):
     name = "-".join([*way[:2], *(name for name in way[2] if name not in ROTATING)])
-    marks = [pytest.mark.triton] * (number in INTERPRETED) + [pytest.mark.slow] * ("nproc" in way[2])
+    is_slow = "nproc" in way[2] or (number % 2 == 0 and number not in INTERPRETED)
+    marks = [pytest.mark.triton] * (number in INTERPRETED) + [pytest.mark.slow] * is_slow
     return pytest.param(*way, id=name, marks=marks)
 
 

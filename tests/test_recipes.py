@@ -49,6 +49,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "family"), [("qwen3.5", "Qwen3.5"), ("gemma4", "Gemma 4"), ("gpt-oss", "gpt-oss")])
 def test_the_starter_recipes_run_on_their_families(tunecrate, base_of, chats, tmp_path, recipe, family):
     tunecrate("lora", recipe=recipe, model=base_of(family), data=chats, output_dir=tmp_path)

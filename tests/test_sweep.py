@@ -162,6 +162,7 @@ def test_a_signal_stops_a_sweep(model, chats, tmp_path):
     assert forked.wait(process) == 75 and point.checkpoints and not (tmp_path / "grid/seed-2").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mixed", "early"])
 def test_a_run_killed_twice_ends_on_the_same_bits(train, model, chats, tmp_path, kind):
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.chats(6, seed=1))
