@@ -15,8 +15,8 @@ native = simulated_gpu.native()
 
 
 def _count() -> int:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return 0 if hidden else int(simulated_gpu.setting(simulated_gpu.CARDS))
+    cards, visible = int(simulated_gpu.setting(simulated_gpu.CARDS)), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return cards if visible is None else min(cards, len(visible.split(",")) if visible else 0)
 
 
 def _capacity() -> int:
