@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-24.04
     # The CPU lock is for this Python.
     container: python:3.11.17-slim-bookworm@sha256:0a310eeecf4e1f5a0743f9a6520c90c88d089c903ca5fd283f501e3a805f5f89
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends git make g++
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
@@ -25,7 +25,7 @@ jobs:
 
   container:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
