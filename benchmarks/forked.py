@@ -56,10 +56,15 @@ def wait(process: BaseProcess, seconds: float = 180) -> int:
     return process.exitcode
 
 
-def run_ranks(argv: list[str], log: Path, port: int, exits: int = 0) -> None:
-    """Two ranks of one run, on loopback. Both must exit with `exits`."""
-    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    rendezvous |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    ranks = [start(argv, log, rendezvous | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
-    if (codes := list(map(wait, ranks))) != [exits] * 2:
+def rank_environments(size: int, port: int) -> list[dict[str, str]]:
+    """For the ranks of one run, on loopback."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)] if size > 1 else [{}]
+
+
+def run_ranks(argv: list[str], log: Path, port: int, exits: int = 0, size: int = 2) -> None:
+    """All ranks of one run. Each must exit with `exits`."""
+    ranks = [start(argv, log, environment) for environment in rank_environments(size, port)]
+    if (codes := list(map(wait, ranks))) != [exits] * size:
         raise RuntimeError(f"The ranks exited {codes}:\n{log.read_text()[-3000:]}")

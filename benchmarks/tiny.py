@@ -103,6 +103,10 @@ def labelled(count: int, seed: int = 0) -> list[dict[str, Any]]:
     ]
 
 
+def prompts(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    return [{"prompt": row["messages"][:-1], "number": index} for index, row in enumerate(chats(count, seed))]
+
+
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

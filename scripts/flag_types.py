@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any, Literal, TypedDict
 
-from tunecrate._values import Data, Place
+from tunecrate._values import Data, Functions, Place
 '''
 # For each class: its command, its base, and the flags that are the function's own parameters.
 CLASSES: dict[str, tuple[str, str | None, set[str]]] = {
@@ -32,6 +32,8 @@ SPECIAL = {
     **dict.fromkeys(("columns", "fail_under", "fail_over"), "str | float | Sequence[str] | Mapping[str, Any]"),
     **dict.fromkeys(("chat_template_kwargs", "sweep"), "str | Mapping[str, Any]"),
     "data_weights": "str | Sequence[float] | Mapping[str, float]",
+    **dict.fromkeys(("reward", "metric"), "Functions"),
+    "reward_weights": "str | Sequence[float]",
     "max_runtime": "float | str",
     "recipe": "Place",
 }

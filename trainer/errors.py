@@ -24,6 +24,10 @@ class UsageError(CommandError):
     exit_code = 2
 
 
+class RewardError(UsageError):
+    """A function that scores answers failed. The weights are as they were before the step."""
+
+
 class TrainingError(CommandError):
     """The run diverged or ran out of memory."""
 

@@ -28,18 +28,34 @@ def _locate(setting: str, text: str) -> tuple[Path, str]:
     return path.absolute(), name
 
 
-def _located(settings: Group) -> dict[str, tuple[Path, str]]:
-    given = {setting: getattr(settings, setting) for setting in settings.having(Role.CODE)}
-    return {setting: _locate(setting, text) for setting, text in given.items() if text}
+def names_a_file(text: str) -> bool:
+    """Whether an entry of --reward or --metric is FILE.py:FUNCTION, and not a built-in one."""
+    return ".py" in text and not text.startswith("regex:")
 
 
-def absolute(settings: Group) -> dict[str, str]:
-    return {setting: f"{path}:{name}" for setting, (path, name) in _located(settings).items()}
+def _rewritten(settings: Group, write: Callable[[Path, str], str]) -> dict[str, Any]:
+    """Each setting that names code, with each of its files and names written anew."""
+
+    def entry(setting: str, text: str) -> str:
+        return write(*_locate(setting, text)) if names_a_file(text) else text
+
+    given = {setting: value for setting in settings.having(Role.CODE) if (value := getattr(settings, setting))}
+    return {
+        setting: write(*_locate(setting, value))
+        if isinstance(value, str)
+        else tuple(entry(setting, one) for one in value)
+        for setting, value in given.items()
+    }
+
+
+def absolute(settings: Group) -> dict[str, Any]:
+    return _rewritten(settings, lambda path, name: f"{path}:{name}")
 
 
 def checksums(settings: Group) -> dict[str, str]:
     """Return a checksum of each user file, by setting. Modules that it imports are not included."""
-    return {setting: f"{name}@{files.checksum(path)}" for setting, (path, name) in _located(settings).items()}
+    found = _rewritten(settings, lambda path, name: f"{name}@{files.checksum(path)}")
+    return {setting: value if isinstance(value, str) else " ".join(value) for setting, value in found.items()}
 
 
 def _member(setting: str, text: str) -> tuple[Path, str, Any]:

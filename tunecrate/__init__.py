@@ -44,6 +44,7 @@ __all__ = [
     "dpo",
     "dyntrain",
     "evaluate",
+    "grpo",
     "int8",
     "kto",
     "lora",
@@ -148,6 +149,18 @@ def kto(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
     Give `model` and `data`, or a `recipe`; `tunecrate kto --help` has the keywords. The same call resumes.
     """
     return _train("kto", dry_run, flags)
+
+
+@overload
+def grpo(*, dry_run: Literal[False] = False, **flags: Unpack[TrainFlags]) -> Run: ...
+@overload
+def grpo(*, dry_run: Literal[True], **flags: Unpack[TrainFlags]) -> Plan: ...
+def grpo(*, dry_run: bool = False, **flags: Unpack[TrainFlags]) -> Run | Plan:
+    """Learn from a `reward`: built-in names or callables. All weights, or an adapter with `use_lora`.
+
+    Give `model` and `data`, or a `recipe`; `tunecrate grpo --help` has the keywords. The same call resumes.
+    """
+    return _train("grpo", dry_run, flags)
 
 
 def merge(adapter: Place, **flags: Unpack[MergeFlags]) -> Merged:

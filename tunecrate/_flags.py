@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any, Literal, TypedDict
 
-from tunecrate._values import Data, Place
+from tunecrate._values import Data, Functions, Place
 
 
 class TrainFlags(TypedDict, total=False):
@@ -59,6 +59,13 @@ class TrainFlags(TypedDict, total=False):
     rotation_warmup_steps: int | None
     train_non_linear_layers: bool | None
     non_linear_lr_scale: float | None
+    reward: Functions | None
+    reward_weights: str | Sequence[float] | None
+    reward_timeout: float | None
+    num_generations: int | None
+    max_completion_length: int | None
+    temperature: float | None
+    sampling_batch_size: int | None
     desirable_weight: float | None
     undesirable_weight: float | None
     loss_type: Literal["sigmoid", "ipo", "simpo", "orpo"] | None
@@ -211,7 +218,7 @@ class EvalFlags(TypedDict, total=False):
     cache_dir: Place | None
     limit: int | None
     generate: bool | None
-    metric: str | Sequence[str] | None
+    metric: Functions | None
     compare: bool | None
     base_model: Place | None
     prompt: str | None

@@ -4,16 +4,18 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainer import files, places
 from trainer.errors import UsageError, first_line
 from trainer.settings import arguments
+from tunecrate import _callables
 
 Place = str | os.PathLike[str]
 TAKES_ROWS = ("data", "eval_data")
+TAKES_FUNCTIONS = ("reward", "metric")
 ROWS_AT_ONCE = 1000
 
 
@@ -22,6 +24,7 @@ class DataFrame(Protocol):
 
 
 Data = Place | Sequence[Place] | Iterable[Mapping[str, Any]] | DataFrame
+Functions = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
 
 
 def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
@@ -31,8 +34,12 @@ def as_words(command: str, flags: Mapping[str, Any]) -> list[str]:
         raise UsageError("\n".join(arguments.unknown_flag(name, names, command) for name in unknown))
     words = []
     for name, value in flags.items():
+        cache = places.cache(_text(flags.get("cache_dir") or ""))
         if value is not None and names[name] in TAKES_ROWS:
-            value = _sources(value, name, places.cache(_text(flags.get("cache_dir") or "")))
+            value = _sources(value, name, cache)
+        elif value is not None and names[name] in TAKES_FUNCTIONS and not isinstance(value, str):
+            each = value if isinstance(value, list | tuple) else [value]
+            value = [_callables.store(one, name, cache / "functions") if callable(one) else one for one in each]
         if value is not None:
             words.append(f"--{name}={_text(value)}")
     return words

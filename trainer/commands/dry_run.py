@@ -32,7 +32,8 @@ def plan_of(request: Request[TrainSettings], ranks: int) -> Plan:
 
 def as_text(plan: Plan, settings: TrainSettings) -> str:
     verdict = f"{'fits' if plan.fits else 'does NOT fit'} in {console.size(plan.capacity)}"
-    batch = f"{plan.settings['global_batch_size']} {'packed rows' if settings.packing else 'examples'}"
+    unit = "prompts" if settings.reward else "packed rows" if settings.packing else "examples"
+    batch = f"{plan.settings['global_batch_size']} {unit}"
     rows = [
         ("Steps", f"{plan.steps:,} of {batch}"),
         (
@@ -47,4 +48,9 @@ def as_text(plan: Plan, settings: TrainSettings) -> str:
         ("Host memory", f"{console.size(plan.host_memory)} per worker"),
         ("Disk", f"up to {console.size(plan.disk)}; a checkpoint writes {console.size(plan.checkpoint)}"),
     ]
+    if settings.reward:
+        rows[1] = (
+            "Sampling",
+            f"{plan['sampling_batch_size']} prompts at once, {settings.num_generations} answers each",
+        )
     return console.table(rows)

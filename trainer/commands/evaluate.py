@@ -5,14 +5,14 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from trainer import allocator, console, files, places, redaction
+from trainer import allocator, console, extensions, files, places, redaction
 from trainer.commands import calling
 from trainer.commands.results import Evaluation
 from trainer.data import sources
 from trainer.errors import CommandError, UsageError, first_line
+from trainer.rewards import functions
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
-from trainer.scoring_functions import ScoringFunction
 from trainer.settings.commands import EvalSettings, TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import DataSettings
@@ -104,7 +104,8 @@ def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
     if not settings.tasks:
         request.without(("include_path", "num_fewshot"), "there are no --tasks")
     sources.require_present(settings.data)
-    names = [ScoringFunction.load("metric", text).name for text in settings.metric]
+    functions.load("metric", settings.metric)
+    names = [text.rpartition(":")[2] for text in settings.metric if extensions.names_a_file(text)]
     if taken := [name for name in names if name in TAKEN_NAMES or names.count(name) > 1]:
         raise UsageError(f"--metric: there is already a score or a count named {taken[0]}. Rename the function.")
     if settings.generate and settings.prompt is None and not settings.output_dir:
@@ -137,6 +138,7 @@ def _ask(subject: "Subject", machine: "Machine") -> Evaluation:
 
 
 def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]:
+    from trainer.data.feedback_store import Prompts
     from trainer.scoring import feedback, harness, measure
 
     settings, record = subject.request.settings, subject.result.record
@@ -158,9 +160,11 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
         for source in subject.dataset.train_sources if subject.dataset else ():
             if source.checksum in trained:
                 console.notice(f"The run trained on {source.name}, so these scores don't say how it does on new rows.")
-        if subject.dataset and subject.dataset.feedback:
+        if subject.dataset and subject.dataset.feedback in ("pairs", "labelled"):
             subject.compare_with_base()
             settings = subject.request.settings
+        if isinstance(examples, Prompts) and not (settings.generate or len(examples.with_references)):
+            raise UsageError("These rows are prompts without answers, so they have no loss. Add --generate.")
         unanswerable = int((examples.index["answer_start"] == 0).sum()) if settings.generate else 0
         if unanswerable == len(examples):
             raise UsageError(

@@ -10,7 +10,7 @@ import numpy as np
 from trainer import console, streams
 from trainer.commands.results import Preview
 from trainer.data.dataset import Dataset
-from trainer.data.feedback_store import Labelled, Pairs
+from trainer.data.feedback_store import Labelled, Pairs, Prompts
 from trainer.data.store import Examples, Tokens
 from trainer.engine import inputs, job
 from trainer.settings import rules
@@ -34,7 +34,14 @@ def _as_row(example: Tokens) -> dict[str, Any]:
     return {"input_ids": example.ids.tolist(), "labels": example.labels}
 
 
+def _prompt_at(prompts: Prompts, index: int) -> Tokens:
+    """Only sampled answers train."""
+    return Tokens(ids := prompts.prompt(index), np.zeros(len(ids), dtype=bool))
+
+
 def _row_at(examples: Examples, index: int) -> dict[str, Any]:
+    if isinstance(examples, Prompts):
+        return _as_row(_prompt_at(examples, index))
     if isinstance(examples, Pairs):
         return {"chosen": _as_row(examples.chosen[index]), "rejected": _as_row(examples.rejected[index])}
     return _as_row(examples[index]) | (
@@ -43,6 +50,8 @@ def _row_at(examples: Examples, index: int) -> dict[str, Any]:
 
 
 def _sides_at(examples: Examples, index: int) -> dict[str, Tokens]:
+    if isinstance(examples, Prompts):
+        return {", the prompt": _prompt_at(examples, index)}
     if isinstance(examples, Pairs):
         return {", chosen": examples.chosen[index], ", rejected": examples.rejected[index]}
     return {
@@ -73,6 +82,8 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
             title = f"{name}, example {number}{side}".removeprefix(", ")
             console.result(f"\n--- {title}: {len(example.ids):,} tokens, {int(example.trained.sum()):,} trained")
             print(_marked(example, dataset.formatter.tokenizer, coloured))
+        if isinstance(examples, Prompts) and dataset.originals:
+            console.result(f"--- its reference: {dataset.originals.of(examples, index).reference or '(none)'}")
     return console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
 
 

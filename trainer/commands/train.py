@@ -97,6 +97,8 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
         question = (
             "--compare" if folder.require()["data"]["shapes"] in ([], ["text"], ["tokens"]) else "--generate --compare"
         )
+    if any(map(extensions.names_a_file, settings.reward)) and "--generate" in question:
+        question += f" --metric {shlex.join(settings.reward)}"
     rows.append(("Next", f"tunecrate eval --model {run} {question}"))
     if settings.save_merged_model:
         rows.insert(1, ("Merged", str(folder.merged)))

@@ -15,11 +15,14 @@ LABELS = {
     "excluded": "  by drop_rows",
     "no_answer": "  with nothing to train on",
     "too_long": "  with no answer within max_length",
+    "long_prompt": "  whose prompt leaves no room in max_length",
+    "no_prompt": "  with an empty prompt",
     "same_answers": "  with two identical answers",
     "different_prompts": "  whose answers have different prompts",
     "same_when_cut": "  whose answers are the same within max_length",
     "good": "answers marked good",
     "not_good": "answers marked bad",
+    "no_reference": "prompts without a reference answer",
     "cut": "rows cut by max_length",
     "duplicated": "examples that repeat another",
     "shared_with_eval": "held-out examples also in training",
@@ -48,7 +51,8 @@ OF_SOURCES = {
     "passes": ("passes", "{:.2f}"),
     "token_share": ("share of trained tokens", "{:.1%}"),
 }
-DROPS = ("bad", "excluded", "no_answer", "too_long", "same_answers", "different_prompts", "same_when_cut")
+OF_PAIRS = ("same_answers", "different_prompts", "same_when_cut")
+DROPS = ("bad", "excluded", "no_answer", "too_long", "long_prompt", "no_prompt", *OF_PAIRS)
 
 
 class Counts:
@@ -74,7 +78,11 @@ def describe(counts: dict[str, Any]) -> list[tuple[str, str, str]]:
 
     shown = (event for event in LABELS if counts.get(event) or event in ALWAYS_SHOWN)
     hidden = "used" if counts.get("used") == counts["examples"] else None
-    return [(f"{counts[event]:,}", LABELS[event], places(event)) for event in shown if event != hidden]
+    return [
+        (f"{counts[event]:,}", LABELS[event], places(event))
+        for event in shown
+        if event != hidden and counts[event] is not None
+    ]
 
 
 def by_source(counts: dict[str, Any]) -> list[tuple[str, ...]]:

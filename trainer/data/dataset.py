@@ -18,11 +18,12 @@ from trainer.data.dataset_record import DataRecord, SourceRecord
 from trainer.data.encoder import Encoder
 from trainer.data.feedback import OWN_COLUMNS
 from trainer.data.feedback_intake import FeedbackIntake
-from trainer.data.feedback_store import Labelled
+from trainer.data.feedback_store import Labelled, Prompts
 from trainer.data.formatter import Formatter, NeedsChatTemplateError
 from trainer.data.intake import Intake
 from trainer.data.mix import Part
 from trainer.data.originals import Originals
+from trainer.data.prompt_intake import PromptIntake
 from trainer.data.screening import FeedbackFoundError
 from trainer.data.sources import Source
 from trainer.data.store import Examples, StoreWriter
@@ -66,7 +67,7 @@ class Dataset:
     parts: dict[str, list[Part]] = field(default_factory=dict)  # For "train" and "eval": its sources.
     shares: list[Fraction] = field(default_factory=list)  # Of the training sources, in a mix.
     originals: Originals | None = None
-    feedback: str | None = None  # "pairs" or "labelled": what `train` and `held_out` then are.
+    feedback: str | None = None  # "pairs", "labelled" or "prompts": what `train` and `held_out` then are.
 
     def by_source(self, examples: Examples) -> dict[str, np.ndarray]:
         """The positions in `examples` of each source's own, if there are several sources and not too many to list."""
@@ -160,6 +161,7 @@ def prepare(
     train = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
     held_out = sources.find(eval_data, settings, eval_split, sources.EVAL_SPLITS, cache_dir)
     _refuse_unused_hub_flags(settings, train, held_out, eval_split)
+    keeps_originals = keeps_originals or feedback == "prompts"
     sides = {"train": train, "eval": held_out} if held_out else {"train": train}
 
     weights = getattr(settings, "data_weights", ())
@@ -193,6 +195,9 @@ def prepare(
         own = parts[side]
         values["duplicated"] = len(own) - len(np.unique(own.digests))
         values["tokens"], values["trained_tokens"] = int(own.lengths.sum()), int(own.trained_tokens.sum())
+        if isinstance(own, Prompts):
+            values["tokens"], values["trained_tokens"] = int(own.index["answer_start"].sum()), None
+            values["no_reference"] = len(own) - len(own.with_references)
         if isinstance(own, Labelled):
             values["good"], values["not_good"] = int(own.is_good.sum()), int((~own.is_good).sum())
     formatter = Formatter(tokenizer, settings)
@@ -288,13 +293,14 @@ def _encode(
     meta: dict[str, Any] = {"counts": {}, "notes": [], "columns": [], "sources": {}}
     with StoreWriter(folder) as writer:
         lines = writer.enter_context((folder / originals.FILE).open("wb")) if keeps_originals else None
-        labels = writer.enter_context((folder / feedback_store.LABELS).open("wb")) if feedback else None
+        has_labels = feedback in OWN_COLUMNS
+        labels = writer.enter_context((folder / feedback_store.LABELS).open("wb")) if has_labels else None
         for side, found in sides.items():
             before = writer.count
             intake = (
                 FeedbackIntake(encoder, writer, lines, feedback, labels)
                 if feedback and labels
-                else Intake(encoder, writer, lines)
+                else (PromptIntake if feedback else Intake)(encoder, writer, lines)
             )
             try:
                 intake.take(found)
@@ -323,7 +329,7 @@ def _notes(intake: Intake) -> list[str]:
     notes = intake.options.notes[:MOST_NOTES]
     if more := len(intake.options.notes) - len(notes):
         notes.append(f"{more:,} more files have such notes.")
-    if unread := sorted(intake.shaper.unread)[:50]:
+    if not isinstance(intake, PromptIntake) and (unread := sorted(intake.shaper.unread)[:50]):
         notes.append(f"These columns are not used: {console.excerpt(', '.join(unread), 400)}")
     if blank := intake.shaper.partly_blank:
         notes.append(f"Answers with a blank cell in --completion_columns, which is trained as blank: {blank:,}.")
@@ -340,13 +346,14 @@ def _notes(intake: Intake) -> list[str]:
 def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
     names = console.excerpt(", ".join(source.name for source in found), 200)
     if length := intake.min_length_needed:
+        part = "a prompt" if isinstance(intake, PromptIntake) else "an answer"
         return UsageError(
-            f"No row of {names} has an answer within max_length {intake.encoder.max_length}. "
+            f"No row of {names} has {part} within max_length {intake.encoder.max_length}. "
             f"The shortest needs --max_length {length}."
         )
     if intake.counts.totals["excluded"] == intake.counts.totals["read"]:
         return UsageError(f"--drop_rows drops every row of {names}. Check its values.")
-    if reason := next((key for key in counts.DROPS[4:] if intake.counts.totals[key]), None):
+    if reason := next((key for key in counts.OF_PAIRS if intake.counts.totals[key]), None):
         return DataError(
             f"No pair of {names} can be used: there are only pairs {counts.LABELS[reason].strip()}, such as "
             f"{intake.counts.places[reason][0]}. The two sides must differ in their last answer, and only there."
@@ -354,5 +361,6 @@ def _nothing_left(intake: Intake, found: list[Source]) -> UsageError:
     if isinstance(intake, FeedbackIntake) and (places := intake.counts.places.get("no_answer")):
         return DataError(f"No row of {names} can be used. In {places[0]}, an answer is empty or the user speaks last.")
     first = next(iter(intake.counts.places.get("bad", ())), None)
-    cause = f"The first unreadable one: {first}." if first else "Each needs an answer or a text that isn't empty."
+    needed = "a prompt" if isinstance(intake, PromptIntake) else "an answer or a text"
+    cause = f"The first unreadable one: {first}." if first else f"Each needs {needed} that isn't empty."
     return DataError(f"No row of {names} can be used. {cause}")

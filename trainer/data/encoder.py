@@ -70,7 +70,7 @@ class Encoder:
         if len(typed) > LARGEST_ROW:
             return BadRowError(TOO_LARGE)
         try:
-            rendered = Rendered(typed, [], []) if isinstance(example, Passage) else self.formatter.render(example)
+            rendered = Rendered(typed, [], []) if isinstance(example, Passage) else self._text_of(example)
         except BadRowError as error:
             return error
         if not rendered.text.isascii() and SURROGATE.search(rendered.text):
@@ -82,6 +82,9 @@ class Encoder:
         if self._control.search(typed):
             rendered.events.append("control_tokens")
         return rendered
+
+    def _text_of(self, example: Chat | Pair) -> Rendered:
+        return self.formatter.render(example)
 
     def _outcome(self, example: Example | BadRowError, rendered: Rendered | BadRowError, encoding: Any) -> Outcome:
         if isinstance(rendered, BadRowError):

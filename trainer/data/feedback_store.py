@@ -1,4 +1,4 @@
-"""Stored examples, seen as pairs or as answers with a label."""
+"""Stored examples, seen as pairs, as answers with a label, or as prompts."""
 
 from pathlib import Path
 
@@ -52,7 +52,23 @@ class Labelled(Examples):
         return files.fingerprint([self.answers.checksum(), np.packbits(self.is_good).tobytes().hex()])
 
 
+class Prompts(Examples):
+    """Each is a prompt up to `answer_start`, and then its reference answer, or only a stop token if it has none."""
+
+    def select(self, positions: np.ndarray | slice) -> "Prompts":
+        return Prompts(self._tokens, self._trained, self.index[positions])
+
+    def prompt(self, position: int) -> np.ndarray:
+        return self[position].ids[: self.index["answer_start"][position]]
+
+    @property
+    def with_references(self) -> Examples:
+        return super().select(self.index["answer_end"] > self.index["answer_start"])
+
+
 def view(kind: str | None, stored: Examples, folder: Path) -> Examples:
+    if kind == "prompts":
+        return Prompts(stored._tokens, stored._trained, stored.index)
     if kind == "pairs":
         return Pairs(stored.select(slice(0, None, 2)), stored.select(slice(1, None, 2)))
     return Labelled(stored, np.fromfile(folder / LABELS, dtype=bool)) if kind == "labelled" else stored

@@ -51,15 +51,19 @@ class Formatter:
             answers = [(len(prompt), len(text))] if example.output.strip() else []
             events = ["kwargs_unused"] if example.template_kwargs else []
             return Rendered(text, answers, events, self._prompt_texts(example) if self._cuts_prompts else ())
+        template, events = self._template_for(example)
+        rendered = masks.render(template, self._chat(example), self._cuts_prompts)
+        rendered.events.extend(events)
+        return rendered
+
+    def _template_for(self, example: Chat | Pair) -> tuple[ChatTemplate, list[str]]:
+        """The template with the row's own variables, and any event to count."""
         if self.template is None:
             raise NeedsChatTemplateError
         own = example.template_kwargs or {}
         used = {name: value for name, value in own.items() if self.template.reads(name)}
         template = self._template_with(json.dumps(used, default=str)) if used else self.template
-        rendered = masks.render(template, self._chat(example), self._cuts_prompts)
-        if len(used) < len(own):
-            rendered.events.append("kwargs_unused")
-        return rendered
+        return template, ["kwargs_unused"] * (len(used) < len(own))
 
     def _learn_template(self, kwargs: str) -> ChatTemplate:
         """Probe the template again with a row's own variables, which may change it (as `enable_thinking` does)."""
@@ -72,18 +76,21 @@ class Formatter:
 
     def prompt_ids(self, question: str, as_text: bool = False) -> list[int]:
         """Tokenize `question` in the prompt format used for training."""
-        pair, leading = Pair(question, "", ""), self.leading_ids
-        if as_text:
-            text = question
-        elif self.prompt_template is not None:
-            text = self._plain_prompt(pair)
-        else:
-            assert self.template
-            asked = masks.fold_system(self.template, self._chat(pair).messages[:-1], [])
-            text, leading = self.template.render(asked, prompt=True), []
-            if not self.template.prompts:
-                text += self.template.header
-        return leading + self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        pair = Pair(question, "", "")
+        return self.ids_of(question if as_text else self.render_prompt(pair).text, as_text or self.is_plain(pair))
+
+    def ids_of(self, prompt: str, is_plain: bool) -> list[int]:
+        ids = self.tokenizer(prompt, add_special_tokens=False)["input_ids"]
+        return self.leading_ids + ids if is_plain and ids[:1] != self.leading_ids else ids
+
+    def render_prompt(self, example: Chat | Pair) -> Rendered:
+        """The text that asks for the example's last answer."""
+        if isinstance(example, Pair) and self.prompt_template is not None:
+            return Rendered(self._plain_prompt(example), [], ["kwargs_unused"] * bool(example.template_kwargs))
+        (template, events), chat = self._template_for(example), self._chat(example)
+        text = template.render(masks.fold_system(template, chat.messages[:-1], events), chat.tools, prompt=True)
+        events += ["tools_dropped"] * bool(chat.tools and not template.shows_tools)
+        return Rendered(text if template.prompts else text + template.header, [], events)
 
     def _plain_prompt(self, pair: Pair) -> str:
         assert self.prompt_template

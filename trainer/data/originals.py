@@ -3,7 +3,7 @@
 import json
 import mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from trainer.data.store import Examples
 FILE = "rows.jsonl"
 
 
+class Original(NamedTuple):
+    prompt: Any
+    columns: dict[str, Any]
+    place: str
+    reference: str
+
+
 def line_for(row: Any, example: object, place: str) -> bytes:
     """A conversation's prompt is its messages up to the last answer. A pair's is its text."""
     prompt: Any = example.question if isinstance(example, Pair) else None
@@ -21,7 +28,15 @@ def line_for(row: Any, example: object, place: str) -> bytes:
         answers = [at for at, message in enumerate(example.messages) if message["role"] == "assistant"]
         asked = example.messages[: max(answers, default=None)]
         prompt = [{key: value for key, value in message.items() if key != "weight"} for message in asked]
-    return json.dumps([prompt, row if isinstance(row, dict) else {}, place], default=str).encode() + b"\n"
+    facts = [prompt, row if isinstance(row, dict) else {}, place, reference_of(example)]
+    return json.dumps(facts, default=str).encode() + b"\n"
+
+
+def reference_of(example: object) -> str:
+    """The text of the example's last answer."""
+    if isinstance(example, Chat):
+        return next((one["content"] for one in reversed(example.messages) if one["role"] == "assistant"), "")
+    return example.output if isinstance(example, Pair) else ""
 
 
 class Originals:
@@ -31,8 +46,6 @@ class Originals:
             self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._offsets = store.index["offset"]
 
-    def of(self, examples: Examples, position: int) -> tuple[Any, dict[str, Any], str]:
-        """The prompt, the columns and the place of one example of a selection."""
+    def of(self, examples: Examples, position: int) -> Original:
         line = int(np.searchsorted(self._offsets, examples.index["offset"][position]))
-        prompt, columns, place = json.loads(self._lines[self._starts[line] : self._starts[line + 1]])
-        return prompt, columns, place
+        return Original(*json.loads(self._lines[self._starts[line] : self._starts[line + 1]]))

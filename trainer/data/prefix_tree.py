@@ -138,8 +138,8 @@ class Splitter:
 
         Contiguous runs keep the most shared prefixes; longest-first assignment balances the load better.
         """
-        if ranks == 1:
-            return [order]
+        if ranks == 1 or not order:
+            return [order] * ranks
 
         def costs(part: list[int]) -> list[int]:
             return [spans[index].tokens - shared for index, shared in zip(part, self._shared(part, spans), strict=True)]

@@ -57,6 +57,8 @@ Layout = tuple[str, dict[str, str]]  # A shape, and the column that holds each o
 
 
 class Shaper:
+    shapes = SHAPES
+
     def __init__(
         self,
         columns: tuple[str, ...],
@@ -94,12 +96,15 @@ class Shaper:
             elif not isinstance(problem, ExcludedRowError):
                 turns.add_unreadable(row)
             try:
-                example = problem or examples.make(shape, parts, self.answer_format, self.unread)
+                example = problem or self._make(shape, parts)
             except BadRowError as error:
                 example = error
             yield row, example
         self.screen.end_source()
         yield from turns.finish()
+
+    def _make(self, shape: str, parts: dict[str, Any]) -> Example:
+        return examples.make(shape, parts, self.answer_format, self.unread)
 
     def require_composed_columns(self) -> None:
         if self.composer.is_used():
@@ -219,7 +224,7 @@ class Shaper:
 
     def _detect(self, names: tuple[str, ...]) -> Layout | None:
         columns, asked = self._meanings(names)
-        for shape, needed, optional in SHAPES:
+        for shape, needed, optional in self.shapes:
             wanted = not self.dataset_type or shape in ALLOWED[self.dataset_type]
             if wanted and all(name in columns for name in needed) and set(asked) <= {*needed, *optional}:
                 return shape, {name: columns[name] for name in (*needed, *optional) if name in columns}

@@ -60,6 +60,7 @@ def measure(
     units: Sequence[Unit],
     row: Callable[[Sequence[Tensor], Unit], Tensor],
     width: int,
+    temperature: float = 1.0,
 ) -> np.ndarray:
     """With its first four arguments given, this is an objective's `Measure`."""
     rows, was_training = torch.zeros(len(units), width, dtype=torch.float64), scorer.training
@@ -70,7 +71,8 @@ def measure(
             for chosen in own_batches(splitter.split_units([unit.sequences for unit in chunk], ranks.size), ranks):
                 between()
                 if chosen:
-                    log_probs = iter(scorer.log_probs([one for index in chosen for one in chunk[index].sequences]))
+                    sequences = [one for index in chosen for one in chunk[index].sequences]
+                    log_probs = iter(scorer.log_probs(sequences, temperature))
                     found = [row(list(islice(log_probs, len(chunk[at].sequences))), chunk[at]) for at in chosen]
                     rows[[start + index for index in chosen]] = torch.stack(found).to("cpu", torch.float64)
                 elif hasattr(scorer, "reshard"):

@@ -92,10 +92,10 @@ def prepare_data(
         tokenizers.set_template(tokenizer, settings.chat_template)
     new_tokens.add(tokenizer, settings.add_tokens, config)
     held_out: dict[str, Any] = {"eval_data": settings.eval_data, "eval_split": settings.eval_split}
-    if request.command in ("train", "preview"):  # They take whatever the data is.
+    if request.command in ("train", "preview") and not settings.reward:  # They take whatever the data is.
         dataset = datasets.prepare_any(tokenizer, settings, settings.cache_dir, **held_out)
     else:
-        feedback = COMMANDS[request.command].feedback
+        feedback = "prompts" if settings.reward else COMMANDS[request.command].feedback
         dataset = datasets.prepare(tokenizer, settings, settings.cache_dir, feedback=feedback, **held_out)
     request = check_use(request, dataset)
     request = request.changed(dataset_commits=_commits(dataset))
@@ -149,6 +149,17 @@ def check_positions(longest: int, config: Any) -> None:
         problem = f"The longest example has {longest} tokens, and the model was made for {limit}."
         if not structure.is_rotary(config):
             raise UsageError(f"{problem} Give --max_length {limit}.")
+        console.notice(problem)
+
+
+def check_room_for_answers(dataset: Dataset, answer_tokens: int, config: Any) -> None:
+    longest = max(int(side.index["answer_start"].max(initial=0)) for side in (dataset.train, dataset.held_out))
+    if (limit := structure.position_limit(config)) and longest + answer_tokens > limit:
+        problem = (
+            f"A prompt and its answer can have {longest} + {answer_tokens} tokens. The model was made for {limit}."
+        )
+        if not structure.is_rotary(config):
+            raise UsageError(f"{problem} Lower --max_completion_length, or --max_length to drop the longest prompts.")
         console.notice(problem)
 
 

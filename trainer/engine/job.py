@@ -9,7 +9,7 @@ from torch import nn
 from trainer import console
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
-from trainer.data.feedback_store import Labelled
+from trainer.data.feedback_store import Labelled, Prompts
 from trainer.data.mix import MixedSampler
 from trainer.data.prefix_tree import MOST_PADDING, Splitter
 from trainer.data.sampler import Sampler
@@ -22,10 +22,9 @@ from trainer.methods.rotation import Rotation
 from trainer.model import adapters, load, structure, targets
 from trainer.model.scorer import PADDED, Route
 from trainer.model.source import ModelSource
-from trainer.objectives import kto
+from trainer.objectives import grpo, kto
 from trainer.objectives.base import Objective
 from trainer.objectives.choice import objective_for
-from trainer.objectives.feedback import Feedback
 from trainer.run.parents import Parent
 from trainer.settings import remarks
 from trainer.settings.commands import TrainSettings
@@ -82,8 +81,7 @@ class Job:
 
     def objective(self) -> Objective:
         objective = objective_for(self.settings, self.dataset.feedback)(self.dataset.train, self.sampler, self.settings)
-        if isinstance(objective, Feedback) and self.evaluates:
-            objective.hold_out(self.dataset.held_out)
+        objective.use(self.dataset)
         return objective
 
     @property
@@ -96,7 +94,11 @@ class Job:
 
     def splitter(self, route: Route, most_examples: int | None) -> Splitter:
         assert self.settings.micro_batch_tokens
-        found = splitter(route, self.config, self.settings.max_length, self.settings.micro_batch_tokens, most_examples)
+        longest = self.settings.max_length
+        if longest and isinstance(self.dataset.train, Prompts):
+            longest += self.settings.max_completion_length
+            most_examples = most_examples and most_examples * self.settings.num_generations
+        found = splitter(route, self.config, longest, self.settings.micro_batch_tokens, most_examples)
         return replace(found, most_padding=1.0) if self.settings.has_first_rules else found
 
 
@@ -128,6 +130,9 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
                 "`kto` takes its baseline from the other answers of a step. Give --global_batch_size 2 or more."
             )
         kto.note_imbalance(dataset.train, settings)
+    if isinstance(dataset.train, Prompts):
+        grpo.load_rewards(dataset, settings)
+        inputs.check_room_for_answers(dataset, settings.max_completion_length, config)
     remarks.on_default_rate(request, defaults.learning_rate(config, settings))
     remarks.on_length(request, sampler.steps)
     remarks.on_patience(request, sampler.steps, sampler.steps_per_epoch)
@@ -144,6 +149,7 @@ def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Jo
         request, machine, ranks, skeleton, config.dtype or torch.float32, dataset, sampler, token_rows, adapter
     )
     request = request.changed(micro_batch_tokens=chosen.micro_batch_tokens, recompute_layers=chosen.recompute_layers)
+    request = request.changed(sampling_batch_size=chosen.sampling_batch_size)
     return Job(request, machine, source, config, dataset, sampler, token_rows, chosen, method, parent)
 
 

@@ -15,11 +15,12 @@ from trainer.data.store import Examples
 from trainer.engine import evaluation
 from trainer.engine.optimizer import LossScale
 from trainer.engine.step import Stepper
-from trainer.errors import CommandError, Stopped, TrainingError
+from trainer.errors import CommandError, RewardError, Stopped, TrainingError
 from trainer.model import towers
 from trainer.model.generate import Generator
 from trainer.model.watch import Watch
 from trainer.objectives.feedback import Feedback
+from trainer.objectives.grpo import Grpo
 from trainer.run.checkpoints import Checkpoints, Part, Saved
 from trainer.run.journal import Journal
 from trainer.signals import StopRequest
@@ -49,6 +50,7 @@ class Loop:
         self.progress = Progress(loss_scale=LossScale() if self.settings.fp16 else None)
         self._first_step = self._saved_step = 0
         self._saved_at = time.monotonic()
+        stepper.is_stopping = lambda: bool(stop.reason)
 
     def resume(self, step: int) -> None:
         state = self.checkpoints.state(step)
@@ -69,7 +71,7 @@ class Loop:
         try:
             self._take_steps()
             self._save(wait=True)
-        except Stopped:
+        except (Stopped, RewardError):
             self._save(wait=True)
             raise
         finally:
@@ -121,11 +123,12 @@ class Loop:
 
     def score_held_out(self) -> dict[str, float]:
         dataset, objective = self.job.dataset, self.stepper.objective
+        policy = self.stepper.policy(self.check_stop, self._splitter())
+        if isinstance(objective, Grpo):
+            return objective.evaluate(policy, self.progress.step)
         if not isinstance(objective, Feedback):
             return evaluation.summarize(self._scores(dataset.held_out), dataset.by_source(dataset.held_out))
-        rows = objective.score_held_out(
-            partial(evaluation.measure, self.stepper.scorer, self._splitter(), self.ranks, self.check_stop)
-        )
+        rows = objective.score_held_out(policy.measure)
         return objective.reported(
             evaluation.summarize_units(rows, objective.metrics, dataset.by_source(dataset.held_out))
         )

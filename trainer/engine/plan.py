@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trainer.data.dataset import Dataset
+from trainer.data.feedback_store import Prompts
 from trainer.data.sampler import Sampler
 from trainer.engine import footprint
 from trainer.engine.family_footprint import Recurrent
@@ -17,12 +18,13 @@ from trainer.engine.machine import Machine
 from trainer.engine.peak import HEAP_OVERHEAD as HEAP_OVERHEAD
 from trainer.engine.peak import OPTIMIZER_BYTES as OPTIMIZER_BYTES
 from trainer.engine.peak import Peak, Uses
+from trainer.engine.sampling_memory import SamplingMemory
 from trainer.engine.workload import SAMPLED_EXAMPLES as SAMPLED_EXAMPLES
 from trainer.engine.workload import SAMPLED_STEPS as SAMPLED_STEPS
 from trainer.engine.workload import Workload
 from trainer.methods.base import Method, Setup, Weights
 from trainer.methods.choice import method_for
-from trainer.model import attention, head, mixers, probe, structure
+from trainer.model import attention, decoders, head, mixers, probe, structure
 from trainer.model.scorer import PADDED
 from trainer.model.source import ModelSource
 from trainer.objectives.choice import objective_for
@@ -52,6 +54,7 @@ class Plan:
     host_memory: int
     checkpoint: int
     disk: int
+    sampling_batch_size: int | None = None
 
     @property
     def device_memory(self) -> int:
@@ -97,11 +100,20 @@ def make(
         each = (uses for peak in peaks for uses in estimates(peak, tokens, recomputed))
         uses = max(each, key=lambda found: sum(found.values()))
         libraries = CUDA_CONTEXT if on_gpu else LIBRARIES["cpu"]
-        return {name: int(size) for name, size in {"libraries": libraries, **uses}.items()}
+        return {name: int(size) for name, size in {"libraries": libraries, **uses, **besides}.items()}
 
     def fits(tokens: int, recomputed: int) -> bool:
         return sum(memory(tokens, recomputed).values()) <= USABLE_SHARE * capacity
 
+    besides: Uses = {"reference": 4 * weights.trainable} if objective.keeps_starting_weights else {}
+    at_once = None
+    if isinstance(dataset.train, Prompts):
+        longest = max(int(side.index["answer_start"].max(initial=0)) for side in (dataset.train, dataset.held_out))
+        is_stock = backend == PADDED or decoders.needs_own_cache(skeleton)
+        sampling = SamplingMemory(settings, longest, peak.block, peak.layers, vocabulary, peak.width, is_stock)
+        spare = USABLE_SHARE * capacity - sum(memory(MICRO_BATCH_TOKENS[kind][1], peak.layers).values())
+        at_once = settings.sampling_batch_size or sampling.most_prompts(-(-sampler.batch // ranks), spare / 2)
+        besides |= sampling.uses(at_once)  # On top of training's peak: an allocator seldom reuses all of either.
     tokens, recomputed = _choose(settings, kind, peak.layers, workload, fits)
     usage = memory(tokens, recomputed)
     is_converted = stored.itemsize != machine.dtype.itemsize or settings.quantize
@@ -129,6 +141,7 @@ def make(
         int(host),
         checkpoint,
         disk,
+        at_once,
     )
 
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,10 @@ from trainer.engine import evaluation
 from trainer.engine.balance import Balance
 from trainer.engine.job import Job
 from trainer.engine.optimizer import LossScale, Optimizer
-from trainer.errors import TrainingError, UsageError
+from trainer.engine.policy import ModelPolicy
+from trainer.errors import TrainingError
 from trainer.methods.base import Method
+from trainer.model.generate import Generator, stop_ids
 from trainer.model.scorer import Scorer
 from trainer.objectives.base import Measure, Objective, Unit
 from trainer.ranks import Ranks
@@ -32,30 +33,46 @@ class Stepper:
     splitter: Splitter
     ranks: Ranks
     objective: Objective = field(init=False)
+    is_stopping: Callable[[], bool] = field(init=False, default=lambda *_: False)  # Whether this rank got a signal.
 
     def __post_init__(self) -> None:
         self.objective = self.job.objective()
+        kept = self.method.parameters.items() if self.objective.keeps_starting_weights else ()
+        self._starting_weights = {name: value.detach().clone() for name, value in kept}
+        self.generator = Generator(self.scorer, self.job.tokenizer, stop_ids(self.scorer.model, self.job.stop_ids))
+
+    def policy(self, between: Callable[[], None], splitter: Splitter | None = None) -> ModelPolicy:
+        settings = self.job.settings
+        return ModelPolicy(
+            self.generator,
+            self.method,
+            splitter or self.splitter,
+            self.ranks,
+            (settings.sampling_batch_size or 1) * settings.num_generations,
+            self._starting_weights,
+            between,
+            self.is_stopping,
+        )
 
     def measure(self, between: Callable[[], None]) -> Measure:
-        return partial(evaluation.measure, self.scorer, self.splitter, self.ranks, between)
+        return self.policy(between).measure
 
     def take(self, step: int, loss_scale: LossScale | None, between: Callable[[], None]) -> dict[str, Any]:
         """Take a step and return its metrics. `between` runs before each micro-batch; if it raises, nothing changes."""
-        started, units = time.perf_counter(), self.objective.checked_units(step)
-        denominator, scale = self.objective.denominator(units), loss_scale.value if loss_scale else 1.0
-        if not denominator > 0:
-            raise UsageError(
-                f"{type(self.objective).__name__}.denominator is {denominator} at step {step}. It must be above 0."
-            )
+        started, scale = time.perf_counter(), loss_scale.value if loss_scale else 1.0
         self.optimizer.forget(self.method.begin_step(step))
-        self.scorer.computed_tokens = 0
-        units = self.objective.before_step(units, self.measure(between))
+        self.scorer.computed_tokens = self.scorer.sampled_tokens = 0
+        units, denominator, facts = self.objective.work(step, self.policy(between))
         try:
             with self.method.accumulating():
                 sums, of_experts = self._accumulate(step, units, scale, denominator, between)
             if not self.job.settings.fsdp:
                 self.ranks.sum_gradients(list(self.optimizer.active.values()))
-            *sums, computed = self.ranks.sum_numbers(*sums, self.scorer.computed_tokens)
+            for parameter in () if units else self.optimizer.active.values():
+                parameter.grad = torch.zeros_like(parameter)  # As in TRL, the optimizer's momentum still acts.
+            *sums, computed, sampled = self.ranks.sum_numbers(
+                *sums, self.scorer.computed_tokens, self.scorer.sampled_tokens
+            )
             loss, *measured = (summed / denominator for summed in sums)
             norm = self.optimizer.gradient_norm(scale)
             overflowed = not math.isfinite(norm)
@@ -82,10 +99,12 @@ class Stepper:
             "tokens": sum(len(sequence.ids) for sequence in sequences),
             "trained_tokens": sum(unit.trained_tokens for unit in units),
             "computed_tokens": int(computed),
-            "tokens_saved": max(0.0, 1 - computed / sum(len(inputs_of(sequence)) for sequence in sequences)),
+            "tokens_saved": max(0.0, 1 - computed / max(1, sum(len(inputs_of(sequence)) for sequence in sequences))),
+            **({"sampling_tokens": int(sampled)} if sampled else {}),
             "epoch": step / self.job.sampler.steps_per_epoch,
             **({"loss_scale": scale} if loss_scale else {}),
             **self.objective.reported(dict(zip(self.objective.metrics, measured, strict=True))),
+            **facts,
             **self.method.metrics(step),
             **of_experts,
             **watched,

@@ -49,7 +49,7 @@ class Workload:
         self._settings, self._ranks, self._padded = objective.settings, ranks, padded
         examples, sampler = objective.examples, objective.sampler
         per_step = len(sampler.examples(1))
-        count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // per_step))
+        count = min(sampler.steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // (per_step * objective.units_per_example)))
         self._first = [objective.checked_units(step + 1) for step in range(count)]
         self.real_tokens = sum(len(one.ids) for step in self._first for unit in step for one in unit.sequences)
         # Rows vary in length, so one step in thousands can be twice the size of any early one.
@@ -61,6 +61,7 @@ class Workload:
         scored = examples.select(sampler.spread()), held_out.select(slice(EXAMPLES_AT_ONCE))
         scored_units = [[Unit((part[index],)) for index in range(len(part))] for part in scored if len(part)]
         most = None if self._settings.packing else self._settings.per_device_train_batch_size
+        most = most and most * objective.units_per_example
         # Each takes a micro-batch size, and cuts its steps only when it is first asked.
         self._first_loads = cache(partial(self._cut, self._first, most))
         self._heaviest_loads = cache(partial(self._cut, self._heaviest, most))

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from trainer.data.prefix_tree import FlatRow
+from trainer.model.kv_cache import KeyValueCache
 from trainer.model.products import compute_dtype
 from trainer.model.transfer import send
 
@@ -72,6 +73,7 @@ class Layout:
         self.key_lengths = [end - start for start, end in pairwise(row.key_edges)]
         self.shares = self.query_lengths != self.key_lengths
         self.calls = 0
+        self.states: list[tuple[Tensor, Tensor]] | None = None  # If a list, it gets each layer's keys and values.
         self.kinds_of_call: dict[Call, None] = {}
         self._kept: dict[tuple[Any, ...], Tensor] = {}
 
@@ -117,23 +119,29 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
-    flat_layout: Layout | None = None,
+    flat_layout: Layout | KeyValueCache | None = None,
     **extra: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], as `AttentionInterface` hands it over, and gives [1, tokens, heads, size]."""
     if flat_layout is None or attention_mask is not None:
         raise UnsupportedAttentionError("its layers don't let the mask be replaced")
-    longest, sinks = max(flat_layout.key_lengths), extra.pop("s_aux", None)
+    # Autocast doesn't reach the GPU's kernels, and RoPE, DoRA and quantized layers can all hand over fp32.
+    dtype, sinks = compute_dtype(value), extra.pop("s_aux", None)
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    if isinstance(flat_layout, KeyValueCache):
+        with torch.autocast(query.device.type, enabled=False):  # It would make the softmax's output fp32.
+            output = flat_layout.attend(query, key, value, scaling, extra.get("sliding_window"), softcap, sinks)
+        return output.unsqueeze(0), None
+    if flat_layout.states is not None:
+        flat_layout.states.append((key, value))
+    longest = max(flat_layout.key_lengths)
     windowed = bool(extra.get("sliding_window"))
     options = Options(scaling, _window(module, extra, longest), softcap, dropout, _chunk(module, longest))
     if unknown := [name for name, given in extra.items() if given is not None and name not in HARMLESS]:
         raise UnsupportedAttentionError(f"its attention takes {unknown[0]}")
     flat_layout.calls += 1
-    call = Call(query.shape[1], key.shape[1], key.shape[3], value.shape[3], windowed, softcap, sinks is not None)
+    call = Call(query.shape[1], key.shape[1], key.shape[2], value.shape[2], windowed, softcap, sinks is not None)
     flat_layout.kinds_of_call[call] = None
-    # Autocast doesn't reach the GPU's kernels, and RoPE, DoRA and quantized layers can all hand over fp32.
-    dtype = compute_dtype(value)
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     query = _with_own_temperature(module, query, flat_layout)
     if sinks is not None:
         options, flat_layout = replace(options, scale=scaling or call.key_size**-0.5), flat_layout.with_sinks

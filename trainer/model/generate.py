@@ -1,15 +1,18 @@
-"""Batched, seeded generation."""
+"""Seeded generation, for `grpo`, `eval` and `chat`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from trainer.model import attention, structure
+from trainer.errors import TrainingError
+from trainer.model import decoders, draws, structure
 from trainer.model.scorer import Scorer
+from trainer.model.transfer import send
 
 
 @contextmanager
@@ -25,9 +28,30 @@ def plain_decoding(model: Any) -> Iterator[None]:
         model.generation_config = own
 
 
+def stop_ids(model: Any, of_template: list[int]) -> list[int]:
+    own = getattr(model.generation_config, "eos_token_id", None)
+    stops = of_template + (own if isinstance(own, list) else [own])
+    return [token for token in dict.fromkeys(stops) if token is not None]
+
+
 class Answer(NamedTuple):
     text: str
     stopped: bool
+
+
+@dataclass
+class Sample:
+    ids: list[int] = field(default_factory=list)  # With the stop token, if it has one.
+    stopped: bool = False
+    entropy: float = 0.0  # Summed over its tokens.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 0
+    top_p: float = 1
+    copies: int = 1  # Answers to each prompt.
 
 
 @dataclass(frozen=True)
@@ -41,7 +65,10 @@ class Generator:
         end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
         return Answer(self.tokenizer.decode(list(ids[:end])).strip(), end is not None)
 
-    @torch.no_grad()
+    def scored_text(self, sample: Sample) -> str:
+        """What a reward function gets. As in TRL, it has no special tokens, and keeps its outer spaces."""
+        return self.tokenizer.decode(sample.ids[: len(sample.ids) - sample.stopped], skip_special_tokens=True)
+
     def answer(
         self,
         prompts: Sequence[list[int]],
@@ -51,50 +78,62 @@ class Generator:
         top_p: float = 1,
         seed: int = 0,
     ) -> list[Answer]:
-        model = self.scorer.model
-        sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
-        options = sampling if temperature else {"do_sample": False}
+        samples = self.sample_each(prompts, Sampling(max_new_tokens, temperature, top_p), batch_size, seed)
+        return [self.text_of(sample.ids) for sample in samples]
+
+    def sample_each(self, prompts: Sequence[list[int]], sampling: Sampling, batch_size: int, seed: int) -> list[Sample]:
+        """One answer to each prompt, in batches of similar lengths."""
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        answers: dict[int, Answer] = {}
-        was_training = model.training
-        model.eval()
-        torch.manual_seed(seed)
-        try:
-            with (
-                attention.using(model, self.scorer.route.stock_attention),
-                self.scorer.autocast(),
-                plain_decoding(model),
-            ):
-                for start in range(0, len(order), batch_size):
-                    chosen = order[start : start + batch_size]
-                    batch = self._batch([prompts[index] for index in chosen], max_new_tokens, options)
-                    answers.update(zip(chosen, batch, strict=True))
-        finally:
-            model.train(was_training)
-        return [answers[index] for index in range(len(prompts))]
+        samples: dict[int, Sample] = {}
+        for start in range(0, len(order), batch_size):
+            chosen = order[start : start + batch_size]
+            found = self.sample([prompts[at] for at in chosen], sampling, [(seed, at) for at in chosen])
+            samples.update(zip(chosen, found, strict=True))
+        return [samples[index] for index in range(len(prompts))]
 
-    def _batch(self, prompts: list[list[int]], max_new_tokens: int, options: dict[str, Any]) -> list[Answer]:
-        model, device = self.scorer.model, self.scorer.device
-        width, padding = len(prompts[0]), (self.stop_ids or [0])[0]
-        limit = None if structure.is_rotary(model.config) else structure.position_limit(model.config)
-        room = min(max_new_tokens, limit - width) if limit else max_new_tokens
-        if room < max_new_tokens and len(prompts) > 1:  # The longest prompt must not cut the others' answers short.
-            return [self._batch([prompt], max_new_tokens, options)[0] for prompt in prompts]
-        if room <= 0:
-            return [Answer("", False)]
-
-        def check_stop(ids: torch.Tensor, _scores: Any, **_: Any) -> torch.Tensor:
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        seeds: Sequence[Sequence[int]],
+        on_token: Callable[[list[Sample]], None] = lambda _: None,
+    ) -> list[Sample]:
+        """Each prompt's answers in turn. An answer's draws follow from its prompt's seed and its own number."""
+        config, copies, most = self.scorer.model.config, sampling.copies, sampling.max_new_tokens
+        limit = None if structure.is_rotary(config) else structure.position_limit(config)
+        rooms = [min(most, limit - len(prompt)) if limit else most for prompt in prompts]
+        switches = max(map(len, prompts)) + most > (structure.rope_switch(config) or np.inf)
+        # The longest prompt must not cut the others' answers short, or change their LongRoPE angles.
+        if (min(rooms) < most or switches) and len(prompts) > 1:
+            each = zip(prompts, seeds, strict=True)
+            return [sample for prompt, seed in each for sample in self.sample([prompt], sampling, [seed])]
+        samples = [Sample() for _ in range(len(prompts) * copies)]
+        if rooms[0] <= 0:
+            return samples
+        uniforms = np.stack([draws.uniforms((*seed, number), rooms[0]) for seed in seeds for number in range(copies)])
+        decoder, its_context = decoders.for_model(self.scorer)
+        with torch.no_grad(), self.scorer.evaluating(), self.scorer.autocast(), its_context:
             self.between_tokens()
-            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+            logits, rows = decoder.start(prompts, copies), np.arange(len(samples))
+            for length in range(1, rooms[0] + 1):
+                uniform = send(uniforms[rows, length - 1, None], logits.device)
+                tokens, entropy = draws.draw(logits, sampling.temperature, sampling.top_p, uniform)
+                self._append([samples[row] for row in rows], tokens, entropy)
+                on_token(samples)
+                unfinished = np.flatnonzero([not samples[row].stopped for row in rows])
+                if length == rooms[0] or not len(unfinished):
+                    break
+                if len(unfinished) < len(rows):
+                    decoder.keep(unfinished)
+                    rows, tokens = rows[unfinished], tokens.index_select(0, send(unfinished, tokens.device))
+                self.between_tokens()
+                logits = decoder.step(tokens)
+        return samples
 
-        output = model.generate(
-            input_ids=torch.tensor([[padding] * (width - len(ids)) + ids for ids in prompts], device=device),
-            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
-            max_new_tokens=room,
-            eos_token_id=self.stop_ids or None,
-            pad_token_id=padding,
-            stopping_criteria=[check_stop],
-            use_cache=True,
-            **options,
-        )
-        return [self.text_of(ids) for ids in output[:, width:].tolist()]
+    def _append(self, samples: list[Sample], tokens: torch.Tensor, entropy: torch.Tensor) -> None:
+        read = torch.stack([tokens.double(), entropy.double()], 1).tolist()  # The only wait for the device.
+        for sample, (token, own_entropy) in zip(samples, read, strict=True):
+            if np.isnan(own_entropy):
+                raise TrainingError("The model's output is NaN while sampling. Use --bf16 for fp16, or a lower rate.")
+            sample.ids.append(int(token))
+            sample.stopped, sample.entropy = int(token) in self.stop_ids, sample.entropy + own_entropy

@@ -42,6 +42,9 @@ class LogitRule:
         unit = (logits / self.softcap).tanh_()
         return unit * self.softcap if unit.requires_grad else unit.mul_(self.softcap)
 
+    def at_temperature(self, temperature: float) -> "LogitRule":
+        return LogitRule(self.scale / temperature, self.softcap and self.softcap / temperature)
+
     def cap_slope(self, capped: Tensor) -> Tensor | None:
         return 1 - (capped / self.softcap).square_() if self.softcap else None
 
@@ -73,6 +76,11 @@ def _project(head: Any, hidden: Tensor) -> Tensor:
     layer, ids, rows = token_rows.of(head)
     hidden = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(_dtype(layer))
     return head(hidden) if rows is None else _logits(hidden, layer.weight, layer.bias, ids, rows.to(hidden.dtype))
+
+
+def logits(head: Any, rule: LogitRule, hidden: Tensor) -> Tensor:
+    """The whole vocabulary's, in fp32."""
+    return rule(_project(head, hidden.to(token_rows.of(head)[0].weight.device)))
 
 
 def _dtype(head: Any) -> torch.dtype:

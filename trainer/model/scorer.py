@@ -1,7 +1,7 @@
 """Run a model on a micro-batch of examples, and get the loss on their trained tokens."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,19 +48,34 @@ class Scorer(nn.Module):
     def __init__(self, model: Any, route: Route, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.route, self.device, self.dtype = model, route, device, dtype
-        self.computed_tokens = 0
+        self.computed_tokens = self.sampled_tokens = 0  # Through the model, when scoring and when sampling.
         self.routing: Routing | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
-    def log_probs(self, sequences: Sequence[Tokens]) -> Sequence[Tensor]:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
+
+    def log_probs(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Sequence[Tensor]:
         """For each sequence, the log-probability of each of its trained tokens, with a gradient."""
-        losses = self(sequences, per_token=True)  # FSDP gathers the weights only for a call of the module itself.
+        # FSDP gathers the weights only for a call of the module itself.
+        losses = self(sequences, per_token=True, temperature=temperature)
         return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
 
     def forward(
-        self, examples: Sequence[Tokens], per_example: bool = False, per_token: bool = False, headless: bool = False
+        self,
+        examples: Sequence[Tokens],
+        per_example: bool = False,
+        per_token: bool = False,
+        headless: bool = False,
+        temperature: float = 1.0,
     ) -> Tensor:
         """The summed loss; or each token's loss; or each example's summed loss and count of correct tokens.
 
@@ -68,23 +83,32 @@ class Scorer(nn.Module):
         """
         batch = self.batch(examples)
         with self.autocast(), self._routed(batch):
-            return self.hidden(batch) if headless else self._losses(batch, len(examples), per_example, per_token)
+            return (
+                self.hidden(batch)
+                if headless
+                else self._losses(batch, len(examples), per_example, per_token, temperature)
+            )
 
     def _routed(self, batch: Batch) -> AbstractContextManager[None]:
         if not (self.routing and self.routing.tally and batch.uses is not None):
             return nullcontext()
         return self.routing.forward_pass(send(batch.uses, self.device, torch.float32))
 
-    def _losses(self, batch: Batch, examples: int, per_example: bool, per_token: bool) -> Tensor:
+    def _losses(self, batch: Batch, examples: int, per_example: bool, per_token: bool, temperature: float) -> Tensor:
         self.computed_tokens += batch.inputs["input_ids"].numel()
         rule = self.route.rule
         if rule is None:
-            logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float()
+            logits = self.model(**batch.inputs).logits.flatten(0, 1)[batch.sources].float().div(temperature)
             if not per_example:
                 return functional.cross_entropy(logits, batch.targets, reduction="none" if per_token else "sum")
             scores = head.scores_of(logits, batch.targets)
         else:
-            arguments = self.model.get_output_embeddings(), rule, self.hidden(batch), batch.targets
+            arguments = (
+                self.model.get_output_embeddings(),
+                rule.at_temperature(temperature),
+                self.hidden(batch),
+                batch.targets,
+            )
             if not per_example:
                 loss = head.token_losses if per_token else head.summed_loss
                 return loss(*arguments, self.route.fused_loss).to(self.device)

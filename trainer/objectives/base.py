@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.dataset import Dataset
 from trainer.data.sampler import Sampler
 from trainer.data.store import Examples, Tokens
 from trainer.errors import UsageError
+from trainer.model.generate import Sample, Sampling
 from trainer.model.scorer import Scorer
 from trainer.settings.commands import TrainSettings
 
@@ -31,6 +33,33 @@ class Unit(NamedTuple):
 Measure = Callable[[Sequence[Unit], Callable[[Sequence[Tensor], Unit], Tensor], int], np.ndarray]
 
 
+T = TypeVar("T")
+# Takes the positions of some prompts, their answers as tokens and as text, and a check for a stop signal.
+# It returns a result for each of those prompts.
+Grade = Callable[[range, list[Sample], list[str], Callable[[], bool]], list[T]]
+
+
+class Policy(Protocol):
+    """The model as it is before the step, on all ranks."""
+
+    @property
+    def measure(self) -> Measure: ...
+
+    def explore(
+        self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: Sampling, grade: Grade[T]
+    ) -> list[T]:
+        """Sample answers to the prompts, and grade them on the rank that sampled them."""
+
+    def starting_log_probs(self, units: Sequence[Unit], temperature: float) -> list[np.ndarray]:
+        """Of each unit's trained tokens. It needs `keeps_starting_weights`."""
+
+
+class Work(NamedTuple):
+    units: list[Unit]
+    denominator: float
+    facts: Mapping[str, Any] = {}  # For the step's line of metrics.
+
+
 def _is_trainable(sequence: Any) -> bool:
     return isinstance(sequence, Tokens) and bool(sequence.trained.any()) and not sequence.trained[0]
 
@@ -44,9 +73,21 @@ class Objective:
     metrics: ClassVar[tuple[str, ...]] = ()  # What `loss` also returns. Each is summed and divided like the loss.
     lowers_cross_entropy: ClassVar[bool] = False  # If so, a result whose cross-entropy has doubled is refused.
     uses_dropout: ClassVar[bool] = True  # The model's own. An adapter's is up to the user.
+    temperature = 1.0  # The logits are divided by it.
+    keeps_starting_weights = False
+    units_per_example = 1
 
     def __init__(self, examples: Examples, sampler: Sampler, settings: TrainSettings) -> None:
         self.examples, self.sampler, self.settings = examples, sampler, settings
+
+    def use(self, dataset: Dataset) -> None:
+        """Take what is needed besides the training examples."""
+
+    def work(self, step: int, policy: Policy) -> Work:
+        units = self.checked_units(step)
+        if not (denominator := self.denominator(units)) > 0:
+            raise UsageError(f"{type(self).__name__}.denominator is {denominator} at step {step}. It must be above 0.")
+        return Work(self.before_step(units, policy.measure), denominator)
 
     def units(self, step: int) -> list[Unit]:
         """Return the step's units. They must depend only on the seed and `step`, which counts from 1."""
@@ -79,7 +120,7 @@ class Objective:
 
     def summed(self, scorer: Scorer, units: Sequence[Unit]) -> tuple[Tensor, Sequence[Tensor | float]]:
         """One micro-batch's loss and metrics."""
-        log_probs = iter(scorer.log_probs([sequence for unit in units for sequence in unit.sequences]))
+        log_probs = iter(scorer.log_probs([one for unit in units for one in unit.sequences], self.temperature))
         results = [self.loss(list(islice(log_probs, len(unit.sequences))), unit) for unit in units]
         if not (isinstance(results[0], tuple) and len(results[0]) == 2 and isinstance(results[0][1], Mapping)):
             raise UsageError(f"{type(self).__name__}.loss must return the loss and a dict of metrics, such as {{}}.")

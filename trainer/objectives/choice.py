@@ -4,11 +4,12 @@ from trainer import extensions
 from trainer.errors import UsageError
 from trainer.objectives.base import Objective
 from trainer.objectives.dpo import Dpo
+from trainer.objectives.grpo import Grpo
 from trainer.objectives.kto import Kto
 from trainer.objectives.supervised import Supervised
 from trainer.settings.groups import ExtensionSettings
 
-OF_FEEDBACK: dict[str, type[Objective]] = {"pairs": Dpo, "labelled": Kto}
+OF_FEEDBACK: dict[str, type[Objective]] = {"pairs": Dpo, "labelled": Kto, "prompts": Grpo}
 LOGGED_NAMES = {"step", "loss", "learning_rate", "grad_norm", "tokens", "trained_tokens", "computed_tokens"}
 LOGGED_NAMES |= {"tokens_saved", "epoch", "seconds", "loss_scale", "eval_loss", "generation", "trained_share"}
 LOGGED_NAMES |= {"expert_load", "idle_experts", "router_aux_loss"}

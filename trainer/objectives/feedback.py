@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.dataset import Dataset
 from trainer.data.sampler import Sampler
 from trainer.data.store import Examples
 from trainer.objectives.base import Measure, Objective, Unit
@@ -32,8 +33,9 @@ class Feedback(Objective):
     def needs_reference(self) -> bool:
         return True
 
-    def hold_out(self, examples: Examples) -> None:
-        self.sides[HELD_OUT] = examples
+    def use(self, dataset: Dataset) -> None:
+        if len(dataset.held_out) and self.settings.do_eval is not False:
+            self.sides[HELD_OUT] = dataset.held_out
 
     def batches(self, side: str) -> Iterator[list[int]]:
         """A side's examples in batches: the held-out ones in order, and the others as the steps take them."""

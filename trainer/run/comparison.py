@@ -140,7 +140,11 @@ def warnings(runs: Sequence[Compared]) -> list[str]:
 def _kind_of_loss(record: Record) -> str:
     if not record["data"].get("feedback"):
         return "cross-entropy"
-    own = [record["settings"][name] for group in OF_FEEDBACK for name in group.model_fields]
+    own = [
+        record["settings"].get(name, group.model_fields[name].default)
+        for group in OF_FEEDBACK
+        for name in group.model_fields
+    ]
     return str([record["command"], record["model"]["name"], record.get("parent"), *own])
 
 

@@ -36,6 +36,10 @@ class Display:
         left = (self.steps - line["step"]) * seconds / len(self._recent)
         text = f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {console.duration(left)} left"
         text += f"  ranked rightly {line['reward_accuracy']:.0%}" if "reward_accuracy" in line else ""
+        if "equal_groups" in line:
+            reward = f"{line['reward']:.3f}" if "reward" in line else "none"
+            text = f"reward {reward}  {line['answer_tokens']:.0f} tokens an answer  {line['cut_answers']:.0%} cut  "
+            text += f"{line['equal_groups']:.0%} equal groups  {console.duration(left)} left"
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=text, refresh=True)
         elif logged:
@@ -44,7 +48,9 @@ class Display:
             console.say(f"step {line['step']}/{self.steps}  {text}  {details}")
 
     def evaluated(self, line: Line) -> None:
-        if "eval_loss" in line:
+        if "eval_reward" in line:
+            console.say(f"step {line['step']}/{self.steps}  held-out reward {line['eval_reward']:.4f}")
+        elif "eval_loss" in line:
             own = (
                 f"{name.partition('/')[2]} {loss:.4f}" for name, loss in line.items() if name.startswith("eval_loss/")
             )

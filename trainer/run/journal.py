@@ -14,6 +14,23 @@ from trainer.run.metrics import Line
 from trainer.run.record import Ending, Environment, Notes, Status
 from trainer.run.trackers import Trackers
 
+FIRST_STEPS = 3
+
+
+def no_signal(line: Line) -> str:
+    """Explain a `grpo` step whose groups all had equal rewards."""
+    if "reward" not in line:
+        return "every reward function abstained, so nothing was learned. Check the columns that they read."
+    cut = f" {line['cut_answers']:.0%} of the answers were cut: raise --max_completion_length." * (
+        line["cut_answers"] > 0.5
+    )
+    return (
+        f"all answers to a prompt got the same reward (mean {line['reward']:.3g}), so nothing was learned.{cut} "
+        "If they all fail, add a reward for partial success or for the format, put examples in the prompt, or train "
+        "with `lora` first. If they all pass, use harder prompts. A higher --temperature or --num_generations gives "
+        "more variety."
+    )
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
@@ -49,6 +66,7 @@ class Journal:
         self._trackers = Trackers(folder)
         self.tokens = self.computed_tokens = 0
         self.step_seconds = 0.0
+        self.steps_with_signal = 0  # In `grpo`: those with a group whose rewards differ.
 
     def runtime(self) -> float:
         return time.monotonic() - self._started
@@ -75,8 +93,20 @@ class Journal:
         if self.writes:
             self.folder.require_held()
             if logged:
-                metrics.append(self.folder.metrics, line)
+                metrics.append(self.folder.metrics, console.fit_for_json(line) if "answers" in line else line)
             self._shown(line["step"] - 1).stepped(line, logged)
+            if "equal_groups" in line:
+                self._watch_signal(line)
+
+    def _watch_signal(self, line: Line) -> None:
+        self.steps_with_signal += line["equal_groups"] < 1
+        if line["step"] == min(self.record["steps"], FIRST_STEPS) and not self.has_signal():
+            console.say(f"note: Up to step {line['step']}, {no_signal(line)}")
+
+    def has_signal(self) -> bool:
+        """Whether the rewards within any group have differed, as far as is known."""
+        logged = (line.get("equal_groups", 1) < 1 for line in metrics.read(self.folder.metrics))
+        return bool(self.steps_with_signal) or any(logged)
 
     def evaluated(self, line: Line) -> None:
         if self.writes:

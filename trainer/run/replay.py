@@ -63,6 +63,7 @@ def _train(record: Record, folder: RunFolder, last: int, stop: StopRequest) -> N
     if "threads" in hardware:
         environment["OMP_NUM_THREADS"] = str(hardware["threads"])
     own_defaults = settings.keys() & {"learning_rate", "num_train_epochs"}  # They differ from command to command.
+    own_defaults |= {"beta"} if record["command"] == "grpo" else set()
     command = processes.python("trainer", *arguments.join(record["command"], settings, own_defaults))
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:

@@ -28,6 +28,13 @@ OF_FEEDBACK_RUNS = {
     "chosen_log_prob": "Log-probability of the better answers",
     "rejected_log_prob": "Log-probability of the worse answers",
 }
+OF_REWARD_RUNS = {
+    "answer_tokens": "Tokens in an answer",
+    "entropy": "Entropy per token",
+    "cut_answers": "Share of answers cut",
+    "equal_groups": "Share of groups with equal rewards",
+    "kl": "KL divergence from the start",
+}
 NOT_REPRODUCED = TrainSettings.having(Role.PER_START)
 
 
@@ -92,6 +99,16 @@ def held_out_losses(record: Record, lines: list[Line]) -> list[float]:
     return [losses[step] for step in dict.fromkeys((0, result)) if step in losses]
 
 
+def held_out_figure(record: Record, lines: list[Line]) -> tuple[str, list[float]]:
+    """The same with a title. In `grpo` they are shown as rewards."""
+    losses = held_out_losses(record, lines)
+    return (
+        ("Held-out reward", [0.0 - loss for loss in losses])
+        if record["command"] == "grpo"
+        else ("Held-out loss", losses)
+    )
+
+
 def held_out_by_source(record: Record, lines: list[Line]) -> dict[str, str]:
     """Each source's loss, as text: before training, if that was measured, and of the result."""
     scored = {line["step"]: line for line in lines if line.get("eval_loss") is not None}
@@ -119,9 +136,15 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
     series = partial(charts.series, lines)
     of_sources = dict.fromkeys(name for line in lines for name in line if name.startswith("eval_loss/"))
     trained = [line for line in lines if "loss" in line and line["seconds"] > 0]
+    of_rewards = dict.fromkeys(name for line in lines for name in line if name.startswith(("reward/", "logged/")))
+    has_reward = record["command"] == "grpo"
     plotted = {
+        "Reward": series("reward"),
+        "Held-out reward": series("eval_reward"),
+        **{name.replace("/", ": ", 1).capitalize(): series(name) for name in of_rewards if len(of_rewards) > 1},
+        **{title: series(name) for name, title in OF_REWARD_RUNS.items()},
         "Loss": series("loss"),
-        "Held-out loss": series("eval_loss"),
+        "Held-out loss": [] if has_reward else series("eval_loss"),
         **{f"Held-out loss: {name.partition('/')[2]}": series(name) for name in of_sources},
         **{title: series(name) for name, title in OF_FEEDBACK_RUNS.items()},
         **{f"{title}, held out": series(f"eval_{name}") for name, title in OF_FEEDBACK_RUNS.items()},
@@ -138,8 +161,9 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
     }
     if record.get("best_step") not in (None, record["step"]):
         figures["Delivered weights"] = f"step {record['best_step']:,}"
-    losses = [value for _, value in plotted["Loss"]]
-    first_and_last = {"Loss": losses[:: max(1, len(losses) - 1)], "Held-out loss": held_out_losses(record, lines)}
+    title, (held_out_title, held_out) = "Reward" if has_reward else "Loss", held_out_figure(record, lines)
+    trend = [value for _, value in plotted[title]]
+    first_and_last = {title: trend[:: max(1, len(trend) - 1)], held_out_title: held_out}
     figures |= {
         title: " → ".join(f"{value:.3f}" for value in values) for title, values in first_and_last.items() if values
     }
@@ -161,6 +185,7 @@ def render(record: Record, lines: list[Line], evaluation: dict[str, Any] | None 
         sources={title: rows for title, rows in tables.items() if rows},
         counts={side: counts.describe(values) for side, values in record["data"]["counts"].items()},
         generations=[line for line in lines if "generation" in line][-10:],
+        sampled=[line for line in lines if "answers" in line],
         requirements=_requirements(record),
         command=f"tunecrate {words[0]} \\\n  " + " \\\n  ".join(map(shlex.quote, words[1:])),
     )

@@ -63,7 +63,7 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     if batch == resolved["global_batch_size"]:
         allowed |= {*BATCH} if ranks_changed else {*BATCH} - {"per_device_train_batch_size"}
     if any(start.get("out_of_memory") for start in record["starts"]):
-        allowed.add("micro_batch_tokens")
+        allowed |= {"micro_batch_tokens", "sampling_batch_size"}
     differences = [
         f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in allowed
     ]
@@ -71,7 +71,7 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     differences += [
         f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}"
         if resolved[name] != now[name]
-        else f"the code in {now[name]} has changed"
+        else f"the code in {_shown(now[name], 400)} has changed"
         for name in code | recorded
         if code.get(name) != recorded.get(name)
     ]
@@ -81,10 +81,10 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
     return differences
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, limit: int = 80) -> str:
     if isinstance(value, list):
         value = ",".join(map(str, value)) or "none"
-    return "unset" if value is None else console.excerpt(str(value), 80)
+    return "unset" if value is None else console.excerpt(str(value), limit)
 
 
 def with_choices(request: Request[TrainSettings], record: Record, ranks: int) -> Request[TrainSettings]:

@@ -1,11 +1,12 @@
 """Score a generated answer against its reference."""
 
-import json
 import re
 
 from rapidfuzz.distance import LCSseq
 
 from trainer.data.shapes import LETTERS
+from trainer.rewards.reading import is_json as is_json
+from trainer.rewards.reading import without_reasoning as without_reasoning
 
 # Scripts without spaces count by character.
 WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
@@ -16,28 +17,12 @@ CHOICES = (
 )
 
 
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
-
-
 def rouge_l(answer: str, reference: str) -> float:
     """The F-measure of the longest common subsequence of lower-cased words."""
     first, second = WORD.findall(answer.lower()), WORD.findall(reference.lower())
     if not first or not second:
         return float(answer == reference)
     return 2 * LCSseq.similarity(first, second) / (len(first) + len(second))
-
-
-def is_json(text: str) -> bool:
-    """Whether `text` is a JSON object or array. Bare numbers don't count, or any arithmetic answer would pass."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
-    try:
-        return isinstance(json.loads(text, parse_constant=refuse), dict | list)
-    except (ValueError, RecursionError):
-        return False
 
 
 def chosen_letter(answer: str, options: int) -> str | None:

@@ -3,36 +3,17 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from trainer.scoring.answers import without_reasoning
+from trainer.rewards.reading import fields as read
+from trainer.rewards.reading import without_reasoning
 
 PREFIX = "field/"
 WHOLE_ANSWER = "answer"
 MISSING, NOT_JSON = "(missing)", "(not JSON)"
-MOST_FIELDS, MOST_CLASSES, LONGEST_CLASS, MOST_CONFUSIONS, DEEPEST = 50, 50, 60, 5, 4
+MOST_FIELDS, MOST_CLASSES, LONGEST_CLASS, MOST_CONFUSIONS = 50, 50, 60, 5
 WORD = re.compile(r"\w")
-FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-
-
-def read(text: str) -> dict[str, str] | None:
-    """A JSON object's fields by their dotted paths, each as JSON text. None if the text is no such object."""
-    text = without_reasoning(text)
-    try:
-        value = json.loads(fenced[1] if (fenced := FENCED.fullmatch(text)) else text)
-        return dict(_leaves(value, "", DEEPEST)) if isinstance(value, dict) else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _leaves(value: dict[str, Any], path: str, depth: int) -> Iterator[tuple[str, str]]:
-    for key, item in value.items():
-        if isinstance(item, dict) and item and depth:
-            yield from _leaves(item, f"{path}{key}.", depth - 1)
-        else:
-            plain = int(item) if isinstance(item, float) and item.is_integer() else item
-            yield path + key, json.dumps(plain, ensure_ascii=False, sort_keys=True)
 
 
 def score(

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from trainer.errors import CheckError, UsageError, nearest
+from trainer.rewards import functions
 from trainer.settings.commands import EvalSettings
 
 LOSS_SCORES = ("loss", "perplexity", "token_accuracy")
@@ -40,7 +41,7 @@ def read(settings: EvalSettings) -> list[Gate]:
                 *LOSS_SCORES,
                 *ANSWER_SCORES,
                 *FEEDBACK_SCORES,
-                *(text.rpartition(":")[2] for text in settings.metric),
+                *functions.names(settings.metric),
             )
             if score not in known and not (score.startswith(("field/", "loss/")) or (settings.tasks and "/" in score)):
                 raise UsageError(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,21 @@ from trainer import console
 from trainer.data import feedback_store
 from trainer.data import tokenizer as tokenizers
 from trainer.data.dataset import Dataset
-from trainer.data.feedback_store import Labelled, Pairs
+from trainer.data.feedback_store import Labelled, Pairs, Prompts
 from trainer.data.formatter import Formatter
-from trainer.data.originals import Originals
+from trainer.data.prefix_tree import Splitter
 from trainer.data.store import Examples, Tokens
 from trainer.engine import evaluation, job, plan
-from trainer.model.generate import Answer, Generator
+from trainer.model.generate import Answer, Generator, Sampling, stop_ids
 from trainer.model.scorer import Scorer
 from trainer.objectives.base import Unit
 from trainer.objectives.feedback import summed_log_probs
+from trainer.objectives.grpo import unanswered
 from trainer.ranks import Ranks
+from trainer.rewards import functions as rewards
 from trainer.run import evaluations
 from trainer.scoring import answers, feedback, fields, statistics
 from trainer.scoring.statistics import Ratio
-from trainer.scoring_functions import Answered, ScoringFunction
 from trainer.settings.commands import EvalSettings
 
 GENERATION_BATCH = 16
@@ -50,9 +50,8 @@ class Measurement:
 
 
 def generator_for(scorer: Scorer, formatter: Formatter) -> Generator:
-    own = scorer.model.generation_config.eos_token_id
-    stops = tokenizers.stop_ids(formatter.tokenizer, formatter.template) + (own if isinstance(own, list) else [own])
-    return Generator(scorer, formatter.tokenizer, [token for token in dict.fromkeys(stops) if token is not None])
+    of_template = tokenizers.stop_ids(formatter.tokenizer, formatter.template)
+    return Generator(scorer, formatter.tokenizer, stop_ids(scorer.model, of_template))
 
 
 def generate(generator: Generator, prompts: list[list[int]], settings: EvalSettings) -> list[Answer]:
@@ -71,6 +70,8 @@ def measure(
         scorer.route, scorer.model.config, settings.max_length, tokens, settings.per_device_eval_batch_size
     )
     found, answers_to_give = Measurement(rows=examples.checksum()), feedback_store.preferred(examples)
+    prompts = examples if isinstance(examples, Prompts) else None
+    answers_to_give = prompts.with_references if prompts else answers_to_give
     if isinstance(examples, Pairs | Labelled):
 
         def score(groups: list[Sequence[Tokens]]) -> np.ndarray:
@@ -79,9 +80,17 @@ def measure(
 
         found.ratios, found.agreement = feedback.measure(examples, score)
     found.facts = {"tokens": int(answers_to_give.trained_tokens.sum()), "examples": len(examples)}
-    examples, trained = answers_to_give, answers_to_give.trained_tokens.astype(float)
-    if not len(examples):
-        return found
+    if len(answers_to_give):
+        _score_references(found, scorer, answers_to_give, splitter, dataset)
+    if settings.generate and len(asked := prompts or answers_to_give):
+        _answer(found, generator_for(scorer, formatter), asked, settings, dataset)
+    return found
+
+
+def _score_references(
+    found: Measurement, scorer: Scorer, examples: Examples, splitter: Splitter, dataset: Dataset | None
+) -> None:
+    trained = examples.trained_tokens.astype(float)
     if found.agreement is None:
         loss, correct, _ = evaluation.score(scorer, examples, splitter, Ranks(), lambda: None).T
         found.ratios["token_accuracy"] = Ratio(correct, trained)
@@ -91,38 +100,41 @@ def measure(
     found.facts["computed_tokens"] = scorer.computed_tokens
     for name, own in dataset.by_source(examples).items() if dataset else ():
         found.ratios |= {f"loss/{name}": Ratio(loss[own], trained[own])} if len(own) else {}
-    if settings.generate:
-        _answer(found, generator_for(scorer, formatter), examples, settings, dataset.originals if dataset else None)
-    return found
 
 
 def _answer(
-    found: Measurement, generator: Generator, examples: Examples, settings: EvalSettings, originals: Originals | None
+    found: Measurement, generator: Generator, examples: Examples, settings: EvalSettings, dataset: Dataset | None
 ) -> None:
     chosen = np.flatnonzero(examples.index["answer_start"]).tolist()
     spans = [(examples[index].ids.tolist(), *examples.index[index][["answer_start", "answer_end"]]) for index in chosen]
-    prompts, references = (
-        [ids[:start] for ids, start, _ in spans],
-        [generator.text_of(ids[start:end]).text for ids, start, end in spans],
-    )
-    functions = [ScoringFunction.load("metric", text) for text in settings.metric]
-    rows = [originals.of(examples, index) for index in chosen] if originals else []
-    asked = [Answered(row[0], "", reference, *row[1:]) for row, reference in zip(rows, references, strict=False)]
+    prompts = [ids[:start] for ids, start, _ in spans]
+    references = [generator.text_of(ids[start:end]).text for ids, start, end in spans]
+    functions = rewards.load("metric", settings.metric)
+    asked = [unanswered(dataset, examples, index) for index in chosen] if dataset and dataset.originals else []
+    if isinstance(examples, Prompts):  # The stored tokens of a reference may be cut.
+        references = [row.reference for row in asked]
+    asked = [replace(row, reference=reference) for row, reference in zip(asked, references, strict=False)]
     for function in functions:
         function.check(asked)
-    given = generate(generator, prompts, settings)
+    sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p)
+    samples = generator.sample_each(
+        prompts, sampling, settings.per_device_eval_batch_size or GENERATION_BATCH, settings.seed
+    )
+    given = [generator.text_of(sample.ids) for sample in samples]
     of_fields, confusions = fields.score([answer.text for answer in given], references)
     scored = [
         answers.score(answer.text, reference, answer.stopped, int(options)) | own
+        if reference or not isinstance(examples, Prompts)
+        else {"stop_rate": float(answer.stopped)}
         for answer, reference, options, own in zip(
             given, references, examples.index["options"][chosen], of_fields, strict=True
         )
     ]
+    answered = [
+        replace(row, text=generator.scored_text(one), ids=one.ids) for row, one in zip(asked, samples, strict=False)
+    ]
     for function in functions:
-        encode = partial(generator.tokenizer.encode, add_special_tokens=False)
-        values = function(
-            [replace(row, text=one.text, ids=encode(one.text)) for row, one in zip(asked, given, strict=True)]
-        )
+        values = function(answered, rewards.Context(seconds=math.inf))
         if all(value is None for value in values):
             console.notice(f"{function.name} abstained on every answer, so it has no score.")
         for scores, value in zip(scored, values, strict=True):
@@ -130,7 +142,7 @@ def _answer(
     for name in dict.fromkeys(name for scores in scored for name in scores):
         own = np.array([scores[name] for scores in scored if name in scores])
         found.ratios[name] = Ratio(own, np.ones(len(own)))
-    found.facts |= {"answers": len(chosen)} | ({"confusions": confusions} if confusions else {})
+    found.facts |= {"answers": len(chosen)} | ({"confusions": confusions} if confusions and any(references) else {})
     texts = [
         {"reference": reference, "prediction": answer.text} for reference, answer in zip(references, given, strict=True)
     ]
@@ -147,5 +159,7 @@ def _answer(
 
 def _merit(scores: dict[str, float], metrics: list[str]) -> tuple[float, ...]:
     """Answers rank by the user's own scores, then by their right fields, then by their likeness to the reference."""
-    of_fields = [value for name, value in scores.items() if name.startswith(fields.PREFIX)] or [scores["exact_match"]]
-    return *(scores.get(name, math.inf) for name in metrics), sum(of_fields) / len(of_fields), scores["rouge_l"]
+    of_fields = [value for name, value in scores.items() if name.startswith(fields.PREFIX)] or [
+        scores.get("exact_match", 0)
+    ]
+    return *(scores.get(name, math.inf) for name in metrics), sum(of_fields) / len(of_fields), scores.get("rouge_l", 0)

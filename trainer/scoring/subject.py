@@ -1,11 +1,12 @@
 """The model under evaluation, and the data to score it on."""
 
 import json
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainer import console
+from trainer import console, extensions
 from trainer.data import dataset as datasets
 from trainer.data import sources
 from trainer.data import tokenizer as tokenizers
@@ -19,6 +20,7 @@ from trainer.model.scorer import Scorer
 from trainer.model.source import ModelSource
 from trainer.run import results, resume
 from trainer.run.parents import Parent
+from trainer.run.record import Record
 from trainer.settings import rules
 from trainer.settings.commands import EvalSettings
 from trainer.settings.groups import DataSettings
@@ -47,9 +49,7 @@ class Subject:
         """The rows of `--data`, or else those that the run held out."""
         settings, record = self.request.settings, self.result.record
         if settings.data:
-            self.dataset = dataset = datasets.prepare_any(
-                self.tokenizer, settings, settings.cache_dir, keeps_originals=bool(settings.metric)
-            )
+            self.dataset = dataset = self._read(settings)
             inputs.check_use(self.request, dataset)
             inputs.check_positions(dataset.train.longest, self.config)
             console.say(dataset.summary())
@@ -86,6 +86,24 @@ class Subject:
                 cause += ", or is read differently than by the release that made it"
             raise UsageError(f"{', '.join(run.data)} {cause}, so its held-out rows are lost. Give --data.")
         return held_out, dataset.formatter
+
+    def _read(self, settings: EvalSettings) -> datasets.Dataset:
+        """With a --metric, or for a `grpo` run, the rows may also be prompts alone."""
+        is_rewarded = self.result.provenance.get("command") == "grpo"
+        try:
+            dataset = datasets.prepare_any(
+                self.tokenizer, settings, settings.cache_dir, keeps_originals=bool(settings.metric)
+            )
+        except datasets.DataError as error:
+            if not (settings.metric or is_rewarded):
+                raise
+            try:
+                return datasets.prepare(self.tokenizer, settings, settings.cache_dir, feedback="prompts")
+            except datasets.DataError:
+                raise error from None
+        if dataset.feedback and is_rewarded:  # Its labels were for the reward functions.
+            return datasets.prepare(self.tokenizer, settings, settings.cache_dir, feedback="prompts")
+        return dataset
 
     def compare_with_base(self) -> None:
         """Score the base too, if this model says what that is and it can be had."""
@@ -130,6 +148,18 @@ class Subject:
         return Scorer(model, route, machine.device, machine.dtype).eval()
 
 
+def _with_its_rewards(request: Request[EvalSettings], record: Record) -> Request[EvalSettings]:
+    """Score as the run did, unless told otherwise. A run folder may be a stranger's, so its code needs asking for."""
+    run = resume.settings_of(record)
+    built_in = tuple(text for text in run.reward if not extensions.names_a_file(text))
+    if (own := [text for text in run.reward if text not in built_in]) and not request.settings.metric:
+        console.notice(
+            f"To score with the run's own functions too, give --metric {shlex.join(run.reward if built_in else own)}"
+        )
+    usual = {"metric": built_in, "max_new_tokens": run.max_completion_length}
+    return request.changed(**{name: value for name, value in usual.items() if name not in request.typed})
+
+
 def find(request: Request[EvalSettings]) -> Subject:
     request = rules.check_lengths(request)
     settings = request.settings
@@ -139,6 +169,8 @@ def find(request: Request[EvalSettings]) -> Subject:
         request = request.without(("base_model",), "the model is not an adapter, and there is no --compare")
     base = result.base(settings, settings.base_model, None, "--base_model") if needs_base else None
     request = result.pass_on(request, (*card.FORMAT_SETTINGS, "quantize"))
+    if result.record and result.record["command"] == "grpo" and settings.generate and settings.prompt is None:
+        request = _with_its_rewards(request, result.record)
     config = (base if base and result.is_adapter else result.source).config()
     if settings.tokenizer:
         tokenizer = inputs.locate_tokenizer(settings.tokenizer, settings, settings.tokenizer_revision).tokenizer()

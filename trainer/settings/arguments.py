@@ -129,7 +129,7 @@ def join(command: str, settings: dict[str, Any], always: Collection[str] = ()) -
         value = settings.get(name, field.default)
         if isinstance(value, list | tuple):
             if tuple(value) != field.default or name in always:
-                is_plain = len(value) == 1 and not re.search(r"^[\s\[({]|,|\s$", value[0])
+                is_plain = len(value) == 1 and not re.search(r"^[\s\[({]|,|\s$", str(value[0]))
                 words.append(f"--{name}={value[0] if is_plain else json.dumps(list(value), ensure_ascii=False)}")
         elif value != field.default or name in always:
             words.append(f"--{name}={str(value).lower() if isinstance(value, bool) else value}")

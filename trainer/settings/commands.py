@@ -18,6 +18,7 @@ class TrainSettings(
     groups.PreferenceSettings,
     groups.PairSettings,
     groups.LabelSettings,
+    groups.RewardSettings,
     groups.RotationSettings,
     groups.ComputeSettings,
     groups.MachineSettings,
@@ -44,7 +45,9 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
     )
     generate: bool = flag(False, "Also generate answers and score them against the references.", roles=Role.COMMON)
     metric: tuple[str, ...] = flag(
-        (), "Your own scores of the generated answers, as FILE.py:FUNCTION.", roles=Role.COMMON
+        (),
+        "More scores of the generated answers: FILE.py:FUNCTION, or one of grpo's built-in rewards.",
+        roles=Role.COMMON,
     )
     compare: bool = flag(False, "Score the base model too, side by side.", roles=Role.COMMON)
     base_model: str | None = flag(
@@ -131,7 +134,7 @@ class Command:
     hidden: tuple[type[Group], ...] = ()  # Groups that it refuses, and that its `--help` leaves out.
     common: tuple[type[Group], ...] = ()  # If given, the short `--help` lists only flags of these groups.
 
-    feedback: str | None = None  # What it learns from, if not answers alone: "pairs" or "labelled".
+    feedback: str | None = None  # What it learns from, if not answers alone: "pairs", "labelled" or "prompts".
 
     @property
     def takes_recipe(self) -> bool:
@@ -140,7 +143,7 @@ class Command:
 
 _INPUTS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl"
 _TRAINING = f"{_INPUTS} --val_set_size 0.1 --learning_rate"
-OF_FEEDBACK = (groups.PreferenceSettings, groups.PairSettings, groups.LabelSettings)
+OF_FEEDBACK = (groups.PreferenceSettings, groups.PairSettings, groups.LabelSettings, groups.RewardSettings)
 COMMANDS = {
     "train": Command(
         "Start here: it chooses the method, rate, length and held-out rows for you.",
@@ -183,7 +186,7 @@ COMMANDS = {
         TrainSettings,
         "train",
         example=f"{_INPUTS} --use_lora --val_set_size 0.1",
-        hidden=(groups.RotationSettings, groups.LabelSettings),
+        hidden=(groups.RotationSettings, groups.LabelSettings, groups.RewardSettings),
         feedback="pairs",
     ),
     "kto": Command(
@@ -191,8 +194,16 @@ COMMANDS = {
         TrainSettings,
         "train",
         example=f"{_INPUTS} --use_lora --val_set_size 0.1",
-        hidden=(groups.RotationSettings, groups.PairSettings),
+        hidden=(groups.RotationSettings, groups.PairSettings, groups.RewardSettings),
         feedback="labelled",
+    ),
+    "grpo": Command(
+        "Learn from a reward: a program that scores sampled answers.",
+        TrainSettings,
+        "train",
+        example=f"{_INPUTS} --use_lora --reward final_number --max_completion_length 256",
+        hidden=(groups.RotationSettings, groups.PairSettings, groups.LabelSettings),
+        feedback="prompts",
     ),
     "merge": Command(
         "Fold an adapter into its base.", MergeSettings, "merge", "adapter", "outputs/lora --output_dir outputs/merged"

@@ -161,6 +161,8 @@ def _split(item: Any) -> list[Any]:
     if not isinstance(item, str) or (item and places.find_input(item)):
         return [item]
     text = item.strip()
+    if not text.startswith("[") and (pattern := re.search(r"(?:^|, ?)(regex:.*)", item, re.DOTALL)):
+        return [*_split(item[: pattern.start()]), pattern[1]]  # A reward's pattern may hold commas.
     if text[:1] + text[-1:] in ("[]", "()", "{}"):
         inner = "{" + text[1:-1] + "}" if text[0] == "{" else "[" + text[1:-1] + "]"
         try:

@@ -150,7 +150,7 @@ class OptimizerSettings(Group):
 
     optim: OptimizerName = flag("adamw_torch_fused", "The optimizer.")
     learning_rate: float = flag(
-        5e-5, "Peak learning rate; train, dpo and kto choose their own.", "lr", ge=0, roles=Role.COMMON
+        5e-5, "Peak learning rate; train, dpo, kto and grpo choose their own.", "lr", ge=0, roles=Role.COMMON
     )
     lr_scheduler_type: Schedule = flag("linear", "How the rate changes over the run.")
     warmup_steps: int = flag(0, "Steps over which the rate rises from zero.", ge=0, replaces=("warmup_ratio",))
@@ -236,7 +236,9 @@ class AdapterSettings(Group):
 class PreferenceSettings(Group):
     """Preferences"""
 
-    beta: float = flag(0.1, "How strongly the loss holds the model to its reference.", gt=0, roles=Role.COMMON)
+    beta: float = flag(
+        0.1, "How strongly the loss holds the model to its reference; in grpo, 0.", ge=0, roles=Role.COMMON
+    )
 
 
 class PairSettings(Group):
@@ -254,6 +256,30 @@ class LabelSettings(Group):
 
     desirable_weight: float = flag(1, "Weight of each good answer.", gt=0)
     undesirable_weight: float = flag(1, "Weight of each bad answer.", gt=0)
+
+
+class RewardSettings(Group):
+    """Rewards"""
+
+    reward: tuple[str, ...] = flag(
+        (),
+        "exact_match, final_number, json_valid, json_fields, regex:PATTERN, length_limit:TOKENS or FILE.py:FUNCTION.",
+        "reward_funcs",
+        roles=Role.CODE | Role.BY_CONTENT | Role.COMMON,
+        replaces=("reward_weights",),
+    )
+    reward_weights: tuple[float, ...] = flag((), "Each reward's weight in their sum (unset: 1).")
+    reward_timeout: float = flag(300, "Seconds that one call of a reward function may take.", free=True, gt=0)
+    num_generations: int = flag(8, "Answers sampled for each prompt.", ge=2, le=4096, roles=Role.COMMON)
+    max_completion_length: int = flag(512, "Most tokens in a sampled answer.", ge=1, le=1 << 17, roles=Role.COMMON)
+    temperature: float = flag(1.0, "Sampling temperature.", ge=0.01, le=100)
+    sampling_batch_size: int | None = flag(
+        None, "Most prompts that a worker samples at once (unset: from the memory plan).", ge=1, roles=Role.CHOSEN
+    )
+
+    @property
+    def weights_of_rewards(self) -> tuple[float, ...]:
+        return self.reward_weights or (1.0,) * len(self.reward)
 
 
 class RotationSettings(Group):

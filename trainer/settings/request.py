@@ -90,8 +90,7 @@ def recipe_values(name: str) -> dict[str, Any]:
         layer = _typed_layer("sft", values, merged, path)
         layer |= {key: _relative_to_recipe(path, layer[key]) for key in PATH_SETTINGS if layer.get(key)}
         for key in filter(layer.get, TrainSettings.having(Role.CODE)):
-            file, colon, member = layer[key].rpartition(":")
-            layer[key] = _relative_to_recipe(path, file) + colon + member if file else member
+            layer[key] = _code_beside(path, layer[key])
         merged = _override(merged, layer)
     return merged
 
@@ -103,6 +102,13 @@ def _relative_to_recipe(recipe: Path, value: Any) -> Any:
     if recipe.parent != recipes.BUNDLED and places.find_input(value):
         return value
     return str(places.find_input(str(recipe.parent.absolute() / value)) or value)
+
+
+def _code_beside(recipe: Path, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_code_beside(recipe, item) for item in value)
+    file, colon, member = value.rpartition(":")
+    return _relative_to_recipe(recipe, file) + colon + member if file.endswith(".py") else value
 
 
 def _override(beneath: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:

@@ -121,7 +121,12 @@ def _objective(request: Request[TrainSettings]) -> Request[TrainSettings]:
         return request
     request = _inapplicable(request, ("objective",), f"`{request.command}` has its own loss")
     request = request.without(("packing",), "a step counts whole examples, and nothing is padded anyway")
-    request = request.without(("train_on_inputs", "answer_format"), "only the last answer is scored")
+    request = request.without(("train_on_inputs",), "only the last answer is scored")
+    if command.feedback == "prompts":
+        return _rewards(request)
+    request = request.without(("answer_format",), "only the last answer is scored")
+    if not settings.beta:
+        raise UsageError(f"--beta can't be 0 in `{request.command}`: it should be greater than 0.")
     if command.feedback == "pairs":
         request = request.without(("completion_columns",), "a pair's answers are `chosen` and `rejected`")
     if settings.loss_type != "simpo":
@@ -133,6 +138,23 @@ def _objective(request: Request[TrainSettings]) -> Request[TrainSettings]:
         console.notice("simpo compares mean log-probabilities, so it usually wants a --beta of 2 to 2.5.")
     rates = ORPO_RATES if settings.loss_type == "orpo" else FEEDBACK_RATES
     defaults = {"learning_rate": rates[settings.use_lora], "num_train_epochs": 1.0}
+    return request.changed(**{name: value for name, value in defaults.items() if name not in given})
+
+
+def _rewards(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    settings, given = request.settings, request.typed | request.from_recipe
+    if not settings.reward:
+        raise UsageError("--reward is missing. Give a built-in one, such as final_number, or FILE.py:FUNCTION.")
+    if len(settings.weights_of_rewards) != len(settings.reward):
+        raise UsageError(
+            f"--reward_weights has {len(settings.reward_weights)} value(s) for {len(settings.reward)} reward(s). "
+            "Give one for each."
+        )
+    if not any(settings.weights_of_rewards):
+        raise UsageError("--reward_weights are all 0, so nothing would be learned. Raise one.")
+    request = _inapplicable(request, ("fsdp",), "a sharded model doesn't sample (`grpo` runs with DDP)")
+    request = request.without(("source_max_len", "target_max_len"), "use --max_length and --max_completion_length")
+    defaults = {"learning_rate": FEEDBACK_RATES[settings.use_lora], "beta": 0.0}
     return request.changed(**{name: value for name, value in defaults.items() if name not in given})
 
 

@@ -9,6 +9,8 @@ from trainer import console
 from trainer.errors import TrainingError
 from trainer.model import deferred, formats, tensor_files
 from trainer.model.source import ModelSource
+from trainer.run import metrics
+from trainer.run.journal import Journal, no_signal
 
 MAX_NORM_GROWTH = 100  # Of a matrix's norm. Fine-tuning moves it by a few percent.
 START_AGAIN = "then start again with --overwrite."
@@ -25,6 +27,14 @@ def check_loss(before: float | None, after: float, vocabulary: int, rate: float)
             f"Training made the model worse: its loss on examples that it trained on {change}. "
             f"--learning_rate {rate:g} is probably too high."
         )
+
+
+def check_signal(journal: Journal) -> None:
+    """Raise if `grpo` never had a gradient. Steps that weren't logged, before a resume, may have had one."""
+    lines = [line for line in metrics.read(journal.folder.metrics) if "equal_groups" in line]
+    is_known = len(lines) == journal.record["step"] or not journal.record["starts"][-1]["first_step"]
+    if lines and is_known and not journal.has_signal():
+        raise TrainingError(f"No model is saved: at every step, {no_signal(lines[-1])} Then add --overwrite.")
 
 
 def _diverged(evidence: str, rate: float) -> TrainingError:

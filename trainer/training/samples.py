@@ -14,7 +14,7 @@ MOST_TOKENS = 256
 
 
 def add_answers(
-    known: list[dict[str, Any]], moment: str, dataset: Dataset, count: int, generate: Generate
+    known: list[dict[str, Any]], moment: str, dataset: Dataset, count: int, generate: Generate, room: int | None = None
 ) -> list[dict[str, Any]]:
     """Answer `count` held-out prompts, and add the answers to `known` under `moment` ("before" or "after")."""
     held_out, tokenizer = feedback_store.preferred(dataset.held_out), dataset.formatter.tokenizer
@@ -22,7 +22,7 @@ def add_answers(
     if not len(chosen):
         return known
     spans = [(held_out[index].ids.tolist(), *held_out.index[index][["answer_start", "answer_end"]]) for index in chosen]
-    room = min(MOST_TOKENS, max(int(end - start) for _, start, end in spans) * 3 // 2 + 8)
+    room = room or min(MOST_TOKENS, max(int(end - start) for _, start, end in spans) * 3 // 2 + 8)
     answers = generate([ids[:start] for ids, start, _ in spans], room)
     earlier = {console.redact(sample["prompt"]): sample for sample in known}
     samples = []

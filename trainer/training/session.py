@@ -180,6 +180,8 @@ def _train_and_deliver(loop: Loop, folder: RunFolder) -> None:
         before, after = journal.record.get("base_losses", {}).get("trained"), _loss_on_sample(loop)
         loop.check_inputs()
         outcome.check_loss(before, after, len(job.tokenizer), job.settings.learning_rate)
+    if job.settings.reward:
+        ranks.on_leader(lambda: outcome.check_signal(journal))
     _answer_samples(loop, "after")
     checksums = delivery.write_model(
         job,
@@ -210,7 +212,8 @@ def _prepare_reference(loop: Loop, folder: RunFolder) -> None:
 def _answer_samples(loop: Loop, moment: str) -> None:
     if count := loop.settings.eval_samples:
         known = loop.journal.record.get("samples", []) if moment == "after" else []
-        loop.journal.note(samples=samples.add_answers(known, moment, loop.job.dataset, count, loop.generate))
+        room = loop.settings.max_completion_length if loop.settings.reward else None
+        loop.journal.note(samples=samples.add_answers(known, moment, loop.job.dataset, count, loop.generate, room))
 
 
 def _measure_base(loop: Loop) -> None:
@@ -219,7 +222,7 @@ def _measure_base(loop: Loop) -> None:
         losses = {} if loop.job.dataset.feedback else {"trained": _loss_on_sample(loop)}
         if loop.job.evaluates and not loop.settings.eval_on_start:  # With it, the metrics have this one.
             scores = loop.score_held_out()
-            losses |= {"held_out": scores["eval_loss"]} | {name: scores[name] for name in scores if "/" in name}
+            losses |= {"held_out": scores["eval_loss"]} | {name: scores[name] for name in scores if "loss/" in name}
         loop.check_inputs()
         loop.journal.note(base_losses=losses)
 
@@ -280,7 +283,8 @@ def _is_out_of_memory(error: BaseException) -> bool:
 def _out_of_memory(method: type[Method], error: BaseException) -> TrainingError:
     return TrainingError(
         f"Out of memory ({first_line(error)[:160]}). Any checkpoint is kept, and the run goes on with a "
-        "lower --micro_batch_tokens or with --gradient_checkpointing. For a new run, also try a lower --max_length, "
+        "lower --micro_batch_tokens (in `grpo`, also --sampling_batch_size) or with --gradient_checkpointing. "
+        "For a new run, also try a lower --max_length, "
         f"or {method.ways_to_save_memory}. --dry_run shows the plan."
     )
 

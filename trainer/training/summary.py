@@ -14,9 +14,10 @@ def _counted(number: int, noun: str) -> str:
 
 
 def overview(plan: Plan, sampler: Sampler, machine: Machine, ranks: int, packing: bool) -> str:
+    unit = "prompt" if plan.sampling_batch_size else "packed row" if packing else "example"
     text = (
         f"Training {plan.trainable_parameters:,} parameters of a {plan.parameters:,}-parameter model, for "
-        f"{_counted(sampler.steps, 'step')} of {_counted(sampler.batch, 'packed row' if packing else 'example')}, "
+        f"{_counted(sampler.steps, 'step')} of {_counted(sampler.batch, unit)}, "
         f"on {ranks * len(machine.devices)} x {machine.device.type} in {str(machine.dtype).removeprefix('torch.')}: "
         f"{plan.micro_batch_tokens:,} tokens at a time, "
         f"{_counted(plan.recompute_layers, 'layer')} recomputed, about {console.size(plan.device_memory)} of memory."
@@ -33,14 +34,15 @@ def show(journal: Journal, machine: Machine) -> None:
         ("Run time", report.run_time(journal.record)),
         ("Peak memory", f"{console.size(peak)} ({peak / machine.memory():.0%} of the {device})"),
     ]
-    if journal.tokens:
+    if journal.tokens and not journal.record["settings"]["reward"]:
         speed, saved = journal.tokens / journal.step_seconds, max(0.0, 1 - journal.computed_tokens / journal.tokens)
         rows.append(
             ("Speed", f"{speed:,.0f} tokens/s; {saved:.0%} were skipped, as shared prefixes or after the last label")
         )
     lines = metrics.read(journal.folder.metrics)
     if losses := report.held_out_losses(journal.record, lines):
-        rows.append(("Held-out loss", " -> ".join(f"{loss:.4f}" for loss in losses)))
+        title, values = report.held_out_figure(journal.record, lines)
+        rows.append((title, " -> ".join(f"{value:.4f}" for value in values)))
     scored = {line["step"]: line["eval_reward_accuracy"] for line in lines if "eval_reward_accuracy" in line}
     if scored:
         rows.append(

@@ -1,0 +1,126 @@
+"""Two ways to get the next token's logits. Both compute a prompt once for all its answers, and drop finished ones."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from trainer.data import prefix_tree
+from trainer.data.store import Tokens
+from trainer.model import attention, head, mixers, structure
+from trainer.model.kv_cache import KeyValueCache
+from trainer.model.scorer import PADDED, Batch, Scorer
+from trainer.model.transfer import send
+
+CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
+        """The logits of the first token of `copies` answers to each prompt."""
+
+    def keep(self, rows: np.ndarray) -> None: ...
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Take each answer's newest token."""
+
+
+def needs_own_cache(model: Any) -> bool:
+    """Whether its layers keep more than keys and values, or take a token's position from transformers' cache."""
+    config = model.config.get_text_config()
+    counts_itself = any(getattr(config, name, None) for name in ("attention_chunk_size", "attn_temperature_tuning"))
+    return bool(mixers.of(model) or structure.rope_switch(model.config) or counts_itself)
+
+
+def for_model(scorer: Scorer) -> tuple[Decoder, AbstractContextManager[None]]:
+    """The faster decoder that fits the model, and the context that it runs in."""
+    if scorer.route.backend == PADDED or needs_own_cache(scorer.model):
+        return StockDecoder(scorer), attention.using(scorer.model, scorer.route.stock_attention)
+    return FlatDecoder(scorer), nullcontext()
+
+
+class FlatDecoder:
+    """The prompts run as one flat row, as in training, so even their common start is computed once."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+
+    def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
+        order = sorted(range(len(prompts)), key=lambda index: list(prompts[index]))
+        examples = [Tokens(np.append(prompts[at], 0), np.arange(len(prompts[at]) + 1) > 0) for at in order]
+        row, device = prefix_tree.flatten(examples, self.scorer.route.share), self.scorer.device
+        paths = dict(zip(order, np.split(row.sources, np.cumsum([len(prompts[at]) for at in order])), strict=False))
+        layout = attention.Layout(row, self.scorer.route.backend)
+        layout.states = []
+        last = send(np.array([paths[index][-1] for index in range(len(prompts))]), device)
+        logits = self._logits(send(row.ids, device), row.positions, layout, last)
+        self.cache = KeyValueCache(layout.states, [paths[index] for index in range(len(prompts))], copies)
+        return logits[:, None].expand(-1, copies, -1).flatten(0, 1)
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.cache.keep(rows)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        tokens = tokens.to(self.scorer.device)
+        return self._logits(tokens, self.cache.advance(), self.cache, torch.arange(len(tokens), device=tokens.device))
+
+    def _logits(self, ids: Tensor, positions: np.ndarray, layout: Any, wanted: Tensor) -> Tensor:
+        scorer = self.scorer
+        inputs = {"input_ids": ids[None], "position_ids": send(positions[None], scorer.device)}
+        hidden = scorer.hidden(Batch(inputs | {"flat_layout": layout, "use_cache": False}, wanted, wanted, positions))
+        scorer.sampled_tokens += len(ids)
+        assert scorer.route.rule
+        return head.logits(scorer.model.get_output_embeddings(), scorer.route.rule, hidden)
+
+
+class StockDecoder:
+    """The model's own attention and cache. Prompts are padded on the left."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer, self.accepted = scorer, inspect.signature(scorer.model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in self.accepted), CACHE_NAMES[-1])
+        self.cache: Any = None
+        self.is_recurrent = scorer.model._is_stateful and "position_ids" not in self.accepted  # It has no attention.
+
+    def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
+        lengths = np.array(list(map(len, prompts)))
+        mask = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+        ids = np.zeros(mask.shape, dtype=np.int64)
+        ids[mask] = np.concatenate(prompts)
+        self.ids, self.mask = send(ids, self.scorer.device), mask
+        logits = self._logits()
+        self.keep(np.arange(len(prompts)).repeat(copies))
+        return logits[:, None].expand(-1, copies, -1).flatten(0, 1)
+
+    def keep(self, rows: np.ndarray) -> None:
+        index = send(rows, self.scorer.device)
+        self.ids, self.mask = self.ids.index_select(0, index), self.mask[rows]
+        if self.cache is not None:
+            self.cache.reorder_cache(index)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.ids = torch.cat([self.ids, tokens.to(self.ids.device)[:, None]], 1)
+        self.mask = np.pad(self.mask, ((0, 0), (0, 1)), constant_values=True)
+        if self.ids.shape[1] - 1 == structure.rope_switch(self.scorer.model.config):
+            self.cache = None  # LongRoPE changes every position's angles here.
+        return self._logits()
+
+    def _logits(self) -> Tensor:
+        device, new = self.scorer.device, self.ids.shape[1] if self.cache is None else 1
+        mask = self.mask[:, -new:] if self.is_recurrent else self.mask
+        inputs = {"input_ids": self.ids[:, -new:], "attention_mask": send(mask, device, torch.int64), "use_cache": True}
+        optional = {
+            "position_ids": send((self.mask.cumsum(1) - 1).clip(min=0)[:, -new:].copy(), device),
+            "logits_to_keep": 1,
+            self.cache_name: self.cache,
+        }
+        output = self.scorer.model(**inputs, **{name: optional[name] for name in optional if name in self.accepted})
+        self.scorer.sampled_tokens += len(self.ids) * new
+        # Without a cache, each token reads the whole sequence again.
+        self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        return output.logits[:, -1].float()

@@ -1,0 +1,1 @@
+"""Functions that score an answer, for `grpo --reward` and `eval --metric`."""
