@@ -11,7 +11,7 @@ use_lora: true
 learning_rate: 3e-4
 warmup_steps: 2
 global_batch_size: 8
-max_steps: 48
+max_steps: 32
 eval_steps: 8
 eval_on_start: true
 eval_samples: 3

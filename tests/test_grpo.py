@@ -107,7 +107,7 @@ def test_given_the_same_samples_losses_and_gradients_equal_trl(grpo, sampled, tm
         def _generate_single_turn(self, prompt_ids, *_, **__):
             prompts, samples = next(steps)
             assert prompt_ids[::4] == prompts
-            return [sample.ids for sample in samples], None
+            return [sample.ids for sample in samples], None, None
 
     usual = {"logging_steps": 1, "bf16": False, "use_cpu": True, "report_to": [], "save_strategy": "no"}
     usual |= {"per_device_train_batch_size": 16, "num_generations": 4, "shuffle_dataset": False}

@@ -85,7 +85,7 @@ class StockDecoder:
         self.scorer, self.accepted = scorer, inspect.signature(scorer.model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.accepted), CACHE_NAMES[-1])
         self.cache: Any = None
-        self.is_recurrent = scorer.model._is_stateful and "position_ids" not in self.accepted  # It has no attention.
+        self.is_recurrent = not getattr(scorer.model.config.get_text_config(), "num_attention_heads", None)
 
     def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
         lengths = np.array(list(map(len, prompts)))
