@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,9 +19,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import common, tiny
+from benchmarks import common, contenders, tiny
 from trainer.data.store import Tokens
 from trainer.kernels import launch
+from trainer.model.generate import Sampling
 
 # A sixteenth of Qwen3-8B's width, and of the usual rank.
 SIZES: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8}
@@ -97,6 +98,36 @@ def cost(flags: dict[str, Any], folder: Path) -> Cost:
     return Cost(tallies[0].operations - tallies[1].operations, pointwise // TOKENS, (marks[2] - marks[1]) // TOKENS)
 
 
+def sampling_cost(folder: Path) -> dict[str, tuple[float, float]]:
+    """Operations and waits for each sampled token, with two prompts of eight answers and three blocks."""
+    from tests.simulated_gpu.operators import waits
+
+    model = tiny.save_model(folder / "model", "qwen3", dtype="bfloat16", initializer_range=0.02, **SIZES)
+    data = tiny.write_rows(folder / "chats.jsonl", tiny.chats(4))
+    stepper = common.stepper("lora", {"model": model, "data": data, "lora_r": RANK, "cache_dir": folder})
+    ids, generator = np.random.RandomState(0).randint(10, 200, (2, 64)), replace(stepper.generator, stop_ids=[])
+    ids[1, :48] = ids[0, :48]
+
+    def ours(tokens: int) -> None:
+        with stepper.method.accumulating():
+            generator.sample(ids.tolist(), Sampling(tokens, 1, copies=8), [(0,), (1,)])
+
+    def stock(tokens: int) -> None:
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        plain.generate(torch.tensor(ids).repeat_interleave(8, 0).cuda(), do_sample=True, top_k=0, **lengths)
+
+    plain, found = contenders.adapted(str(model)).to("cuda", torch.bfloat16).eval(), {}
+    for way, sample in {"tunecrate": ours, "transformers' generate, with peft": stock}.items():
+        counts = []
+        for tokens in (4, 8):
+            waits.clear()
+            with _tallied() as tally:
+                sample(tokens)
+            counts.append((tally.operations.total(), waits.total()))
+        found[way] = (counts[1][0] - counts[0][0]) / 4, (counts[1][1] - counts[0][1]) / 4
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--names", action="store_true", help="also list the operations")
@@ -112,6 +143,9 @@ def main() -> None:
         kept = f"{found.kept_bytes:,} ({found.kept_bytes / costs['LoRA'].kept_bytes:.2f}×)"
         table.append((way, found.operations.total(), f"{found.pointwise_bytes:,}", kept))
     common.show(table)
+    with tempfile.TemporaryDirectory() as folder:
+        sampled = [(way, *counts) for way, counts in sampling_cost(Path(folder)).items()]
+    common.show([("Per sampled token", "Operations", "Waits"), *sampled])
     for way, found in costs.items() if options.names else ():
         print(f"{way}: {dict(found.operations.most_common())}")
 
