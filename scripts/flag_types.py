@@ -23,6 +23,8 @@ CLASSES: dict[str, tuple[str, str | None, set[str]]] = {
     "PreviewFlags": ("preview", "TrainFlags", {"dry_run"}),
     "MergeFlags": ("merge", None, {"adapter"}),
     "EvalFlags": ("eval", None, {"model"}),
+    "ChatFlags": ("chat", None, {"model", "turns"}),
+    "ExportFlags": ("export", None, {"model"}),
     "CompareFlags": ("compare", None, {"runs"}),
     "VerifyFlags": ("verify", None, {"run"}),
     "DoctorFlags": ("doctor", None, set()),

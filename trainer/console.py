@@ -79,6 +79,28 @@ def result(text: str) -> None:
         print(printable(redact(text)), flush=True)
 
 
+class GrowingResult:
+    """Print a text while it is being written, as `result` would print it whole."""
+
+    UNSETTLED = re.compile(r"(://\S*|[\s:#\ufffd]*)\Z")  # What follows decides how these are shown.
+
+    def __init__(self) -> None:
+        self._secrets, self._printed = secrets(), 0
+
+    def show(self, text: str) -> None:
+        starts = (value[:length] for value in self._secrets for length in range(1, len(value)))
+        end = len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
+        self._print(self.UNSETTLED.sub("", redact(text[:end], self._secrets)))
+
+    def finish(self, text: str) -> None:
+        self._print(redact(text, self._secrets), end="\n")
+
+    def _print(self, text: str, end: str = "") -> None:
+        shown = printable(text)
+        print(shown[self._printed :], end=end, flush=True)
+        self._printed = max(self._printed, len(shown))
+
+
 def result_json(value: Any) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(fit_for_json(value)), flush=True)

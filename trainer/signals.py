@@ -73,3 +73,9 @@ class StopRequest:
     def defer(self) -> None:
         """Stop exiting on the first signal. The caller must poll `reason`, save its work and exit."""
         self._deferred = True
+
+    def stop_deferring(self) -> None:
+        """The work is saved, so a signal may end the process at once again. One that came meanwhile does so now."""
+        self._deferred = False
+        if self.reason:
+            raise Stopped(f"Stopped by {self.reason}. The same command does the rest.")

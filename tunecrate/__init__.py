@@ -16,10 +16,32 @@ except ImportError as error:
         f"tunecrate's code is in the package `trainer`, and {error.path} hides it. Rename that file or folder."
     ) from None
 
-from trainer.commands.results import Comparison, Diagnosis, Evaluation, Merged, Plan, Plans, Preview, Run, Verification
+from trainer.commands.results import (
+    Comparison,
+    Conversation,
+    Diagnosis,
+    Evaluation,
+    Exported,
+    Merged,
+    Plan,
+    Plans,
+    Preview,
+    Run,
+    Verification,
+)
 from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError
 from trainer.run import metrics
-from tunecrate._flags import CompareFlags, DoctorFlags, EvalFlags, MergeFlags, PreviewFlags, TrainFlags, VerifyFlags
+from tunecrate._flags import (
+    ChatFlags,
+    CompareFlags,
+    DoctorFlags,
+    EvalFlags,
+    ExportFlags,
+    MergeFlags,
+    PreviewFlags,
+    TrainFlags,
+    VerifyFlags,
+)
 from tunecrate._process import call
 from tunecrate._values import Place
 
@@ -27,8 +49,10 @@ __all__ = [
     "CheckError",
     "CommandError",
     "Comparison",
+    "Conversation",
     "Diagnosis",
     "Evaluation",
+    "Exported",
     "Merged",
     "Plan",
     "Plans",
@@ -39,11 +63,13 @@ __all__ = [
     "UsageError",
     "Verification",
     "__version__",
+    "chat",
     "compare",
     "doctor",
     "dpo",
     "dyntrain",
     "evaluate",
+    "export",
     "grpo",
     "int8",
     "kto",
@@ -172,6 +198,17 @@ def merge(adapter: Place, **flags: Unpack[MergeFlags]) -> Merged:
 def evaluate(model: Place, **flags: Unpack[EvalFlags]) -> Evaluation:
     """Score a hub id, a model folder, an adapter or a run. A missed threshold raises `CheckError`."""
     return call("eval", {"model": model, **flags}, Evaluation)
+
+
+def chat(model: Place, *turns: str, **flags: Unpack[ChatFlags]) -> Conversation:
+    """Say each of `turns` to the model, in one conversation."""
+    return call("chat", {"model": model, "turns": list(turns), **flags}, Conversation)
+
+
+def export(model: Place, **flags: Unpack[ExportFlags]) -> Exported:
+    """Write model.gguf and a Modelfile to `output_dir`. A failed check raises `CheckError`."""
+    result = call("export", {"model": model, **flags}, Exported)
+    return Exported(result, **{name: str(Path(result[name]).absolute()) for name in ("gguf", "modelfile")})
 
 
 def compare(*runs: Place | list[Place], **flags: Unpack[CompareFlags]) -> Comparison:

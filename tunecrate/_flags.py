@@ -9,6 +9,9 @@ from tunecrate._values import Data, Functions, Place
 
 class TrainFlags(TypedDict, total=False):
     recipe: Place | None
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
     objective: Place | None
     method: Place | None
     report_to: str | Sequence[str] | None
@@ -116,12 +119,18 @@ class TrainFlags(TypedDict, total=False):
     eval_prompt: str | None
     load_best_model_at_end: bool | None
     early_stopping_patience: int | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    tokenizer_revision: str | None
+    noresize: bool | None
     data: Data | None
     dataset_config: str | None
     dataset_split: str | None
     dataset_revision: str | None
     dataset_commits: str | Sequence[str] | None
-    tokenizer_revision: str | None
     encoding: str | None
     sheet: str | None
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None
@@ -131,17 +140,11 @@ class TrainFlags(TypedDict, total=False):
     ignore_columns: str | Sequence[str] | None
     drop_rows: str | Sequence[str] | None
     answer_format: Literal["letter", "text", "index", "number"] | None
-    chat_template: Place | None
-    chat_template_kwargs: str | Mapping[str, Any] | None
-    prompt_template: Place | None
-    system_prompt: str | None
-    template_date: date | str | None
     max_length: int | None
     source_max_len: int | None
     target_max_len: int | None
     train_on_inputs: bool | None
     skip_bad_rows: bool | None
-    noresize: bool | None
     model: Place | None
     revision: str | None
     tokenizer: Place | None
@@ -164,6 +167,9 @@ class PreviewFlags(TrainFlags, total=False):
 
 
 class MergeFlags(TypedDict, total=False):
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
     output_dir: Place | None
     overwrite: bool | None
     save_dtype: Literal["float32", "bfloat16", "float16"] | None
@@ -186,12 +192,18 @@ class EvalFlags(TypedDict, total=False):
     per_device_eval_batch_size: int | None
     deterministic: bool | None
     use_cpu: bool | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    tokenizer_revision: str | None
+    noresize: bool | None
     data: Data | None
     dataset_config: str | None
     dataset_split: str | None
     dataset_revision: str | None
     dataset_commits: str | Sequence[str] | None
-    tokenizer_revision: str | None
     encoding: str | None
     sheet: str | None
     dataset_type: Literal["text", "s2s", "hub", "chat"] | None
@@ -201,17 +213,11 @@ class EvalFlags(TypedDict, total=False):
     ignore_columns: str | Sequence[str] | None
     drop_rows: str | Sequence[str] | None
     answer_format: Literal["letter", "text", "index", "number"] | None
-    chat_template: Place | None
-    chat_template_kwargs: str | Mapping[str, Any] | None
-    prompt_template: Place | None
-    system_prompt: str | None
-    template_date: date | str | None
     max_length: int | None
     source_max_len: int | None
     target_max_len: int | None
     train_on_inputs: bool | None
     skip_bad_rows: bool | None
-    noresize: bool | None
     revision: str | None
     tokenizer: Place | None
     trust_remote_code: bool | None
@@ -233,6 +239,61 @@ class EvalFlags(TypedDict, total=False):
     num_fewshot: int | None
     fail_under: str | float | Sequence[str] | Mapping[str, Any] | None
     fail_over: str | float | Sequence[str] | Mapping[str, Any] | None
+
+
+class ChatFlags(TypedDict, total=False):
+    bf16: bool | None
+    fp16: bool | None
+    tf32: bool | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    share_prefixes: bool | None
+    micro_batch_tokens: int | None
+    per_device_eval_batch_size: int | None
+    deterministic: bool | None
+    use_cpu: bool | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    tokenizer_revision: str | None
+    noresize: bool | None
+    revision: str | None
+    tokenizer: Place | None
+    trust_remote_code: bool | None
+    cache_dir: Place | None
+    compare: bool | None
+    base_model: Place | None
+    max_new_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+
+
+class ExportFlags(TypedDict, total=False):
+    push_to_hub: bool | None
+    hub_model_id: str | None
+    hub_private_repo: bool | None
+    chat_template: Place | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    prompt_template: Place | None
+    system_prompt: str | None
+    template_date: date | str | None
+    tokenizer_revision: str | None
+    noresize: bool | None
+    revision: str | None
+    tokenizer: Place | None
+    trust_remote_code: bool | None
+    cache_dir: Place | None
+    output_dir: Place | None
+    quantization: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k"] | None
+    base_model: Place | None
+    check: bool | None
+    data: Data | None
+    limit: int | None
+    max_new_tokens: int | None
+    overwrite: bool | None
 
 
 class CompareFlags(TypedDict, total=False):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from trainer import allocator, console, extensions, files, places, redaction
+from trainer import allocator, console, extensions, files, places
 from trainer.commands import calling
 from trainer.commands.results import Evaluation
 from trainer.data import sources
@@ -13,6 +13,7 @@ from trainer.errors import CommandError, UsageError, first_line
 from trainer.rewards import functions
 from trainer.scoring import gates
 from trainer.scoring.outputs import PREDICTIONS, SCORES, EvalFolder
+from trainer.settings import rules
 from trainer.settings.commands import EvalSettings, TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import DataSettings
@@ -48,7 +49,6 @@ def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
     from trainer.scoring import subject as subjects
 
     subject = subjects.find(request)
-    redaction.require_restored(subject.result.provenance, subject.result.source.name, request.typed)
     watches = [Watch(source) for source in (subject.result.source, subject.base) if source]
     subject.request, machine = machines.choose(subject.request)
     settings = subject.request.settings
@@ -87,10 +87,7 @@ run = calling.printing(execute, _as_text)
 
 def _checked(request: Request[EvalSettings]) -> Request[EvalSettings]:
     settings = request.settings
-    if not settings.model:
-        raise UsageError("--model is missing. Give a hub id, a model folder, an adapter or a run folder.")
-    if settings.chat_template and settings.prompt_template:
-        raise UsageError("--chat_template and --prompt_template exclude each other. Give one of them.")
+    rules.check_subject(settings)
     if settings.prompt is not None:
         if not settings.prompt.strip():
             raise UsageError("--prompt is empty. Give the text to answer.")
@@ -123,10 +120,8 @@ def _sides(settings: EvalSettings) -> tuple[str, ...]:
 def _ask(subject: "Subject", machine: "Machine") -> Evaluation:
     from trainer.scoring import measure
 
-    settings, formatter, provenance = subject.request.settings, subject.formatter(), subject.result.provenance
-    # A base model without any template just continues the raw text.
-    is_base = not provenance and not formatter.template and not settings.prompt_template and not settings.system_prompt
-    prompt = formatter.prompt_ids(str(settings.prompt), as_text=is_base or provenance.get("plain_text", False))
+    settings, formatter = subject.request.settings, subject.formatter()
+    prompt = formatter.prompt_ids(str(settings.prompt), as_text=subject.continues_text)
     answers = {
         side: measure.generate(
             measure.generator_for(subject.scorer(machine, side == "tuned"), formatter), [prompt], settings
@@ -142,9 +137,7 @@ def _measure(subject: "Subject", machine: "Machine") -> dict[str, "Measurement"]
     from trainer.scoring import feedback, harness, measure
 
     settings, record = subject.request.settings, subject.result.record
-    has_rows = bool(
-        settings.data or (record and (record["settings"]["eval_data"] or record["settings"]["val_set_size"]))
-    )
+    has_rows = subject.has_rows
     if not has_rows:
         if not settings.tasks:
             cause = "This run has no held-out data" if record else "There is nothing to score the model on"

@@ -5,17 +5,20 @@ from pathlib import Path
 
 from trainer import console, files
 from trainer.commands import calling
+from trainer.commands.export import next_steps
 from trainer.commands.results import Merged
 from trainer.errors import UsageError
 from trainer.model import outputs
 from trainer.run.folder import refuse_run_folder
+from trainer.serving import hub
+from trainer.settings import rules
 from trainer.settings.commands import MergeSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
 
 def execute(request: Request[MergeSettings], _stop: StopRequest) -> Merged:
-    settings = request.settings
+    settings = rules.check_hub(request).settings
     if not settings.adapter or not settings.output_dir:
         raise UsageError("Give --adapter (an adapter or a run folder) and --output_dir.")
     target = Path(settings.output_dir)
@@ -23,18 +26,24 @@ def execute(request: Request[MergeSettings], _stop: StopRequest) -> Merged:
     refuse_run_folder(target, "--output_dir")
     folder = outputs.ModelFolder(target)
     folder.refuse_occupied()
-    folder.handle_existing({}, settings.overwrite)
+    if not settings.push_to_hub:  # With it, the merge may be done and only the upload left.
+        folder.handle_existing({}, settings.overwrite)
+    repository = hub.claim(settings, target) if settings.push_to_hub else None
 
     from trainer.run import merging
 
-    return Merged(
-        merging.merge(settings.adapter, target, settings, settings.save_dtype, settings.check, settings.overwrite)
-    )
+    how = (settings.save_dtype, settings.check, settings.overwrite)
+    merged = Merged(merging.merge(settings.adapter, target, settings, *how, repeatable=settings.push_to_hub))
+    if repository:
+        merged["hub_url"] = repository.upload(folder)
+    return merged
 
 
 def _as_text(merged: Merged, _settings: MergeSettings) -> str:
-    question = f"tunecrate eval --model {shlex.quote(merged['model'])} --prompt 'YOUR QUESTION'"
-    return console.table([("Merged", f"{merged.model_dir} ({merged.dtype})"), ("Next", question)])
+    rows = [("Merged", f"{merged.model_dir} ({merged.dtype})")]
+    rows += [("Hub", merged.hub_url)] if "hub_url" in merged else []
+    rows.append(("Next", f"tunecrate eval --model {shlex.quote(merged['model'])} --prompt 'YOUR QUESTION'"))
+    return console.table(rows + next_steps(merged["model"]))
 
 
 run = calling.printing(execute, _as_text)

@@ -25,6 +25,7 @@ class Run(Result):
     eval_loss: float | None  # Of the final weights, if examples were held out.
     base_eval_loss: float | None
     report: str
+    hub_url: str  # With `push_to_hub`.
     metrics: list[dict[str, Any]]  # The lines of metrics.jsonl. `--json` leaves them out.
 
     def __repr__(self) -> str:
@@ -72,6 +73,7 @@ class Comparison(list[dict[str, Any]]):
 class Merged(Result):
     dtype: str
     logit_gap: float
+    hub_url: str  # With `push_to_hub`.
 
     def __fspath__(self) -> str:
         return self["model"]
@@ -96,6 +98,20 @@ class Evaluation(Result):
     base: dict[str, Any]  # With `compare`.
     answer: str
     base_answer: str
+
+
+class Conversation(list[dict[str, Any]]):
+    """A chat's turns. Each has `user`, `answer` and `stopped`; with `compare`, also `base_answer`."""
+
+
+class Exported(Result):
+    gguf: str
+    modelfile: str
+    quantization: str
+    size: int
+    check: dict[str, Any] | None  # What running it in llama.cpp showed.
+    limits: list[str]  # Where Ollama's prompt will differ from training's.
+    hub_url: str  # With `push_to_hub`.
 
 
 class Preview(Result):

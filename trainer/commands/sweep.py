@@ -28,6 +28,7 @@ PER_START = ("overwrite", "stop_at_step")  # They don't change what a point trai
 def execute(request: Request[TrainSettings], stop: StopRequest) -> Comparison | Plans:
     started, settings = time.monotonic(), request.settings
     request.without(("model_dir", "nnodes"), "a sweep makes several runs, on one node")
+    request.without(("push_to_hub",), "a sweep makes several runs (merge the best one with --push_to_hub)")
     if "RANK" in os.environ:
         raise UsageError("A sweep starts its own workers. Run it without torchrun.")
     name = Path(request.recipe).stem if request.recipe else request.command

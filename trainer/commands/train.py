@@ -1,4 +1,4 @@
-"""`sft`, `lora`, `int8` and `dyntrain`: check the request, then train here or start the workers."""
+"""The training commands: check the request, then train here or start the workers."""
 
 import os
 import shlex
@@ -7,13 +7,16 @@ from pathlib import Path
 
 from trainer import console, extensions, files, places, processes
 from trainer.commands import calling, compare, sweep
+from trainer.commands.export import next_steps
 from trainer.commands.results import Comparison, Plan, Plans, Run
 from trainer.data import sources
 from trainer.engine import launcher
 from trainer.errors import UsageError
+from trainer.model.outputs import ModelFolder
 from trainer.run import metrics, report
 from trainer.run.folder import Record, RunFolder, refuse_run_folder
 from trainer.run.sweep_folder import SweepFolder
+from trainer.serving import hub
 from trainer.settings import rules
 from trainer.settings.commands import TrainSettings
 from trainer.settings.request import Request
@@ -49,19 +52,42 @@ def execute(request: Request[TrainSettings], stop: StopRequest) -> Run | Plan | 
         here = int(os.environ.get("LOCAL_WORLD_SIZE", workers))
         if settings.nproc not in (None, here):
             raise UsageError(f"--nproc {settings.nproc} can't take effect: torchrun started {here} worker(s) here.")
-    elif workers * settings.nnodes > 1 and not is_finished:
+    uploads = settings.push_to_hub and not is_launched and _is_first_node(settings)
+    if uploads:
+        _try_the_hub(settings, folder, is_resumed=bool(record) and not is_finished)
+    if "RANK" not in os.environ and workers * settings.nnodes > 1 and not is_finished:
         launcher.launch(request.argv, settings, workers, stop)
-        return _finished(folder)
-
-    from trainer.engine import inputs
-    from trainer.training import session
-
-    request = inputs.with_absolute_paths(request)
-    if record and is_finished:
-        session.confirm_finished(request, folder, record, workers * settings.nnodes)
     else:
-        session.train(request, folder, stop, started)
-    return None if is_launched else _finished(folder)
+        from trainer.engine import inputs
+        from trainer.training import session
+
+        request = inputs.with_absolute_paths(request)
+        if record and is_finished:
+            session.confirm_finished(request, folder, record, workers * settings.nnodes)
+        else:
+            session.train(request, folder, stop, started)
+    if is_launched:
+        return None
+    result = _finished(folder)
+    if uploads:
+        stop.stop_deferring()
+        finished = ModelFolder(folder.merged if settings.save_merged_model else folder.model)
+        result["hub_url"] = hub.upload(settings, folder.path, finished)
+    return result
+
+
+def _is_first_node(settings: TrainSettings) -> bool:
+    return int(os.environ["RANK"]) == 0 if "RANK" in os.environ else launcher.node_rank(settings) == 0
+
+
+def _try_the_hub(settings: TrainSettings, folder: RunFolder, is_resumed: bool) -> None:
+    """An outage of the hub must not keep a resumed run from its GPUs."""
+    try:
+        hub.claim(settings, folder.path)
+    except hub.UnreachableError:
+        if not is_resumed:
+            raise
+        console.notice("The hub doesn't answer. The run goes on, and tries again when it has finished.")
 
 
 def _finished(folder: RunFolder) -> Run:
@@ -91,6 +117,7 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
         return "\n\n".join(f"{plan['run']}:\n{dry_run.as_text(Plan(plan), settings)}" for plan in result)
     folder, run = RunFolder(result.output_dir), shlex.quote(result.output_dir)
     rows = [("Result", str(folder.model)), ("Report", str(folder.report))]
+    rows += [("Hub", result.hub_url)] if "hub_url" in result else []
     if result.eval_loss is None and not (settings.eval_data or settings.val_set_size):
         question = "--prompt 'YOUR QUESTION'"
     else:
@@ -104,6 +131,7 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
         rows.insert(1, ("Merged", str(folder.merged)))
     elif (folder.model / "adapter_config.json").exists():
         rows.append(("", f"tunecrate merge --adapter {run} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
+    rows += next_steps(result.output_dir)
     return console.table(rows)
 
 

@@ -27,8 +27,8 @@ class Formatter:
         self.tokenizer = tokenizer
         self.system = settings.system_prompt
         self.template_kwargs: dict[str, Any] = json.loads(settings.chat_template_kwargs or "{}")
-        self._today = settings.template_date or date.today()
-        self.template = tokenizers.chat_template(tokenizer, self._today, self.template_kwargs)
+        self.today = settings.template_date or date.today()
+        self.template = tokenizers.chat_template(tokenizer, self.today, self.template_kwargs)
         self._template_with = lru_cache(64)(self._learn_template)
         self._cuts_prompts = bool(settings.source_max_len)
         self.leading_ids = tokenizers.leading_ids(tokenizer)
@@ -68,7 +68,7 @@ class Formatter:
     def _learn_template(self, kwargs: str) -> ChatTemplate:
         """Probe the template again with a row's own variables, which may change it (as `enable_thinking` does)."""
         try:
-            template = tokenizers.chat_template(self.tokenizer, self._today, self.template_kwargs | json.loads(kwargs))
+            template = tokenizers.chat_template(self.tokenizer, self.today, self.template_kwargs | json.loads(kwargs))
         except UsageError as error:
             raise BadRowError(f"with its chat_template_kwargs: {str(error).rstrip('.')}") from None
         assert template

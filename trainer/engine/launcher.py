@@ -18,6 +18,7 @@ from trainer.signals import STOP_SIGNALS, StopRequest
 FAILURE_GRACE_SECONDS = 10
 DEFAULT_PORT = 29500
 LAUNCHED = "TUNECRATE_LAUNCHED"
+PLACE_UNKNOWN = "--nnodes needs --master_addr (or MASTER_ADDR) and --node_rank (or JOB_COMPLETION_INDEX)."
 
 
 class WorkersEndedError(CommandError):
@@ -77,18 +78,26 @@ def _watch(children: list[Any], stop: StopRequest) -> list[int]:
         time.sleep(0.05)
 
 
+def node_rank(settings: MachineSettings) -> int:
+    if settings.nnodes == 1:
+        return 0
+    index = os.environ.get("JOB_COMPLETION_INDEX", "")
+    if settings.node_rank is None and not index.isdigit():
+        raise UsageError(PLACE_UNKNOWN)
+    node = int(index) if settings.node_rank is None else settings.node_rank
+    if node >= settings.nnodes:
+        raise UsageError(f"This is node {node}, but --nnodes is {settings.nnodes}. Make it the Job's completions.")
+    return node
+
+
 def environments(settings: MachineSettings, workers: int) -> dict[int, dict[str, str]]:
     """By local rank, the variables with which a worker finds the others."""
-    node, address, port = 0, "127.0.0.1", settings.master_port
+    node, address, port = node_rank(settings), "127.0.0.1", settings.master_port
     shared = processes.child_environment() | {console.ALREADY_NOTED: "1", LAUNCHED: "1"}
     if settings.nnodes > 1:
-        index = os.environ.get("JOB_COMPLETION_INDEX", "")
         address = settings.master_addr or os.environ.get("MASTER_ADDR", "")
-        if not address or (settings.node_rank is None and not index.isdigit()):
-            raise UsageError("--nnodes needs --master_addr (or MASTER_ADDR) and --node_rank (or JOB_COMPLETION_INDEX).")
-        node = int(index) if settings.node_rank is None else settings.node_rank
-        if node >= settings.nnodes:
-            raise UsageError(f"This is node {node}, but --nnodes is {settings.nnodes}. Make it the Job's completions.")
+        if not address:
+            raise UsageError(PLACE_UNKNOWN)
         port = port or int(os.environ.get("MASTER_PORT", DEFAULT_PORT))
     elif not port:
         with socket.create_server((address, 0)) as probe:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from trainer.errors import UsageError, first_line
@@ -240,6 +242,24 @@ def attach_stored(model: Any, source: ModelSource, weights: dict[str, Tensor]) -
     _load_exactly(wrapped, source, weights)
     experts.install_adapters(model)
     return wrapped.eval().requires_grad_(False)
+
+
+def can_be_switched_off(source: ModelSource) -> bool:
+    """Whether attaching it leaves the base's own weights as they are."""
+    is_additive = all(".lora_" in key or "trainable_tokens_delta" in key for key in read_weights(source))
+    return is_additive and getattr(read_config(source), "init_lora_weights", None) in HARMLESS_INITS
+
+
+@contextmanager
+def switched_off(model: Any) -> Iterator[None]:
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
 
 
 def _misfit(source: ModelSource, model: Any, problem: str) -> UsageError:

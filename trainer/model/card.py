@@ -6,12 +6,13 @@ from typing import Any
 import yaml
 
 from trainer import __version__, files, redaction
-from trainer.errors import UsageError
+from trainer.errors import CommandError, UsageError
 from trainer.model.source import ModelSource
 from trainer.settings.data import DataSettings
 from trainer.settings.fields import Role
 
 PROVENANCE, README = "tunecrate.json", "README.md"
+SIGNATURE = "made with tunecrate"
 FORMAT_SETTINGS = DataSettings.having(Role.PROMPT_FORMAT)
 
 
@@ -28,9 +29,15 @@ def is_untouched(folder: Path, provenance: dict[str, Any]) -> bool:
 
 
 def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
+    loading = _loading(provenance.get("model_class"), provenance.get("grown_vocabulary"), is_adapter)
+    library, title = ("peft", "An adapter") if is_adapter else ("transformers", "A model")
+    return page(provenance, library, title, loading)
+
+
+def page(provenance: dict[str, Any], library: str, title: str, usage: str) -> str:
     base = provenance["base_model"]
     header = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": library,
         "pipeline_tag": "text-generation",
         "tags": ["tunecrate"],
     }
@@ -41,8 +48,7 @@ def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
         f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines()
     )
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {'An adapter' if is_adapter else 'A model'} made with tunecrate\n\n"
-        f"{_loading(provenance.get('model_class'), provenance.get('grown_vocabulary'), is_adapter)}\n\n"
+        f"---\n{yaml.safe_dump(header)}---\n\n# {title} {SIGNATURE}\n\n{usage}\n\n"
         f"The licences of the base model and of the data apply.\n\n## Origin\n\n{facts}"
     )
 
@@ -64,7 +70,10 @@ def _loading(own_class: str | None, grown: int | None, is_adapter: bool) -> str:
 
 def read(source: ModelSource, typed: Any = None) -> dict[str, Any]:
     """Read the provenance, which is empty for a model made elsewhere. `typed` is as for `redaction.restore`."""
-    path = source.file(PROVENANCE) if source.is_local else None
+    try:
+        path = source.file(PROVENANCE)
+    except CommandError:  # The model is in the cache without it, and the hub can't be asked.
+        path = None
     try:
         return redaction.restore(files.read_json(path), typed) if path else {}
     except (ValueError, LookupError, TypeError) as error:

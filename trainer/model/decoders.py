@@ -37,10 +37,10 @@ def needs_own_cache(model: Any) -> bool:
     return bool(mixers.of(model) or structure.rope_switch(model.config) or counts_itself)
 
 
-def for_model(scorer: Scorer) -> tuple[Decoder, AbstractContextManager[None]]:
-    """The faster decoder that fits the model, and the context that it runs in."""
-    if scorer.route.backend == PADDED or needs_own_cache(scorer.model):
-        return StockDecoder(scorer), attention.using(scorer.model, scorer.route.stock_attention)
+def for_model(scorer: Scorer, kept: "StockDecoder | None" = None) -> tuple[Decoder, AbstractContextManager[None]]:
+    """The `kept` decoder or else the faster one that fits the model, and the context that it runs in."""
+    if kept or scorer.route.backend == PADDED or needs_own_cache(scorer.model):
+        return kept or StockDecoder(scorer), attention.using(scorer.model, scorer.route.stock_attention)
     return FlatDecoder(scorer), nullcontext()
 
 
@@ -85,6 +85,7 @@ class StockDecoder:
         self.scorer, self.accepted = scorer, inspect.signature(scorer.model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.accepted), CACHE_NAMES[-1])
         self.cache: Any = None
+        self.cached = 0  # Positions in the cache.
         self.is_recurrent = not getattr(scorer.model.config.get_text_config(), "num_attention_heads", None)
 
     def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
@@ -111,7 +112,7 @@ class StockDecoder:
         return self._logits()
 
     def _logits(self) -> Tensor:
-        device, new = self.scorer.device, self.ids.shape[1] if self.cache is None else 1
+        device, new = self.scorer.device, self.ids.shape[1] - (0 if self.cache is None else self.cached)
         mask = self.mask[:, -new:] if self.is_recurrent else self.mask
         inputs = {"input_ids": self.ids[:, -new:], "attention_mask": send(mask, device, torch.int64), "use_cache": True}
         optional = {
@@ -123,4 +124,26 @@ class StockDecoder:
         self.scorer.sampled_tokens += len(self.ids) * new
         # Without a cache, each token reads the whole sequence again.
         self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        self.cached = self.ids.shape[1]
         return output.logits[:, -1].float()
+
+
+class ConversationDecoder(StockDecoder):
+    """Takes one prompt after another, and computes only what the last prompt and its answer didn't already hold."""
+
+    def start(self, prompts: Sequence[Sequence[int]], copies: int) -> Tensor:
+        if self.cache is not None:
+            (prompt,), held = prompts, self.ids[0, : self.cached].tolist()
+            pairs = enumerate(zip(held, prompt[:-1], strict=False))
+            self._rewind(next((at for at, (old, new) in pairs if old != new), min(len(held), len(prompt) - 1)))
+        return super().start(prompts, copies)
+
+    def _rewind(self, length: int) -> None:
+        if needs_own_cache(self.scorer.model) or self.is_recurrent or not length:
+            self.cache = None
+        elif length < self.cached:
+            try:
+                self.cache.crop(length - self.cached)
+            except RuntimeError:  # A sliding window has dropped what it would need.
+                self.cache = None
+        self.cached = length

@@ -60,6 +60,7 @@ class Generator:
     tokenizer: Any
     stop_ids: list[int]
     between_tokens: Callable[[], None] = lambda: None  # May raise, to end generation early.
+    decoder: decoders.ConversationDecoder | None = None  # Keeps its cache from one call to the next.
 
     def text_of(self, ids: Sequence[int]) -> Answer:
         end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
@@ -111,7 +112,7 @@ class Generator:
         if rooms[0] <= 0:
             return samples
         uniforms = np.stack([draws.uniforms((*seed, number), rooms[0]) for seed in seeds for number in range(copies)])
-        decoder, its_context = decoders.for_model(self.scorer)
+        decoder, its_context = decoders.for_model(self.scorer, self.decoder)
         with torch.no_grad(), self.scorer.evaluating(), self.scorer.autocast(), its_context:
             self.between_tokens()
             logits, rows = decoder.start(prompts, copies), np.arange(len(samples))

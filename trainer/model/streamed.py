@@ -1,6 +1,6 @@
 """Compute in fp32 with a model that stays in its files, one layer at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -44,9 +44,15 @@ class _HeadInPieces(nn.Module):
         return torch.cat(logits, -1) + self.bias
 
 
-@torch.no_grad()
 def logits(model: Any, ids: Tensor) -> Tensor:
     """Return the logits for one row of `ids`. This modifies the model, which can't be used afterwards."""
+    with reading(model) as logits_of:
+        return logits_of(ids)
+
+
+@contextmanager
+def reading(model: Any) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yield a function that does what `logits` does, for any number of rows."""
     towers.remove(model)
     mapped, head = MappedFiles(), model.get_output_embeddings()
     units = list(structure.blocks(model).values())
@@ -63,7 +69,7 @@ def logits(model: Any, ids: Tensor) -> Tensor:
         if id(parameter) not in inside:
             parameter.data = parameter.data.float()
     lookups = [table for table in tables if isinstance(table, nn.Embedding) and len(list(table.parameters())) == 1]
-    with ExitStack() as held:
+    with ExitStack() as held, torch.no_grad():
 
         def enter(unit: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             rows = inputs[0].unique().long() if unit in lookups else None
@@ -72,4 +78,4 @@ def logits(model: Any, ids: Tensor) -> Tensor:
         for unit in units:
             unit.register_forward_pre_hook(enter)
             unit.register_forward_hook(lambda *_: held.close())
-        return model.eval()(input_ids=ids, use_cache=False).logits[0].float()
+        yield lambda ids: model.eval()(input_ids=ids, use_cache=False).logits[0].float()

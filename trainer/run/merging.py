@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainer.processes import host_memory
 from trainer.run import results
 from trainer.settings.groups import ModelSettings
 
+MERGED_FROM = "merged_from"
 PROBE_TEXT = "The harbour was quiet that morning, and only 3 of the 12 boats had gone out. Why?"
 
 
@@ -31,13 +33,44 @@ def merge(
     save_dtype: str | None,
     check: bool | None,
     overwrite: bool = True,
+    repeatable: bool = False,
 ) -> dict[str, Any]:
+    """A `repeatable` merge records its inputs, and is not done again while `target` holds it."""
     result = results.find(adapter, access)
     if not result.is_adapter:
         raise UsageError(
             f"{result.source.name} has no {adapters.CONFIG}, so it is not an adapter: there is nothing to merge."
         )
     base = result.base(access, access.model, access.revision, "--model")
+    if not repeatable:
+        return fold(result, base, target, access, save_dtype, check, overwrite)
+    folder, dtype = outputs.ModelFolder(target), save_dtype or str(load.stored_dtype(base)).removeprefix("torch.")
+    inputs = files.fingerprint([identity(result.source), identity(base), access.tokenizer, dtype])
+    is_whole = not overwrite and folder.holds_result() and not folder.problems()
+    if is_whole and card.read(ModelSource(str(target.absolute()))).get(MERGED_FROM) == inputs:
+        console.notice(f"{target} already holds this merge.")
+        return {"model": str(target), "dtype": dtype}
+    folder.handle_existing({}, overwrite)
+    result = replace(result, provenance=result.provenance | {MERGED_FROM: inputs})
+    return fold(result, base, target, access, save_dtype, check, overwrite)
+
+
+def identity(source: ModelSource) -> str | None:
+    """Of a model or an adapter."""
+    if source.is_local and not source.file("config.json"):
+        return files.checksum(*sorted(Path(source.name).glob("adapter_model.*")), Path(source.name, adapters.CONFIG))
+    return source.checksum() or source.commit
+
+
+def fold(
+    result: results.Result,
+    base: ModelSource,
+    target: Path,
+    access: ModelSettings,
+    save_dtype: str | None,
+    check: bool | None,
+    overwrite: bool = True,
+) -> dict[str, Any]:
     inputs = (base, result.source)
     if any(source.is_local and Path(source.name).resolve().is_relative_to(target.resolve()) for source in inputs):
         raise UsageError(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainer import console, extensions
+from trainer import console, extensions, redaction
 from trainer.data import dataset as datasets
 from trainer.data import sources
 from trainer.data import tokenizer as tokenizers
@@ -41,15 +41,28 @@ class Subject:
         inputs.check_template_kwargs(self.request, formatter)
         return formatter
 
+    @property
+    def continues_text(self) -> bool:
+        """Whether it takes text as it is: it was trained on plain text, or is a base model without any template."""
+        settings, provenance = self.request.settings, self.result.provenance
+        has_format = self.tokenizer.chat_template or settings.prompt_template or settings.system_prompt
+        return bool(provenance.get("plain_text", False) if provenance else not has_format)
+
+    @property
+    def has_rows(self) -> bool:
+        run = self.result.record["settings"] if self.result.record else {}
+        return bool(self.request.settings.data or run.get("eval_data") or run.get("val_set_size"))
+
     def require_unchanged(self) -> None:
         if self.dataset:
             self.dataset.require_unchanged()
 
-    def examples(self) -> tuple[Examples, Formatter]:
+    def examples(self, with_originals: bool = False) -> tuple[Examples, Formatter]:
         """The rows of `--data`, or else those that the run held out."""
         settings, record = self.request.settings, self.result.record
+        with_originals |= bool(settings.metric)
         if settings.data:
-            self.dataset = dataset = self._read(settings)
+            self.dataset = dataset = self._read(settings, with_originals)
             inputs.check_use(self.request, dataset)
             inputs.check_positions(dataset.train.longest, self.config)
             console.say(dataset.summary())
@@ -75,7 +88,7 @@ class Subject:
             settings.cache_dir,
             usual_splits=usual,
             feedback=record["data"].get("feedback"),
-            keeps_originals=bool(settings.metric),
+            keeps_originals=with_originals,
         )
         if run.val_set_size:
             dataset.hold_out(run.val_set_size, run.seed)
@@ -87,13 +100,11 @@ class Subject:
             raise UsageError(f"{', '.join(run.data)} {cause}, so its held-out rows are lost. Give --data.")
         return held_out, dataset.formatter
 
-    def _read(self, settings: EvalSettings) -> datasets.Dataset:
+    def _read(self, settings: EvalSettings, with_originals: bool) -> datasets.Dataset:
         """With a --metric, or for a `grpo` run, the rows may also be prompts alone."""
         is_rewarded = self.result.provenance.get("command") == "grpo"
         try:
-            dataset = datasets.prepare_any(
-                self.tokenizer, settings, settings.cache_dir, keeps_originals=bool(settings.metric)
-            )
+            dataset = datasets.prepare_any(self.tokenizer, settings, settings.cache_dir, keeps_originals=with_originals)
         except datasets.DataError as error:
             if not (settings.metric or is_rewarded):
                 raise
@@ -160,10 +171,13 @@ def _with_its_rewards(request: Request[EvalSettings], record: Record) -> Request
     return request.changed(**{name: value for name, value in usual.items() if name not in request.typed})
 
 
-def find(request: Request[EvalSettings]) -> Subject:
-    request = rules.check_lengths(request)
+def find(asked: Request[Any]) -> Subject:
+    """`asked` is a request of `eval`, or of a command that has some of its settings."""
+    shared = {name: value for name, value in asked.settings if name in EvalSettings.model_fields}
+    request = rules.check_lengths(replace(asked, settings=EvalSettings().model_copy(update=shared)))
     settings = request.settings
     result = results.find(str(settings.model), settings, settings.revision)
+    redaction.require_restored(result.provenance, result.source.name, request.typed)
     needs_base = result.is_adapter or settings.compare
     if not needs_base:
         request = request.without(("base_model",), "the model is not an adapter, and there is no --compare")

@@ -26,6 +26,7 @@ class TrainSettings(
     groups.RunSettings,
     groups.TrackerSettings,
     groups.ExtensionSettings,
+    groups.HubSettings,
     groups.OutputSettings,
 ):
     """Training"""
@@ -76,7 +77,43 @@ class EvalSettings(groups.ModelSettings, groups.DataSettings, groups.ComputeSett
     fail_over: tuple[str, ...] = flag((), "Exit 4 if a score is above its bound: loss=1.5.", roles=Role.COMMON)
 
 
-class MergeSettings(groups.ModelSettings, groups.SaveSettings, groups.OutputSettings):
+class ChatSettings(groups.ModelSettings, groups.PromptSettings, groups.ComputeSettings, groups.OutputSettings):
+    """Chatting"""
+
+    compare: bool = flag(False, "Show the base model's answer too.", roles=Role.COMMON)
+    base_model: str | None = flag(
+        None, "The base of an adapter or a comparison, if not the recorded one.", "base", roles=Role.PATH
+    )
+    turns: str | None = flag(None, "Your turns, as a JSON list of texts (unset: read them from stdin).")
+    max_new_tokens: int = flag(1024, "Most tokens in an answer.", ge=1, roles=Role.COMMON)
+    temperature: float = flag(0, "Sampling temperature; 0 takes the likeliest token.", ge=0, roles=Role.COMMON)
+    top_p: float = flag(1, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    seed: int = flag(42, "Seed of sampling.", ge=0, lt=2**32)
+
+
+GgufType = Literal[
+    "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k"
+]
+
+
+class ExportSettings(groups.ModelSettings, groups.PromptSettings, groups.HubSettings, groups.OutputSettings):
+    """Exporting"""
+
+    output_dir: str | None = flag(
+        None, "Folder for model.gguf and the Modelfile (unset: outputs/NAME-TYPE).", roles=Role.PATH | Role.COMMON
+    )
+    quantization: GgufType = flag("q8_0", "How the weights are stored.", "outtype", roles=Role.COMMON)
+    base_model: str | None = flag(None, "The base of an adapter, if not the recorded one.", "base", roles=Role.PATH)
+    check: bool = flag(True, "Run the result in llama.cpp, and exit 4 if it differs from training.", roles=Role.COMMON)
+    data: tuple[str, ...] = flag(
+        (), "Rows to check with (unset: the run's held-out rows, or built-in prompts).", roles=Role.PATH | Role.COMMON
+    )
+    limit: int = flag(32, "Check with the first N rows; 0 takes all.", ge=0, roles=Role.COMMON)
+    max_new_tokens: int = flag(256, "Most tokens in an answer during the check.", ge=1)
+    overwrite: bool = flag(False, "Replace an earlier export there.", "overwrite_output_dir", roles=Role.COMMON)
+
+
+class MergeSettings(groups.ModelSettings, groups.SaveSettings, groups.HubSettings, groups.OutputSettings):
     """Merging"""
 
     model: str | None = flag(
@@ -215,6 +252,14 @@ COMMANDS = {
         "model",
         "outputs/lora --data test.jsonl --generate --compare",
     ),
+    "chat": Command("Talk to anything that eval takes.", ChatSettings, "chat", "model", "outputs/lora --compare"),
+    "export": Command(
+        "Write a checked model.gguf and Modelfile, for llama.cpp and Ollama.",
+        ExportSettings,
+        "export",
+        "model",
+        "outputs/lora --quantization q4_k_m --output_dir outputs/gguf",
+    ),
     "compare": Command(
         "Show runs side by side, as a table and a page.",
         CompareSettings,
@@ -227,7 +272,13 @@ COMMANDS = {
         PreviewSettings,
         "preview",
         example=_INPUTS,
-        common=(groups.ModelSettings, groups.DataSettings, groups.OutputSettings, PreviewSettings),
+        common=(
+            groups.ModelSettings,
+            groups.DataSettings,
+            groups.PromptSettings,
+            groups.OutputSettings,
+            PreviewSettings,
+        ),
     ),
     "verify": Command(
         "Check a run's files against its record.", VerifySettings, "verify", "run", "outputs/lora --replay"

@@ -12,56 +12,9 @@ from pydantic_core import PydanticCustomError
 from trainer.settings.fields import Group, Role, flag
 
 
-class DataSettings(Group):
-    """Data"""
+class PromptSettings(Group):
+    """Prompt format"""
 
-    data: tuple[str, ...] = flag(
-        (),
-        "Files, folders, globs or hub data sets.",
-        "data_path",
-        "dataset",
-        roles=Role.BY_CONTENT | Role.PATH | Role.BESIDE_RECIPE | Role.COMMON,
-        replaces=(
-            "eval_data",
-            "eval_split",
-            "encoding",
-            "sheet",
-            "dataset_config",
-            "dataset_split",
-            "dataset_revision",
-            "dataset_commits",
-            "dataset_type",
-            "data_weights",
-        ),
-    )
-    dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
-    dataset_split: str | None = flag(None, "Split of a hub or saved data set (unset: train).", "split")
-    dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.", replaces=("dataset_commits",))
-    dataset_commits: tuple[str, ...] = flag(
-        (), "Commits of hub data sets, as NAME=COMMIT (unset: a run pins today's).", roles=Role.PINNED
-    )
-    tokenizer_revision: str | None = flag(
-        None, "Branch, tag or commit of a hub tokenizer that isn't the model's.", roles=Role.PINNED | Role.SHAPES_PROMPT
-    )
-    encoding: str | None = flag(None, "Encoding of text files, such as cp1251 or gbk (unset: Unicode or Windows-1252).")
-    sheet: str | None = flag(None, "Sheet of an Excel workbook (unset: the only one with rows).", "sheet_name")
-    dataset_type: Literal["text", "s2s", "hub", "chat"] | None = flag(
-        None, "Require one data format: text or hub (plain text), s2s (pairs), chat (conversations)."
-    )
-    columns: tuple[str, ...] = flag(
-        (), "Other column names, as OURS=YOURS: prompt=query,completion=reply.", roles=Role.COMMON
-    )
-    prompt_columns: tuple[str, ...] = flag(
-        (), "Columns that make the prompt; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
-    )
-    completion_columns: tuple[str, ...] = flag(
-        (), "Columns that make the answer; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
-    )
-    ignore_columns: tuple[str, ...] = flag((), "Columns to ignore, whatever their names suggest.")
-    drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")
-    answer_format: Literal["letter", "text", "index", "number"] | None = flag(
-        None, "How multiple-choice answers name their option; index counts from 0, number from 1."
-    )
     chat_template: str | None = flag(
         None,
         "chatml, the name of one of TRL's templates, a .jinja file, or template text.",
@@ -96,30 +49,10 @@ class DataSettings(Group):
         "The date that templates see as today (unset: the run's first day).",
         roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.SHAPES_PROMPT,
     )
-    max_length: int | None = flag(
-        None,
-        "Most tokens in an example (unset: 2048, or the model's limit).",
-        "model_max_length",
-        "max_seq_length",
-        ge=2,
-        roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.COMMON,
+    tokenizer_revision: str | None = flag(
+        None, "Branch, tag or commit of a hub tokenizer that isn't the model's.", roles=Role.PINNED | Role.SHAPES_PROMPT
     )
-    source_max_len: int | None = flag(
-        None, "Most prompt tokens with dataset_type s2s; otherwise max_length.", ge=1, replaces=("max_length",)
-    )
-    target_max_len: int | None = flag(None, "Most answer tokens with dataset_type s2s.", ge=1)
-    train_on_inputs: bool = flag(False, "Take the loss on prompts as well as answers.", "train_on_source")
-    skip_bad_rows: bool = flag(False, "Count unreadable rows and go on.")
     noresize: bool = flag(False, "Refuse to grow the embeddings for added tokens.", free=True, roles=Role.SHAPES_PROMPT)
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
-        except (LookupError, ValueError):
-            raise PydanticCustomError("encoding", "it should be an encoding, such as utf-8, cp1251 or gbk") from None
-        return name
 
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
@@ -136,3 +69,75 @@ class DataSettings(Group):
         except (yaml.YAMLError, ValueError, RecursionError):
             pass
         raise PydanticCustomError("mapping", "it should be a JSON object of names and values")
+
+
+class DataSettings(PromptSettings):
+    """Data"""
+
+    data: tuple[str, ...] = flag(
+        (),
+        "Files, folders, globs or hub data sets.",
+        "data_path",
+        "dataset",
+        roles=Role.BY_CONTENT | Role.PATH | Role.BESIDE_RECIPE | Role.COMMON,
+        replaces=(
+            "eval_data",
+            "eval_split",
+            "encoding",
+            "sheet",
+            "dataset_config",
+            "dataset_split",
+            "dataset_revision",
+            "dataset_commits",
+            "dataset_type",
+            "data_weights",
+        ),
+    )
+    dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
+    dataset_split: str | None = flag(None, "Split of a hub or saved data set (unset: train).", "split")
+    dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.", replaces=("dataset_commits",))
+    dataset_commits: tuple[str, ...] = flag(
+        (), "Commits of hub data sets, as NAME=COMMIT (unset: a run pins today's).", roles=Role.PINNED
+    )
+    encoding: str | None = flag(None, "Encoding of text files, such as cp1251 or gbk (unset: Unicode or Windows-1252).")
+    sheet: str | None = flag(None, "Sheet of an Excel workbook (unset: the only one with rows).", "sheet_name")
+    dataset_type: Literal["text", "s2s", "hub", "chat"] | None = flag(
+        None, "Require one data format: text or hub (plain text), s2s (pairs), chat (conversations)."
+    )
+    columns: tuple[str, ...] = flag(
+        (), "Other column names, as OURS=YOURS: prompt=query,completion=reply.", roles=Role.COMMON
+    )
+    prompt_columns: tuple[str, ...] = flag(
+        (), "Columns that make the prompt; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
+    )
+    completion_columns: tuple[str, ...] = flag(
+        (), "Columns that make the answer; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
+    )
+    ignore_columns: tuple[str, ...] = flag((), "Columns to ignore, whatever their names suggest.")
+    drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")
+    answer_format: Literal["letter", "text", "index", "number"] | None = flag(
+        None, "How multiple-choice answers name their option; index counts from 0, number from 1."
+    )
+    max_length: int | None = flag(
+        None,
+        "Most tokens in an example (unset: 2048, or the model's limit).",
+        "model_max_length",
+        "max_seq_length",
+        ge=2,
+        roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.COMMON,
+    )
+    source_max_len: int | None = flag(
+        None, "Most prompt tokens with dataset_type s2s; otherwise max_length.", ge=1, replaces=("max_length",)
+    )
+    target_max_len: int | None = flag(None, "Most answer tokens with dataset_type s2s.", ge=1)
+    train_on_inputs: bool = flag(False, "Take the loss on prompts as well as answers.", "train_on_source")
+    skip_bad_rows: bool = flag(False, "Count unreadable rows and go on.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except (LookupError, ValueError):
+            raise PydanticCustomError("encoding", "it should be an encoding, such as utf-8, cp1251 or gbk") from None
+        return name

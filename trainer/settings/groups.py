@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from trainer.settings.data import DataSettings as DataSettings
+from trainer.settings.data import PromptSettings as PromptSettings
 from trainer.settings.fields import Group, Role, flag, read_seconds
 
 Schedule = Literal[
@@ -488,6 +489,23 @@ class TrackerSettings(Group):
         "Turn TensorBoard on, with this folder (unset: in the run folder).",
         free=True,
         roles=Role.PER_START | Role.PATH,
+    )
+
+
+class HubSettings(Group):
+    """Hub"""
+
+    push_to_hub: bool = flag(
+        False, "Upload the result to the Hugging Face hub, with HF_TOKEN.", free=True, roles=Role.PER_START
+    )
+    hub_model_id: str | None = flag(
+        None,
+        "The repository, as NAME or OWNER/NAME (unset: named after output_dir).",
+        free=True,
+        roles=Role.PER_START,
+    )
+    hub_private_repo: bool = flag(
+        True, "Upload only to a private repository; false makes a new one public.", free=True, roles=Role.PER_START
     )
 
 

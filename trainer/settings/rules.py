@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from trainer import console, places
 from trainer.errors import UsageError
-from trainer.settings.commands import COMMANDS, OF_FEEDBACK, TrainSettings
+from trainer.settings.commands import COMMANDS, OF_FEEDBACK, ChatSettings, EvalSettings, ExportSettings, TrainSettings
 from trainer.settings.fields import Role
-from trainer.settings.groups import AdapterSettings, DataSettings, RotationSettings
+from trainer.settings.groups import AdapterSettings, DataSettings, HubSettings, RotationSettings
 from trainer.settings.request import Request
 
 D = TypeVar("D", bound=DataSettings)
+H = TypeVar("H", bound=HubSettings)
 T = TypeVar("T", bound=TrainSettings)
 
 ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name not in ("use_lora", "adapter_base"))
@@ -60,7 +61,7 @@ def check_inputs(request: Request[T]) -> Request[T]:
 
 
 def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
-    for rule in (check_inputs, _method, _objective, _optimizer, _validation, _machine, _trackers):
+    for rule in (check_inputs, _method, _objective, _optimizer, _validation, _machine, _trackers, check_hub):
         request = rule(request)
     name = Path(request.recipe).stem if request.recipe else request.command
     return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name)))
@@ -217,3 +218,16 @@ def _trackers(request: Request[TrainSettings]) -> Request[TrainSettings]:
     if "tensorboard" not in trackers:
         request = request.without(("logging_dir",), "TensorBoard is off (add --report_to tensorboard)")
     return request
+
+
+def check_subject(settings: EvalSettings | ChatSettings | ExportSettings) -> None:
+    if not settings.model:
+        raise UsageError("--model is missing. Give a hub id, a model folder, an adapter or a run folder.")
+    if settings.chat_template and settings.prompt_template:
+        raise UsageError("--chat_template and --prompt_template exclude each other. Give one of them.")
+
+
+def check_hub(request: Request[H]) -> Request[H]:
+    if request.settings.push_to_hub:
+        return request
+    return request.without(("hub_model_id", "hub_private_repo"), "nothing is uploaded (add --push_to_hub)")

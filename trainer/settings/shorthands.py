@@ -31,7 +31,7 @@ class Shorthands(Group):
 NEEDLESS = {"group_by_length": "nothing is padded", "do_train": "this command always trains"}
 _REFUSED_BECAUSE = {
     "the same command resumes by itself": "resume_from_checkpoint resume auto_resume",
-    "upload OUTPUT_DIR/model with `hf upload`": "push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision",
+    "--push_to_hub uploads the result once, to the main branch": "hub_strategy hub_revision hub_always_push",
     "use --fsdp": "deepspeed fsdp_config",
     "tokens are read from a memory-mapped cache": "dataloader_num_workers dataloader_pin_memory num_workers",
     "data is prepared on every core": "dataset_num_proc preprocessing_num_workers num_proc",

@@ -1,0 +1,84 @@
+"""`export`: write a checked GGUF file and a Modelfile."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from trainer import console, files, places
+from trainer.commands import calling
+from trainer.commands.results import Exported
+from trainer.data import sources
+from trainer.run.folder import refuse_run_folder
+from trainer.serving import hub, llama_cpp
+from trainer.serving.outputs import GGUF, MODELFILE, ExportFolder
+from trainer.settings import rules
+from trainer.settings.commands import ExportSettings
+from trainer.settings.request import Request
+from trainer.signals import StopRequest
+
+
+def execute(request: Request[ExportSettings], _stop: StopRequest) -> Exported:
+    settings = rules.check_hub(request).settings
+    rules.check_subject(settings)
+    if not settings.check:
+        request.without(("data", "limit", "max_new_tokens"), "nothing is checked")
+    sources.require_present(settings.data)
+    name, tools = _name_of(settings), llama_cpp.locate()
+    folder = ExportFolder(Path(settings.output_dir or places.outputs() / f"{name}-{settings.quantization}"))
+    files.require_writable(folder.path, "--output_dir")
+    refuse_run_folder(folder.path, "--output_dir")
+    folder.refuse_conflicts()
+    repository = hub.claim(settings, folder.path) if settings.push_to_hub else None
+
+    from trainer.serving import exporting
+
+    record = exporting.export(request, tools, folder, name)
+    result = Exported({key: record[key] for key in ("quantization", "size", "check", "limits")})
+    result |= {"gguf": str(folder.path / GGUF), "modelfile": str(folder.path / MODELFILE)}
+    if repository:
+        result["hub_url"] = repository.upload(folder)
+    return result
+
+
+def _name_of(settings: ExportSettings) -> str:
+    """A name that Ollama takes."""
+    path = Path(str(settings.model)).resolve()
+    name = path.parent.name if path.name in ("model", "merged") and (path.parent / "run.json").exists() else path.name
+    return re.sub(r"[^a-z0-9._]+", "-", name.lower()).strip("-._")[:60] or "model"
+
+
+def _findings(check: dict[str, Any]) -> list[tuple[str, str]]:
+    count = check["prompts"]
+
+    def share(name: str) -> str:
+        return f"{round(check[name] * count)} of {count}"
+
+    rows = [("Checked", f"prompts have training's tokens; {share('stop_rate')} answers stop")]
+    cost = f"{share('same_answers')} answers and {check['top_token_agreement']:.1%} of tokens are the same"
+    rows.append(("Cost", f"{cost} as unquantized; KL divergence {check['kl_divergence']:.2g}"))
+    if "exact_match" in check:
+        rows.append(("", f"exact match {check['exact_match']:.3f}; unquantized {check['unquantized_exact_match']:.3f}"))
+    if check["other_prompts"]:
+        cause = "tools, an `input`, a system column, or one of the limits"
+        rows.append(("Note", f"{check['other_prompts']} of {count} rows need more than plain messages: {cause}"))
+    return rows
+
+
+def _as_text(result: Exported, settings: ExportSettings) -> str:
+    rows = [("GGUF", f"{result.gguf} ({result.quantization}, {console.size(result.size)})")]
+    rows += _findings(result.check) if result.check else [("Checked", "no")]
+    rows += [("Limit", limit) for limit in result.limits]
+    rows += [("Hub", result.hub_url)] if "hub_url" in result else []
+    name = _name_of(settings)
+    rows.append(("Next", f"ollama create {name} -f {shlex.quote(result.modelfile)} && ollama run {name}"))
+    return console.table([*rows, ("", f"llama-server --model {shlex.quote(result.gguf)} --temp 0")])
+
+
+def next_steps(model: str) -> list[tuple[str, str]]:
+    """The last "Next" lines of the commands that make a model."""
+    quoted = shlex.quote(model)
+    return [("", f"tunecrate chat {quoted}"), ("", f"tunecrate export {quoted}  # docs/serving.md")]
+
+
+run = calling.printing(execute, _as_text)

@@ -1,0 +1,142 @@
+"""`--push_to_hub`: try the access before the work, and upload the result in one commit after it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from trainer import console, files
+from trainer.errors import CommandError, UsageError, first_line
+from trainer.model import card
+from trainer.ownership import Output
+from trainer.serving.outputs import RECORD
+from trainer.settings.groups import HubSettings
+
+WEIGHTS, ADAPTER_CONFIG = (".safetensors", ".gguf"), "adapter_config.json"
+OF_AN_EMPTY_REPOSITORY = {".gitattributes", card.README, "LICENSE"}
+TRY_AGAIN = "Run the same command again, or leave out --push_to_hub for now."
+
+
+class UnreachableError(CommandError):
+    """The hub failed, and may work later."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    must_be_private: bool
+
+    def files(self) -> set[str]:
+        """List its files, and refuse it if the result doesn't belong there."""
+        from huggingface_hub import HfApi
+
+        info = HfApi().model_info(self.name)
+        if self.must_be_private and not info.private:
+            raise UsageError(
+                f"{self.name} is public. To publish there, give --hub_private_repo false; or another --hub_model_id."
+            )
+        names = {entry.rfilename for entry in info.siblings or ()}
+        if names - OF_AN_EMPTY_REPOSITORY and not names & {card.PROVENANCE, RECORD}:
+            raise UsageError(
+                f"{self.name} holds files that tunecrate didn't upload, such as "
+                f"{min(names - OF_AN_EMPTY_REPOSITORY)}. Choose another --hub_model_id."
+            )
+        return names
+
+    def upload(self, result: Output) -> str:
+        """Upload the files that tunecrate wrote there, and return the repository's address."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+        api, names = HfApi(), [name for name in result.listing().files if (result.path / name).is_file()]
+        _refuse_secrets([result.path / name for name in names])
+        if ADAPTER_CONFIG in names:
+            _note_local_base(result.path / ADAPTER_CONFIG)
+        console.say(f"Uploading {result.path} to {self.name}.")
+        with _explained(self.name, _is_safe(result)):
+            present = self.files()
+            if card.README in present and card.README in names and not self._card_is_ours():
+                console.notice(f"{self.name} keeps its own {card.README}.")
+                names.remove(card.README)
+            outdated = [name for name in sorted(present - set(names)) if re.fullmatch(result.reserved, name)]
+            operations = [CommitOperationAdd(name, result.path / name) for name in names]
+            operations += map(CommitOperationDelete, outdated)  # type: ignore[arg-type]
+            api.create_commit(self.name, operations, commit_message="Upload with tunecrate")
+        return f"{api.endpoint}/{self.name}"
+
+    def _card_is_ours(self) -> bool:
+        from huggingface_hub import hf_hub_download
+
+        with TemporaryDirectory() as folder:
+            text = Path(hf_hub_download(self.name, card.README, cache_dir=folder)).read_text("utf-8", "replace")
+        return card.SIGNATURE in text
+
+
+def upload(settings: HubSettings, folder: Path, result: Output) -> str:
+    """Return the repository's address. `folder` names it, unless a flag does."""
+    return claim(settings, folder, _is_safe(result)).upload(result)
+
+
+def _is_safe(result: Output) -> str:
+    return f"The result is safe in {result.path}, and the same command uploads it."
+
+
+def claim(settings: HubSettings, folder: Path, advice: str = TRY_AGAIN) -> Repository:
+    """Create the repository if need be, and make sure that this token may write to it."""
+    from huggingface_hub import HfApi, constants, get_token
+
+    if constants.HF_HUB_OFFLINE:
+        raise UsageError("--push_to_hub can't take effect: HF_HUB_OFFLINE is set. Unset it.")
+    if not get_token():
+        raise UsageError("--push_to_hub needs a token that may write. Set HF_TOKEN (docker run -e HF_TOKEN).")
+    api, name = HfApi(), settings.hub_model_id or folder.resolve().name
+    with _explained(name, advice):
+        name = name if "/" in name else f"{api.whoami()['name']}/{name}"
+        api.create_repo(name, private=settings.hub_private_repo, exist_ok=True)
+        api.auth_check(name, write=True)
+        repository = Repository(name, settings.hub_private_repo)
+        repository.files()
+        if not settings.hub_private_repo and api.model_info(name).private:
+            raise UsageError(
+                f"--hub_private_repo false can't take effect: {name} exists, and is private. "
+                "Make it public in its settings on the hub, or leave the flag out."
+            )
+    return repository
+
+
+def _note_local_base(config: Path) -> None:
+    if Path(base := files.read_json(config).get("base_model_name_or_path") or "").is_absolute():
+        console.notice(f"The adapter needs its base, {base}, which is not uploaded. `merge --push_to_hub` includes it.")
+
+
+def _refuse_secrets(paths: list[Path]) -> None:
+    """A GGUF file's texts are also in its Modelfile, so weights need not be read."""
+    for path in paths:
+        content = b"" if path.suffix in WEIGHTS else path.read_bytes()
+        if found := [name for value, name in console.secrets().items() if value.encode(errors="replace") in content]:
+            raise UsageError(
+                f"{path} holds the value of {found[0]}, so nothing is uploaded. "
+                "Take it out of the system prompt or the template, or unset that variable if it is no secret."
+            )
+
+
+@contextmanager
+def _explained(name: str, advice: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except CommandError:
+        raise
+    except errors.HFValidationError:
+        raise UsageError(
+            f"'{name}' can't name a repository. Give --hub_model_id as NAME or OWNER/NAME, of letters, digits and -_."
+        ) from None
+    except Exception as error:  # Of whichever HTTP library is in use.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise UsageError(
+                f"The hub doesn't let this token write to {name}. Set HF_TOKEN to one that may, "
+                "or choose another --hub_model_id."
+            ) from None
+        raise UnreachableError(f"The hub failed for {name}: {first_line(error).rstrip('.')}. {advice}") from None
