@@ -36,6 +36,14 @@ FROM flash-cuda-off AS flash-cpu-on
 FROM flash-cuda-off AS flash-cpu-off
 FROM flash-${FLAVOR}-${FLASH_ATTN} AS flash
 
+FROM ${BASE} AS llama-cpp
+ARG PIP_CERT
+COPY requirements/conda.txt requirements/llama-cpp.conda.txt /build/requirements/
+COPY scripts/llama_cpp.py /build/scripts/
+RUN python3 -m venv /build/venv \
+ && /build/venv/bin/pip install --quiet --no-cache-dir --require-hashes --no-deps -r /build/requirements/conda.txt \
+ && env ${PIP_CERT:+SSL_CERT_FILE=$PIP_CERT} /build/venv/bin/python /build/scripts/llama_cpp.py /opt/llama.cpp
+
 FROM system-${FLAVOR} AS runtime
 ARG FLAVOR
 # For builds behind a proxy, or with torch's CPU wheel in a mounted folder.
@@ -45,6 +53,7 @@ COPY scripts/install.sh /app/scripts/
 COPY requirements /app/requirements
 RUN UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 /app/scripts/install.sh /opt/venv "$FLAVOR" harness
 COPY --from=flash /flash /opt/venv/lib/python3.11/site-packages
+COPY --from=llama-cpp /opt/llama.cpp /opt/llama.cpp
 COPY entrypoint.py LICENSE /app/
 COPY recipes /app/recipes
 COPY trainer /app/trainer
@@ -62,7 +71,7 @@ LABEL org.opencontainers.image.title="tunecrate" \
 # Any user id may run this, without a passwd entry and on a read-only root, so all that is written goes to /cache.
 # GKE mounts the driver at /usr/local/nvidia, and tells no loader about it.
 ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
-    TUNECRATE_DATA=/data TUNECRATE_CACHE=/cache TUNECRATE_OUTPUTS=/outputs \
+    TUNECRATE_DATA=/data TUNECRATE_CACHE=/cache TUNECRATE_OUTPUTS=/outputs TUNECRATE_LLAMA_CPP=/opt/llama.cpp \
     TUNECRATE_FLAVOR=$FLAVOR TUNECRATE_IMAGE=tunecrate-$FLAVOR@$REVISION \
     USER=tunecrate HOME=/cache/home TMPDIR=/cache/tmp HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton TORCHINDUCTOR_CACHE_DIR=/cache/inductor \

@@ -8,25 +8,34 @@ ENVIRONMENT := $(if $(filter $(BIN)/python,$(PYTHON)),setup)
 # Each takes under 8 minutes, and is a target of its own.
 GPU_PARTS := gpu-doctor gpu-test-runs gpu-test-rest gpu-bench-0.6B gpu-bench-0.6B-nf4 gpu-bench-8B gpu-bench-8B-nf4
 
-.PHONY: setup demo test slow-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
+.PHONY: setup llama-cpp demo test slow-test service-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
 
 setup: $(READY)
 
 $(READY): pyproject.toml $(wildcard requirements/*.txt)
-	UV_COMPILE_BYTECODE=1 scripts/install.sh .venv $(FLAVOR) test harness dev
+	UV_COMPILE_BYTECODE=1 scripts/install.sh .venv $(FLAVOR) test harness conda dev
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	touch $@
+
+llama-cpp: .llama.cpp/.ready
+
+.llama.cpp/.ready: requirements/llama-cpp.conda.txt | $(READY)
+	$(BIN)/python scripts/llama_cpp.py .llama.cpp
 	touch $@
 
 demo: setup
 	$(BIN)/tunecrate sft --recipe demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and not slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and not slow and not service"
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and not slow"
 
 slow-test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and slow"
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and slow"
+
+service-test: setup llama-cpp
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet -m service
 
 lint: setup
 	$(BIN)/ruff check .
@@ -61,3 +70,4 @@ $(filter gpu-bench-%,$(GPU_PARTS)): gpu-bench-%: $(ENVIRONMENT)
 
 lock: setup
 	UV_SYSTEM_CERTS=1 $(BIN)/python scripts/lock.py $(BIN)/uv
+	$(BIN)/python scripts/llama_cpp.py --lock

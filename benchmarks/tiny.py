@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import string
 import sys
 from pathlib import Path
 from typing import Any
@@ -52,13 +54,30 @@ def tokenizer(template: str | None = TEMPLATE) -> Any:
     )
 
 
+def letter_tokenizer(template: str | None = TEMPLATE) -> Any:
+    """Of SentencePiece's kind, which llama.cpp converts. Of the other kind it knows only the published ones."""
+    from transformers import LlamaTokenizer
+
+    pieces = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters]
+    words = LlamaTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, merges=[], add_bos_token=True)
+    controls = re.findall(r"<\|\w+\|>|<\w+_of_\w+>|\[/?INST\]", template or "")
+    words.add_tokens(sorted(set(controls)), special_tokens=True)
+    words.chat_template = template
+    return words
+
+
 def save_model(
-    folder: Path, architecture: str = "llama", template: str | None = TEMPLATE, dtype: str = "float32", **changes: Any
+    folder: Path,
+    architecture: str = "llama",
+    template: str | None = TEMPLATE,
+    dtype: str = "float32",
+    for_gguf: bool = False,
+    **changes: Any,
 ) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    words = tokenizer(template)
+    words = (letter_tokenizer if for_gguf else tokenizer)(template)
     ids = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = AutoConfig.for_model(
         architecture, **ids | {"initializer_range": 0.1} | ARCHITECTURES[architecture] | changes
@@ -114,4 +133,5 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
 
 if __name__ == "__main__":
     save_model(Path(sys.argv[1], "model"))
+    save_model(Path(sys.argv[1], "letters"), for_gguf=True)
     write_rows(Path(sys.argv[1], "chats.jsonl"), chats(40))

@@ -31,13 +31,14 @@ def name_of(entry: str) -> str:
 
 
 def main(uv: str) -> None:
-    names = ["common", "cuda", "test", "harness", "dev", "flash-build"]
+    names = ["common", "cuda", "test", "harness", "conda", "dev", "flash-build"]
     files = {name: LOCKS / f"{name}.txt" for name in names}
     pins = [entry for file in files.values() if file.exists() for entry in entries(file.read_text())]
     layers = {
         "common": ["--group", "build"],
         "test": ["--group", "test"],
         "harness": ["--extra", "harness"],
+        "conda": ["--group", "conda"],
         "dev": ["--group", "lint"],
     }
     selection = ["--extra", "hybrids", *(flag for flags in layers.values() for flag in flags)]

@@ -1,0 +1,139 @@
+"""`--push_to_hub`, with the real client."""
+
+import pytest
+from huggingface_hub import constants
+
+from tests.servers import hub as stand_in
+from tests.servers.hub import Repository
+from tests.support import snapshot
+
+NAME = "me/boats"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with stand_in.running() as server:
+        # The client reads its variables once, so this process needs the constants too.
+        for name, value in (("HF_HUB_OFFLINE", False), ("HF_HUB_DISABLE_XET", True), ("HF_HUB_DISABLE_TELEMETRY", True)):
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name, str(int(value)))
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        monkeypatch.setenv("HF_TOKEN", stand_in.WRITING)
+        yield server
+
+
+@pytest.fixture
+def push(train, hub):
+    return lambda command="lora", **flags: train(command, **{"push_to_hub": True, "hub_model_id": "boats"} | flags)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "part"),
+    [({}, "model"), ({"save_merged_model": True}, "merged"), pytest.param({"nproc": 2}, "model", marks=pytest.mark.slow)],
+)
+def test_the_result_alone_goes_up_in_one_private_commit(push, hub, flags, part):
+    run = push(**flags)
+    (run.path / part / "notes.txt").write_text("mine")
+    run.again()
+    expected = contents(run.path / part)
+    del expected["notes.txt"]
+    assert hub.repositories == {NAME: Repository(private=True, files=expected, commits=1)}
+    assert "README.md" in expected
+    assert f"{hub.address}/{NAME}" in run.outcome.out
+    assert not any(stand_in.WRITING.encode() in content for content, _ in snapshot(run.path).values())
+
+
+def test_a_public_repository_is_used_only_when_asked_for(push, hub):
+    push(hub_private_repo=False)
+    assert not hub.repositories[NAME].private
+    assert "is public" in push(exits=2).err
+    push(hub_model_id="other")
+    assert "is private" in push(hub_model_id="other", hub_private_repo=False, exits=2).err
+
+
+@pytest.mark.parametrize(
+    ("token", "name", "message"),
+    [
+        (stand_in.READING, NAME, "doesn't let this token write"),
+        ("hf_unknown", "boats", "doesn't let this token write"),
+        (stand_in.WRITING, "others/boats", "doesn't let this token write"),
+        (stand_in.WRITING, "me/a b", "can't name a repository"),
+        (stand_in.WRITING, "me/foreign", "holds files that tunecrate didn't upload"),
+    ],
+)
+def test_access_is_checked_before_training(push, hub, monkeypatch, token, name, message):
+    hub.repositories |= {NAME: Repository(True), "me/foreign": Repository(True, {"config.json": b"{}"})}
+    monkeypatch.setenv("HF_TOKEN", token)
+    run = push(hub_model_id=name, exits=2)
+    assert message in run.err
+    assert not (run.path / "run.json").exists()
+
+
+def test_the_same_command_finishes_a_failed_upload(push, hub):
+    hub.failing = "/commit/"
+    run = push(exits=1)
+    assert "The result is safe" in run.err
+    before, hub.failing = snapshot(run.path / "model"), None
+    run.again()
+    assert snapshot(run.path / "model") == before
+    assert (hub.repositories[NAME].files, hub.uploads) == (contents(run.path / "model"), 1)
+
+
+def test_an_outage_keeps_no_resumed_run_from_training(push, hub):
+    run = push(stop_at_step=2, exits=75)
+    assert not hub.repositories[NAME].files
+    hub.failing = "."
+    assert "The result is safe" in run.again(exits=1).err
+    assert run.record["status"] == "finished"
+
+
+def test_a_finished_run_can_be_pushed_later_and_keeps_an_edited_card(train, hub):
+    run = train("lora")
+    run.again(push_to_hub=True)
+    files = hub.repositories[f"me/{run.path.name}"].files
+    files["README.md"] = b"My own words"
+    run.again(push_to_hub=True, save_merged_model=True, overwrite=True)
+    assert files == contents(run.path / "merged") | {"README.md": b"My own words"}
+
+
+def test_a_secret_in_the_result_stays_here(push, hub, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(f"{{# {stand_in.WRITING} #}}" + "{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    assert "holds the value of HF_TOKEN" in push(chat_template=template, exits=2).err
+    assert not hub.repositories[NAME].files
+
+
+def test_merge_does_not_merge_again_to_finish_an_upload(train, tunecrate, hub, tmp_path):
+    flags = {"adapter": train("lora").path, "output_dir": tmp_path / "boats", "push_to_hub": True}
+    hub.failing = "/commit/"
+    tunecrate("merge", exits=1, **flags)
+    hub.failing = None
+    assert "already holds this merge" in tunecrate("merge", **flags).err
+    assert hub.repositories[NAME].files == contents(tmp_path / "boats")
+    assert "--overwrite" in tunecrate("merge", exits=2, **flags | {"adapter": train("lora", seed=5).path}).err
+
+
+@pytest.mark.service
+def test_an_export_goes_up(model_of, tunecrate, hub, tmp_path):
+    tunecrate("export", model_of(for_gguf=True), output_dir=tmp_path / "boats", check=False, push_to_hub=True)
+    assert hub.repositories[NAME] == Repository(True, contents(tmp_path / "boats"), commits=1)
+    assert {"model.gguf", "Modelfile", "README.md"} <= hub.repositories[NAME].files.keys()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"hub_model_id": "boats"}, "nothing is uploaded"),
+        ({"push_to_hub": True}, "HF_HUB_OFFLINE"),
+        ({"push_to_hub": True, "sweep": "learning_rate=1e-3,1e-2", "learning_rate": None}, "several runs"),
+    ],
+)
+def test_a_hub_flag_takes_effect_or_is_refused(train, flags, message):
+    assert message in train(exits=2, **flags).err

@@ -1,0 +1,200 @@
+"""Exports in real servers. The reference for a prompt is transformers' own rendering, or what `preview` shows."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from transformers import AutoTokenizer
+
+from benchmarks import tiny
+from tests.servers.inference import Ollama, llama_server
+from tests.support import ROOT, words
+from trainer.data import tokenizer as tokenizers
+from trainer.serving import gguf_template, layout
+from trainer.serving.target import Target
+
+pytestmark = pytest.mark.service
+NAMED = tokenizers.named_templates()
+SYSTEM = 'Say "yes" {{ .Prompt }} \\n,\nand no more.'
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + turns
+
+
+CHATS = [
+    chat("the boat"),
+    chat("Grüße {{ 東京 }}", system="Be brief."),
+    chat("one", "yes", "two\nlines", "no", "three"),
+    chat("one", "yes", "two", system="Be brief."),
+]
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    server = Ollama(tmp_path_factory.mktemp("ollama"))
+    with server.running():
+        yield server
+
+
+@pytest.fixture
+def trained(train, tmp_path):
+    """A tiny model that answers "yes", and stops."""
+
+    def make(template=tiny.TEMPLATE, command="sft", **flags):
+        base = tiny.save_model(tmp_path / "base", template=template, for_gguf=True)
+        asked = [tiny.sentence(tiny.random.Random(seed), 3) for seed in range(8)]
+        rows = [{"instruction": text, "output": "yes"} for text in asked]
+        data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        return train(command, **{"model": base, "data": data, "max_steps": 30, "eval_data": data} | flags).path
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("name", "system"),
+    [(name, None) for name in ("smollm2", "llama3_1", "gemma3", "qwen3", "phi3", "mistral")]
+    + [("qwen2_5", SYSTEM), ("llama3", SYSTEM), ("gemma", SYSTEM)],
+)
+def test_both_servers_render_as_training_did(trained, tunecrate, preview, ollama, tmp_path, name, system):
+    run = trained(NAMED[name].read_text(), system_prompt=system)
+    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
+    assert exported["check"]["exact_match"] == 1
+    ollama.create(name, exported["modelfile"])
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    with llama_server(exported["gguf"]) as served:
+        for messages in CHATS:
+            answered = [*messages, {"role": "assistant", "content": "Z"}]
+            rows = tiny.write_rows(tmp_path / "chat.jsonl", [{"messages": answered}])
+            ids = preview(rows, model=run / "model", system_prompt=system)[0]["input_ids"]
+            reply, sent = served(messages)
+            assert sent == ids[: len(sent)]
+            assert tokenizer.decode(ids[len(sent) :]).split("</think>")[-1].strip().startswith("Z")
+            assert reply["usage"]["prompt_tokens"] == ollama.chat(name, messages)["prompt_eval_count"] == len(sent)
+            text = tokenizer.decode(sent).removeprefix(tokenizer.bos_token)
+            assert ollama.render(name, messages) == text
+    answer = ollama.chat(name, chat("the boat"), 64)
+    assert (answer["message"]["content"].split("</think>")[-1].strip(), answer["done_reason"]) == ("yes", "stop")
+
+
+def test_a_plain_prompt_template(trained, tunecrate, preview, ollama, tmp_path):
+    run = trained(None, prompt_template="alpaca")
+    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
+    ollama.create("plain", exported["modelfile"])
+    rows = tiny.write_rows(tmp_path / "row.jsonl", [{"instruction": "three", "output": "Z"}])
+    (example,) = preview(rows, model=run / "model", prompt_template="alpaca")
+    prompt = example["input_ids"][: example["labels"].count(-100)]
+    text = AutoTokenizer.from_pretrained(run / "model").decode(prompt, skip_special_tokens=True)
+    for messages in (chat("three"), CHATS[2]):
+        assert ollama.render("plain", messages) == text
+        assert ollama.chat("plain", messages)["prompt_eval_count"] == len(prompt)
+    assert ollama.chat("plain", chat("the boat"), 16)["message"]["content"] == "yes"
+
+
+def test_tokens_that_the_run_added_reach_the_server(trained, tunecrate, tmp_path):
+    run = trained(None, "lora", chat_template="smollm2", max_steps=60, learning_rate=3e-2)
+    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    with llama_server(exported["gguf"]) as served:
+        reply, sent = served(CHATS[0], 16)
+    assert sent == tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True, return_dict=False)
+    assert tokenizer.get_added_vocab()["<|im_start|>"] in sent
+    assert reply["choices"][0]["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "breaking", "message"),
+    [
+        (gguf_template, "text", lambda text: text.replace("<|end|>\n", "<|end|>"), "the GGUF's template"),
+        (layout.Layout, "render", lambda text: f"{text}\n", "the Modelfile's template"),
+        (Target, "metadata", lambda entries: entries | {"tokenizer.ggml.add_bos_token": False}, "at token 1"),
+        (Target, "metadata", lambda entries: {k: v for k, v in entries.items() if "_id" not in k}, "doesn't stop at"),
+    ],
+)
+def test_a_broken_export_fails_the_check(trained, tunecrate, monkeypatch, tmp_path, owner, name, breaking, message):
+    template = tiny.TEMPLATE if "stop" not in message else tiny.TEMPLATE.replace("<|end|>", "<|over|>")
+    run, whole = trained(template), getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: breaking(whole(*arguments)))
+    assert message in tunecrate("export", run, output_dir=tmp_path / "gguf", exits=4).err
+    assert not list(tmp_path.glob("*gguf*"))
+
+
+def test_a_model_that_never_stops_fails_the_check(model_of, tunecrate, tmp_path):
+    flags = {"output_dir": tmp_path / "gguf", "max_new_tokens": 4}
+    assert "No answer ended" in tunecrate("export", model_of(for_gguf=True), exits=4, **flags).err
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"), [("llama", "how its tokenizer splits text"), ("unknown", "the architecture Unknown")]
+)
+def test_what_llama_cpp_does_not_know_is_named_before_the_merge(train, tunecrate, tmp_path, architecture, cause):
+    base = tiny.save_model(tmp_path / "base")
+    if architecture == "unknown":
+        config = json.loads((base / "config.json").read_text())
+        (base / "config.json").write_text(json.dumps(config | {"architectures": ["UnknownForCausalLM"]}))
+    refusal = tunecrate("export", train("lora", model=base).path, output_dir=tmp_path / "gguf", exits=2).err
+    assert cause in refusal
+    assert "Merging" not in refusal
+
+
+def test_a_killed_export_leaves_nothing_that_looks_finished(trained, tunecrate, tmp_path):
+    run, target = trained(), tmp_path / "gguf"
+    with subprocess.Popen([sys.executable, ROOT / "entrypoint.py", *words("export", run, output_dir=target)]) as process:
+        while not list(tmp_path.glob(".gguf*/model.gguf")):
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(signal.SIGKILL)
+    assert not target.exists()
+    tunecrate("export", run, output_dir=target)
+    assert [path.name for path in tmp_path.glob("*gguf*")] == ["gguf"]
+    assert "already holds this export" in tunecrate("export", run, output_dir=target).err
+    assert "--overwrite" in tunecrate("export", run, output_dir=target, quantization="f16", exits=2).err
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The README's demo, and what `eval` makes of it."""
+    run = tmp_path_factory.mktemp("demo") / "demo"
+
+    def call(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("HF_HUB_OFFLINE")
+            patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+            done = subprocess.run([sys.executable, ROOT / "entrypoint.py", *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    call(*words("sft", recipe="demo", output_dir=run))
+    return run, call, json.loads(call(*words("eval", model=run, generate=True, json=True)))
+
+
+@pytest.mark.xdist_group("demo")
+@pytest.mark.parametrize("quantization", ["q8_0", "q4_k_m"])
+def test_the_demo_in_both_servers(demo, ollama, tmp_path, quantization):
+    run, call, evaluation = demo
+    flags = {"quantization": quantization, "output_dir": tmp_path / "gguf", "limit": 4, "json": True}
+    exported = json.loads(call(*words("export", run, **flags)))
+    held_out = ROOT / "recipes/demo/held_out.jsonl"
+    examples = call(*words("preview", recipe="demo", data=held_out, json=True, limit=0)).splitlines()
+    rows = [json.loads(line) for line in held_out.read_text().splitlines()]
+    tokenizer, matches = AutoTokenizer.from_pretrained(run / "model"), {"ollama": 0, "llama-server": 0}
+    ollama.create("demo", exported["modelfile"])
+    most = 128 if quantization == "q8_0" else 1
+    with llama_server(exported["gguf"]) as served:
+        for row, example in zip(rows, map(json.loads, examples), strict=False):
+            (question, reference) = row.values()
+            prompt = example["input_ids"][: [label != -100 for label in example["labels"]].index(True)]
+            (reply, sent), answer = served(chat(question), most), ollama.chat("demo", chat(question), most)
+            assert sent == prompt == tokenizer(ollama.render("demo", chat(question)))["input_ids"]
+            assert reply["usage"]["prompt_tokens"] == answer["prompt_eval_count"] == len(prompt)
+            matches["ollama"] += answer["message"]["content"] == reference
+            matches["llama-server"] += reply["choices"][0]["message"]["content"] == reference
+    if quantization == "q8_0":
+        expected = round(evaluation["exact_match"] * len(rows))
+        print(f"Exact matches of {len(rows)}: eval {expected}, {matches}")
+        assert expected > len(rows) / 2
+        assert all(abs(count - expected) <= 1 for count in matches.values())
