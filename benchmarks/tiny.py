@@ -59,7 +59,9 @@ def letter_tokenizer(template: str | None = TEMPLATE) -> Any:
     from transformers import LlamaTokenizer
 
     pieces = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters]
-    words = LlamaTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, merges=[], add_bos_token=True)
+    merges = [("▁", letter) for letter in string.ascii_letters]
+    vocabulary = {piece: at for at, piece in enumerate([*pieces, *map("".join, merges)])}
+    words = LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
     controls = re.findall(r"<\|\w+\|>|<\w+_of_\w+>|\[/?INST\]", template or "")
     words.add_tokens(sorted(set(controls)), special_tokens=True)
     words.chat_template = template

@@ -78,8 +78,7 @@ cmp "$work"/outputs/{lora,unbroken}/model/adapter_model.safetensors || fail "the
 run --rm "${volumes[@]}" "$image" sft --model /data/model --data chats.jsonl --max_steps 2 --nproc 2 --report_to tensorboard
 run --rm "${volumes[@]}" --entrypoint python "$image" -c 'import tunecrate; assert tunecrate.doctor(checks="none").ok'
 
-run --rm "${volumes[@]}" "$image" lora --model /data/letters --data chats.jsonl --max_steps 40 --learning_rate 1e-2 \
-    --chat_template smollm2 --output_dir letters
+run --rm "${volumes[@]}" "$image" lora --model /data/letters --data chats.jsonl --max_steps 40 --learning_rate 1e-2 --output_dir letters
 run --rm "${volumes[@]}" "$image" export letters
 [ -s "$work/outputs/letters-q8_0/model.gguf" ] || fail "export wrote no GGUF"
 

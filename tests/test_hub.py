@@ -14,7 +14,11 @@ NAME = "me/boats"
 def hub(monkeypatch):
     with stand_in.running() as server:
         # The client reads its variables once, so this process needs the constants too.
-        for name, value in (("HF_HUB_OFFLINE", False), ("HF_HUB_DISABLE_XET", True), ("HF_HUB_DISABLE_TELEMETRY", True)):
+        for name, value in (
+            ("HF_HUB_OFFLINE", False),
+            ("HF_HUB_DISABLE_XET", True),
+            ("HF_HUB_DISABLE_TELEMETRY", True),
+        ):
             monkeypatch.setattr(constants, name, value)
             monkeypatch.setenv(name, str(int(value)))
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.address)
@@ -36,7 +40,11 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("flags", "part"),
-    [({}, "model"), ({"save_merged_model": True}, "merged"), pytest.param({"nproc": 2}, "model", marks=pytest.mark.slow)],
+    [
+        ({}, "model"),
+        ({"save_merged_model": True}, "merged"),
+        pytest.param({"nproc": 2}, "model", marks=pytest.mark.slow),
+    ],
 )
 def test_the_result_alone_goes_up_in_one_private_commit(push, hub, flags, part):
     run = push(**flags)

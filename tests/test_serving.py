@@ -1,6 +1,7 @@
 """Exports in real servers. The reference for a prompt is transformers' own rendering, or what `preview` shows."""
 
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from trainer.serving.target import Target
 
 pytestmark = pytest.mark.service
 NAMED = tokenizers.named_templates()
+PROMPTING = "{% if add_generation_prompt %}assistant:{% endif %}"
 SYSTEM = 'Say "yes" {{ .Prompt }} \\n,\nand no more.'
 
 
@@ -47,7 +49,7 @@ def trained(train, tmp_path):
 
     def make(template=tiny.TEMPLATE, command="sft", **flags):
         base = tiny.save_model(tmp_path / "base", template=template, for_gguf=True)
-        asked = [tiny.sentence(tiny.random.Random(seed), 3) for seed in range(8)]
+        asked = [tiny.sentence(random.Random(seed), 3) for seed in range(8)]
         rows = [{"instruction": text, "output": "yes"} for text in asked]
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
         return train(command, **{"model": base, "data": data, "max_steps": 30, "eval_data": data} | flags).path
@@ -62,7 +64,7 @@ def trained(train, tmp_path):
 )
 def test_both_servers_render_as_training_did(trained, tunecrate, preview, ollama, tmp_path, name, system):
     run = trained(NAMED[name].read_text(), system_prompt=system)
-    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
+    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=48, json=True).json
     assert exported["check"]["exact_match"] == 1
     ollama.create(name, exported["modelfile"])
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
@@ -72,6 +74,7 @@ def test_both_servers_render_as_training_did(trained, tunecrate, preview, ollama
             rows = tiny.write_rows(tmp_path / "chat.jsonl", [{"messages": answered}])
             ids = preview(rows, model=run / "model", system_prompt=system)[0]["input_ids"]
             reply, sent = served(messages)
+            assert tokenizer.decode(sent) == tokenizer.decode(ids[: len(sent)])
             assert sent == ids[: len(sent)]
             assert tokenizer.decode(ids[len(sent) :]).split("</think>")[-1].strip().startswith("Z")
             assert reply["usage"]["prompt_tokens"] == ollama.chat(name, messages)["prompt_eval_count"] == len(sent)
@@ -82,11 +85,11 @@ def test_both_servers_render_as_training_did(trained, tunecrate, preview, ollama
 
 
 def test_a_plain_prompt_template(trained, tunecrate, preview, ollama, tmp_path):
-    run = trained(None, prompt_template="alpaca")
+    run = trained(None)
     exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
     ollama.create("plain", exported["modelfile"])
     rows = tiny.write_rows(tmp_path / "row.jsonl", [{"instruction": "three", "output": "Z"}])
-    (example,) = preview(rows, model=run / "model", prompt_template="alpaca")
+    (example,) = preview(rows, model=run / "model")
     prompt = example["input_ids"][: example["labels"].count(-100)]
     text = AutoTokenizer.from_pretrained(run / "model").decode(prompt, skip_special_tokens=True)
     for messages in (chat("three"), CHATS[2]):
@@ -96,7 +99,9 @@ def test_a_plain_prompt_template(trained, tunecrate, preview, ollama, tmp_path):
 
 
 def test_tokens_that_the_run_added_reach_the_server(trained, tunecrate, tmp_path):
-    run = trained(None, "lora", chat_template="smollm2", max_steps=60, learning_rate=3e-2)
+    run = trained(
+        None, "lora", chat_template="smollm2", add_tokens="<|im_start|>,<|im_end|>", max_steps=60, learning_rate=3e-2
+    )
     exported = tunecrate("export", run, output_dir=tmp_path / "gguf", max_new_tokens=16, json=True).json
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     with llama_server(exported["gguf"]) as served:
@@ -123,9 +128,20 @@ def test_a_broken_export_fails_the_check(trained, tunecrate, monkeypatch, tmp_pa
     assert not list(tmp_path.glob("*gguf*"))
 
 
-def test_a_model_that_never_stops_fails_the_check(model_of, tunecrate, tmp_path):
-    flags = {"output_dir": tmp_path / "gguf", "max_new_tokens": 4}
-    assert "No answer ended" in tunecrate("export", model_of(for_gguf=True), exits=4, **flags).err
+def test_a_model_that_never_stops_fails_the_check(trained, tunecrate, tmp_path):
+    flags = {"output_dir": tmp_path / "gguf", "max_new_tokens": 2}
+    assert "No answer ended" in tunecrate("export", trained(), exits=4, **flags).err
+
+
+def test_sentencepiece_gets_its_space_at_the_start_alone(trained, tunecrate, ollama, tmp_path):
+    run = trained("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}" + PROMPTING)
+    exported = tunecrate("export", run, output_dir=tmp_path / "gguf", json=True).json
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    expected = tokenizer.apply_chat_template(CHATS[2], add_generation_prompt=True, return_dict=False)
+    ollama.create("space", exported["modelfile"])
+    with llama_server(exported["gguf"]) as served:
+        assert served(CHATS[2])[1] == expected
+    assert ollama.chat("space", CHATS[2])["prompt_eval_count"] == len(expected)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +159,9 @@ def test_what_llama_cpp_does_not_know_is_named_before_the_merge(train, tunecrate
 
 def test_a_killed_export_leaves_nothing_that_looks_finished(trained, tunecrate, tmp_path):
     run, target = trained(), tmp_path / "gguf"
-    with subprocess.Popen([sys.executable, ROOT / "entrypoint.py", *words("export", run, output_dir=target)]) as process:
+    with subprocess.Popen(
+        [sys.executable, ROOT / "entrypoint.py", *words("export", run, output_dir=target)]
+    ) as process:
         while not list(tmp_path.glob(".gguf*/model.gguf")):
             assert process.poll() is None
             time.sleep(0.005)

@@ -10,6 +10,7 @@ from benchmarks import tiny
 from benchmarks.tiny import write_rows
 from trainer.data import dataset, masks
 from trainer.data import tokenizer as tokenizers
+from trainer.data.formatter import Formatter
 from trainer.data.messages import Chat
 from trainer.errors import UsageError
 from trainer.settings.groups import DataSettings
@@ -230,3 +231,18 @@ def test_the_date_is_fixed_in_the_record(train, monkeypatch):
     monkeypatch.setattr(inputs, "date", type("Later", (), {"today": lambda: date(2099, 1, 2)}))
     stopped.again().assert_same_as(unbroken)
     assert train(chat_template=template).sha != unbroken.sha
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        (NAMED["mistral"].read_text(), "</s> [INST] QUEST2 [/INST]"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}", "QUEST2</s>\nassistant:"),
+    ],
+    ids=["closes the question", "opens the answer"],
+)
+def test_a_template_that_ignores_add_generation_prompt_asks_as_it_trains(template, ending):
+    tokenizer = tiny.tokenizer(template)
+    prompt = Formatter(tokenizer, DataSettings()).render_prompt(Chat(CHAT, None)).text
+    assert prompt.endswith(ending)
+    assert tokenizer.apply_chat_template(CHAT, tokenize=False).startswith(f"{prompt} REPLY2")

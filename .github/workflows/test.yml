@@ -23,6 +23,18 @@ jobs:
       - run: make test
       - run: make slow-test
 
+  servers:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - run: |
+          conda create --yes --quiet --prefix "$RUNNER_TEMP/tools" --override-channels --channel conda-forge \
+            --file requirements/tools.conda.txt
+          PATH=$PATH:$RUNNER_TEMP/tools/bin make service-test validate
+
   container:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

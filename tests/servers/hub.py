@@ -91,7 +91,9 @@ class Hub:
                     del files[value["path"]]
                 else:
                     is_inline = kind == "file"
-                    files[value["path"]] = base64.b64decode(value["content"]) if is_inline else self.objects[value["oid"]]
+                    files[value["path"]] = (
+                        base64.b64decode(value["content"]) if is_inline else self.objects[value["oid"]]
+                    )
             repository.commits += 1
             return {"commitUrl": f"{self.address}/{name}/commit/{REVISION}", "commitOid": REVISION}
         siblings = [{"rfilename": path} for path in files]

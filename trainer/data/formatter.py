@@ -90,7 +90,7 @@ class Formatter:
         (template, events), chat = self._template_for(example), self._chat(example)
         text = template.render(masks.fold_system(template, chat.messages[:-1], events), chat.tools, prompt=True)
         events += ["tools_dropped"] * bool(chat.tools and not template.shows_tools)
-        return Rendered(text if template.prompts else text + template.header, [], events)
+        return Rendered(text + template.unprompted, [], events)
 
     def _plain_prompt(self, pair: Pair) -> str:
         assert self.prompt_template

@@ -144,6 +144,8 @@ class ChatTemplate:
         # A template may ignore add_generation_prompt, by always writing the header or by never writing it.
         self.prompts = asked != unasked or (bool(usual) and asked.startswith(usual))
         self.opening = asked if self.prompts else usual
+        # What a prompt then lacks. A last space belongs to the answer's first token.
+        self.unprompted = "" if self.prompts else usual[len(self.common(usual, asked)) :].rstrip(" ")
         self.header = usual[len(self.common(usual, between)) :]
         if asked == unasked and self.prompts and (header := self._after_first_control(asked)):
             ending = ending.removesuffix(header)

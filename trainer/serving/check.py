@@ -58,9 +58,7 @@ def run(
 
 
 def _with_added_tokens(target: Target) -> list[Message]:
-    added = target.format.formatter.tokenizer.get_added_vocab()
-    newest = sorted((token for token in added if token not in target.stop_texts), key=added.get)[-32:]
-    return [{"role": "user", "content": "".join(["Tokens", *newest, "."])}]
+    return [{"role": "user", "content": "".join(["Tokens", *target.added_tokens[-32:], "."])}]
 
 
 def _is_reproduced(case: Case, target: Target) -> bool:

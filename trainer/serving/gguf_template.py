@@ -33,7 +33,8 @@ def text(target: Target) -> str:
             f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {opening} + messages %}}{{%- endif %}}"
         )
     lines += [] if formatter.template.takes_system else [FOLD_SYSTEM]
-    ending = "" if formatter.template.prompts else f"{{{{- {_literal(formatter.template.header)} }}}}"
+    lines += ['{%- if true %}{{ " " }}{%- endif %}'] * bool(target.leading_space)
+    ending = formatter.template.unprompted and f"{{{{- {_literal(formatter.template.unprompted)} }}}}"
     # Jinja drops the line break after a block, and the one at the end of a template.
     return "".join(f"{line}\n" for line in lines) + own.removesuffix("\n") + (ending or "\n")
 

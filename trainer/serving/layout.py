@@ -1,13 +1,14 @@
 """A prompt format as plain data: the text that it writes around each message, found by rendering probe chats."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.data.messages import Message
 from trainer.data.rows import BadRowError
 from trainer.errors import UsageError
-from trainer.serving.prompt_format import PromptFormat, assistant, system, user
+from trainer.serving.prompt_format import assistant, system, user
 
 SYSTEM = "Probe0system0probe"
 TURN = re.compile(r"Probe0turn\d+0probe")
@@ -49,12 +50,10 @@ def probe(turns: int, has_system: bool = False) -> list[Message]:
     return [system(SYSTEM)] * has_system + chat
 
 
-def of(form: PromptFormat, added_by_server: str = "") -> Layout:
-    """`added_by_server` is a start of the prompt, its BOS, that is left to the server's tokenizer."""
-
+def of(render: Callable[[list[Message]], str], keeps_history: bool) -> Layout:
     def split(turns: int, has_system: bool) -> list[str]:
         try:
-            gaps = TURN.split(form.text(probe(turns, has_system)).removeprefix(added_by_server))
+            gaps = TURN.split(render(probe(turns, has_system)))
         except BadRowError as error:
             raise UsageError(f"No Modelfile can be written for a plain chat: {error}.") from None
         if len(gaps) != turns + 1:
@@ -63,10 +62,10 @@ def of(form: PromptFormat, added_by_server: str = "") -> Layout:
 
     def gaps(has_system: bool) -> Gaps:
         before_only, after_last = split(1, has_system)
-        first, answer, following, _, last, _ = split(5, has_system) if form.is_chat else [""] * 6
+        first, answer, following, _, last, _ = split(5, has_system) if keeps_history else [""] * 6
         return Gaps(before_only, first, answer, following, last, after_last)
 
-    return Layout(gaps(True), gaps(False), form.is_chat)
+    return Layout(gaps(True), gaps(False), keeps_history)
 
 
 def is_plain(messages: list[Message]) -> bool:

@@ -35,13 +35,14 @@ class Target:
         leading = self.format.formatter.leading_ids
         return bool(leading) and self.format.ids(layout.probe(1))[:1] == leading
 
-    @property
-    def _bos_text(self) -> str:
-        return self.format.formatter.tokenizer.bos_token if self.adds_bos else ""
+    def served_text(self, messages: list[Message]) -> str:
+        """The text that a server's tokenizer, which adds the BOS itself, turns into training's tokens."""
+        bos = self.format.formatter.tokenizer.bos_token if self.adds_bos else ""
+        return self.leading_space + self.format.text(messages).removeprefix(bos)
 
     @cached_property
     def layout(self) -> layout.Layout:
-        return layout.of(self.format, self._bos_text)
+        return layout.of(self.served_text, self.format.is_chat)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -63,20 +64,36 @@ class Target:
     def metadata(self) -> dict[str, int | bool]:
         """GGUF entries that the converter would guess, from files that needn't match the training."""
         found: dict[str, int | bool] = {"add_bos_token": self.adds_bos, "add_eos_token": False}
-        found["add_space_prefix"] = self._adds_space()
+        found["add_space_prefix"] = self._starts_with_space and not self.leading_space
         if self.stop_ids:
             found |= {"eot_token_id": self.stop_ids[0], "eos_token_id": self.stop_ids[-1]}
         return {f"tokenizer.ggml.{name}": value for name, value in found.items()}
 
-    def _adds_space(self) -> bool:
-        """SentencePiece may put a space before a text. llama.cpp does so after every special token, or never."""
-        tokenizer, text = self.format.formatter.tokenizer, self.format.text(layout.probe(1))
-        opening = next((token for token in tokenizer.get_added_vocab() if text.startswith(token)), "")
-        return any(piece.startswith("▁") for piece in tokenizer.tokenize(f"{opening}word"))
+    def _adds_space_after(self, opening: str) -> bool:
+        return any(piece.startswith("▁") for piece in self.format.formatter.tokenizer.tokenize(f"{opening}word"))
+
+    @cached_property
+    def _starts_with_space(self) -> bool:
+        """SentencePiece may put a space before a text."""
+        text, added = self.format.text(layout.probe(1)), self.format.formatter.tokenizer.get_added_vocab()
+        return self._adds_space_after(next((token for token in added if text.startswith(token)), ""))
+
+    @cached_property
+    def leading_space(self) -> str:
+        """llama.cpp adds that space after every special token too, or never. If training didn't, templates write it."""
+        inside = [*self.added_tokens, *(self.stop_texts if self.format.is_chat else ())]
+        return " " if inside and self._starts_with_space and not self._adds_space_after(inside[0]) else ""
+
+    @property
+    def added_tokens(self) -> list[str]:
+        """Those that a message may hold, oldest first."""
+        tokenizer = self.format.formatter.tokenizer
+        added, controls = tokenizer.get_added_vocab(), {*self.stop_texts, *tokenizer.special_tokens_map.values()}
+        return sorted(added.keys() - controls, key=added.get)
 
     def fits_ollama(self, messages: list[Message]) -> bool:
         try:
-            return self.layout.render(messages) == self.format.text(messages).removeprefix(self._bos_text)
+            return self.layout.render(messages) == self.served_text(messages)
         except BadRowError:
             return True  # There is no prompt to differ from.
 
@@ -84,7 +101,9 @@ class Target:
         """Whether a limit that is named may be why Ollama's prompt for this chat differs."""
         texts = [message["content"] for message in messages]
         is_hard = any(text != text.strip() or "think" in text for text in texts)
-        return is_hard or not self.fits_ollama(layout.probe(len(texts) - 1 | 1, messages[0]["role"] == "system"))
+        has_system = messages[0]["role"] == "system"
+        turns = len(texts) - has_system
+        return is_hard or (turns > 1 and not self.fits_ollama(layout.probe(turns, has_system)))
 
     def limits(self) -> list[str]:
         """Where a served model's prompt will differ from training's."""
