@@ -1,7 +1,6 @@
 """Helpers, and the plain torch loop that numbers are checked against."""
 
 import json
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from benchmarks import families
+from benchmarks.servers import free_port as free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -130,8 +130,3 @@ def plain_loop(network, rows, steps, batch=4, rate=1e-2, decay=0.0):
         schedule.step()
         optimizer.zero_grad()
     return losses, norms
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]

@@ -299,8 +299,7 @@ def test_every_path_flag_expands_home_and_refuses_a_url(monkeypatch, tmp_path):
         assert (read[0] if isinstance(read, tuple) else read).startswith(f"{tmp_path}/x")
         for url in ("s3://key:secret@bucket/x", "gs:/bucket"):
             message = refusal(f"--{name}={url}", command=command)
-            assert f"--{name} can't be a URL" in message
-            assert "Buckets are not supported yet" in message
+            assert message.startswith((f"--{name} can't be a URL", f"--{name} can't hold credentials"))
             assert "secret" not in message
 
 
@@ -313,8 +312,8 @@ def test_paths_in_lists_recipes_and_variables(monkeypatch, tmp_path):
     assert (text.chat_template, text.system_prompt) == ("~{{ messages }}", "s3://x")
     (tmp_path / "mine.yaml").write_text("model_dir: ~/pub")
     assert settings("--recipe=~/mine.yaml").model_dir == f"{tmp_path}/pub"
-    (tmp_path / "mine.yaml").write_text("output_dir: az://x")
-    assert "mine.yaml: `output_dir` can't be a URL" in refusal("--recipe=~/mine.yaml")
+    (tmp_path / "mine.yaml").write_text("model_dir: az://x")
+    assert "mine.yaml: `model_dir` can't be a URL" in refusal("--recipe=~/mine.yaml")
     monkeypatch.setenv("TUNECRATE_OUTPUTS", "~/runs")
     assert places.outputs() == tmp_path / "runs"
     monkeypatch.setenv("TUNECRATE_CACHE", "s3://bucket")

@@ -23,7 +23,7 @@ def main() -> int:
         cli.prepare_process()
         try:
             asked = request.resolve(command, arguments.split(command, words), argv)
-            result, code = calling.module_of(command).execute(asked, stop), 0
+            result, code = calling.executed(calling.module_of(command).execute, asked, stop), 0
         except Exception as raised:
             error = cli.explain(raised)
             result, code = error.result, error.exit_code

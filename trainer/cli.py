@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer import __version__, allocator, console, places, streams
-from trainer.errors import CommandError, Stopped, TrainingError, UsageError, first_line, nearest
+from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError, first_line, nearest
 from trainer.signals import StopRequest, log_termination
 
 QUIET_LIBRARIES = {
@@ -112,6 +112,7 @@ def explain(error: Exception) -> CommandError:
 
 def _report(error: CommandError) -> int:
     message = str(error) if isinstance(error, Stopped) else f"error: {error}"
+    message = console.with_urls(message) if isinstance(error, UsageError | CheckError) else message
     # Every rank raises these two errors, so only local rank 0 prints them.
     prints = not isinstance(error, UsageError | Stopped) or os.environ.get("LOCAL_RANK", "0") == "0"
     if prints and str(error):

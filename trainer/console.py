@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-SECRET_NAME = re.compile(r"(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
+SECRET_NAME = re.compile(r"(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|ACCOUNT_KEY|STORAGE_ACCESS_KEY|SAS_KEY|PASSWORD)$")
 URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]+@")
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # GitHub Actions obeys these when it finds them in a job's log.
@@ -18,6 +18,7 @@ RUNNER_COMMAND = re.compile(r"^(\s*):(?=:)|#(?=#\[)", re.MULTILINE)
 SHORTEST_SECRET = 6
 BLANK = "***"
 FORMER_SECRETS: dict[str, str] = {}  # Values that were secret at a run's earlier start, and their variables.
+SHOWN_AS: dict[str, str] = {}  # The start of a local copy's path, and of its bucket's URL.
 ALREADY_NOTED = "TUNECRATE_NOTED"  # Set in workers, so that they don't repeat the launcher's notes.
 _is_muted = ContextVar("is_muted", default=False)
 
@@ -41,6 +42,12 @@ def without_secrets(text: str, known: dict[str, str] | None = None) -> str:
 
 def without_url_passwords(text: str) -> str:
     return URL_PASSWORD.sub(rf"\1:{BLANK}@", text)
+
+
+def with_urls(text: str) -> str:
+    for path, url in SHOWN_AS.items():
+        text = text.replace(path, url)
+    return text
 
 
 def printable(text: str) -> str:
@@ -76,7 +83,7 @@ def notice(message: str) -> None:
 
 def result(text: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(printable(redact(text)), flush=True)
+        print(printable(redact(with_urls(text))), flush=True)
 
 
 class GrowingResult:
@@ -103,7 +110,7 @@ class GrowingResult:
 
 def result_json(value: Any) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(fit_for_json(value)), flush=True)
+        print(with_urls(json.dumps(fit_for_json(value))), flush=True)
 
 
 def fit_for_json(value: Any, known: dict[str, str] | None = None) -> Any:

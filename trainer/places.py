@@ -5,6 +5,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from trainer import console
+from trainer.buckets import address as addresses
+from trainer.buckets.address import Address
 from trainer.errors import UsageError
 
 # pathlib turns s3://bucket into s3:/bucket.
@@ -13,13 +16,20 @@ INSTEAD_OF_URL = {
     "file": "Give the path without file://.",
     **dict.fromkeys(("http", "https", "hf"), "Give a local path, or for the hub an id such as OWNER/NAME."),
 }
+BUCKETS, INPUTS = "tunecrate-buckets", "inputs"
+MIRROR = "TUNECRATE_MIRROR"  # The local root of an `--output_dir` in a bucket, while a command keeps the two alike.
+COPY_OF_INPUT = re.compile(rf"/.*?/{BUCKETS}/{INPUTS}/({'|'.join(addresses.SCHEMES)})/(.+)")
+_command_cache: str | None = None
+_fetched: dict[Address, bool] = {}  # In this command, and whether with checkpoints.
 
 
 def local_path(text: str, origin: str) -> str:
     """Expand `~` in a path, and refuse a URL. `origin` is the flag or variable to name in the error."""
     if url := URL.match(text):
         scheme = url[1].lower()  # The rest may hold a password or a signature.
-        advice = INSTEAD_OF_URL.get(scheme, "Buckets are not supported yet: give a local path, or mount the bucket.")
+        advice = INSTEAD_OF_URL.get(
+            scheme, "Give a local path. Data, models, runs and --output_dir take s3://, gs:// and az://."
+        )
         raise UsageError(f"{origin} can't be a URL ({scheme}://...). {advice}")
     if "\0" in text:
         raise UsageError(f"{origin} holds a NUL character, which no path can. Remove it.")
@@ -51,6 +61,41 @@ def cache(chosen: str | None = None) -> Path:
     return _from_environment("XDG_CACHE_HOME", "~/.cache") / "tunecrate"
 
 
+def begin_command(cache_dir: str | None) -> None:
+    global _command_cache
+    _command_cache = cache_dir
+    _fetched.clear()
+
+
+def bucket_root() -> Path:
+    return cache(_command_cache).absolute() / BUCKETS
+
+
+def local_copy(name: str, is_output: bool = False) -> str:
+    """The path that stands for a bucket's URL. An output has one only while it is mirrored."""
+    address = addresses.parse(name)
+    root = address and (os.environ.get(MIRROR) if is_output else bucket_root() / INPUTS)
+    if not (address and root):
+        return name
+    console.SHOWN_AS[f"{root}/{address.scheme}/"] = f"{address.scheme}://"
+    return str(address.under(Path(root)))
+
+
+def fetched(name: str, with_checkpoints: bool = False) -> str:
+    """If `name` is in a bucket, download what has changed. A run's record may hold another machine's path for it."""
+    copy = COPY_OF_INPUT.fullmatch(name)
+    if not (address := addresses.parse(f"{copy[1]}://{copy[2]}" if copy else name)):
+        return name
+    path, root = local_copy(str(address)), bucket_root() / INPUTS
+    covering = (whole for other, whole in _fetched.items() if Path(path).is_relative_to(other.under(root)))
+    if not any(whole or not with_checkpoints for whole in covering):
+        from trainer.buckets import copies
+
+        copies.fetch_input(address, root, with_checkpoints)
+        _fetched[address] = with_checkpoints
+    return path
+
+
 def make_scratch() -> None:
     """Create TMPDIR and HOME. The image puts them in the cache volume, which starts out empty."""
     for name in ("TMPDIR", "HOME") if "TUNECRATE_IMAGE" in os.environ else ():
@@ -64,6 +109,7 @@ def input_roots() -> list[Path]:
 
 def find_input(name: str) -> Path | None:
     """The file or folder that a user means by `name`, if there is one."""
+    name = fetched(name)
     candidates = (root / os.path.expanduser(name) for root in input_roots())  # noqa: PTH111
     # Unlike Path.exists, this answers False for text that is too long to be a path.
     return next((path for path in candidates if os.path.exists(path)), None)  # noqa: PTH110

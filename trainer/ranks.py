@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from trainer import errors
+from trainer import errors, heartbeat
 
 T = TypeVar("T")
 BUCKET_ELEMENTS = 1 << 24
@@ -22,6 +23,7 @@ NETWORK_FAILURE = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|t
 class Ranks:
     rank: int = 0
     size: int = 1
+    disks: tuple[str, ...] = ()  # Each rank's run folder, if the nodes don't share one.
 
     @property
     def is_leader(self) -> bool:
@@ -66,20 +68,33 @@ class Ranks:
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         """All-reduce gradients in fixed buckets. DDP needs a fixed parameter set, and rotation changes it."""
-        if self.size == 1:
-            return
-        bucket: list[Tensor] = []
-        elements = 0
-        for position, parameter in enumerate(parameters, 1):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            bucket.append(parameter.grad)
-            elements += parameter.numel()
-            if elements >= BUCKET_ELEMENTS or position == len(parameters):
-                flat = self.sum(torch.cat([gradient.flatten() for gradient in bucket]))
-                for gradient, summed in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
-                    gradient.copy_(summed.view(gradient.shape))
-                bucket, elements = [], 0
+        for bucket in buckets_of(parameters) if self.size > 1 else ():
+            point_gradients_at(self.sum(flat_gradients(bucket)), bucket)
+
+
+def buckets_of(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    for _, alike in groupby(parameters, lambda parameter: (parameter.device, parameter.dtype)):
+        room = 0
+        for parameter in alike:
+            if room <= 0:
+                buckets.append([])
+                room = BUCKET_ELEMENTS
+            buckets[-1].append(parameter)
+            room -= parameter.numel()
+    return buckets
+
+
+def flat_gradients(bucket: Sequence[Tensor], multiple: int = 1) -> Tensor:
+    """With zeros for a missing gradient, and at the end up to a length that `multiple` divides."""
+    parts = [(torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in bucket]
+    return torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % multiple)])
+
+
+def point_gradients_at(flat: Tensor, bucket: Sequence[Tensor]) -> None:
+    sizes = [parameter.numel() for parameter in bucket]
+    for parameter, part in zip(bucket, flat[: sum(sizes)].split(sizes), strict=True):
+        parameter.grad = part.view(parameter.shape)
 
 
 def world_size() -> int:
@@ -87,7 +102,7 @@ def world_size() -> int:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
+def joined(device: torch.device, peer_timeout: float = 180) -> Iterator[Ranks]:
     if world_size() == 1:
         yield Ranks()
         return
@@ -97,7 +112,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             pool.submit(
                 distributed.init_process_group, "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             ).result()
-        yield Ranks(distributed.get_rank(), distributed.get_world_size())
+        ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
+        with heartbeat.watching(ranks.rank, ranks.size, peer_timeout):
+            yield ranks
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or NETWORK_FAILURE.search(str(error)):
             cause = errors.first_line(error).rpartition("] ")[2].split(". ")[0]

@@ -3,12 +3,12 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
-from trainer.errors import Stopped
+from trainer.errors import CommandError, Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
@@ -25,6 +25,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.reason: str | None = None
         self.stop_marker: Path | None = None  # Touched on an immediate exit, to tell peers it was no crash.
+        self.at_risk: Callable[[], str] = str  # Names the saved work that a bucket doesn't have yet.
         self._deferred = False
         self._interrupts = 0
 
@@ -43,13 +44,15 @@ class StopRequest:
         if self._deferred and self._interrupts < 2:
             return
         message = f"Stopped at once by {self.reason}. The same command carries on from the last checkpoint, if any.\n"
+        if at_risk := self.at_risk():
+            message = f"error: Stopped at once by {self.reason}. {at_risk}; the same command, run here, uploads them.\n"
         with suppress(OSError):
             if self.stop_marker:
                 self.stop_marker.touch()
         with suppress(OSError):
             os.write(2, message.encode())
         log_termination(message)
-        os._exit(Stopped.exit_code)
+        os._exit((CommandError if at_risk else Stopped).exit_code)
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -37,6 +37,8 @@ class TrainFlags(TypedDict, total=False):
     fused_layers: bool | None
     kernels: str | Sequence[str] | None
     nproc: int | None
+    elastic: bool | None
+    peer_timeout: float | None
     nnodes: int | None
     node_rank: int | None
     master_addr: str | None

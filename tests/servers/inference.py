@@ -4,8 +4,8 @@ import os
 import subprocess
 from contextlib import contextmanager
 
-from tests.servers import ask, program, running
-from tests.support import free_port
+from benchmarks.servers import free_port, program, running
+from tests.servers import ask
 from trainer.serving import llama_cpp
 
 

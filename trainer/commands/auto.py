@@ -27,6 +27,7 @@ CHOICES = {
     "eval_on_start": (),
     "eval_samples": ("fsdp",),
     "load_best_model_at_end": (),
+    "elastic": ("fsdp",),
 }
 
 
@@ -75,13 +76,13 @@ def _recorded(record: Record, names: list[str]) -> tuple[str, dict[str, Any]]:
 
 
 def _choose(request: Request[TrainSettings], names: list[str]) -> tuple[str, dict[str, Any]]:
-    request = rules.check_inputs(request)
+    request = rules.placed(rules.check_inputs(request))
     if not request.settings.needs_gpu:
         sources.require_present(request.settings.data + request.settings.eval_data)
     workers = train.workers_of(request) * request.settings.nnodes
 
     from trainer.commands import dry_run
-    from trainer.engine import defaults, inputs, job, plan
+    from trainer.engine import defaults, inputs, job, machine, plan
 
     choices: dict[str, Any] = {}
 
@@ -105,6 +106,14 @@ def _choose(request: Request[TrainSettings], names: list[str]) -> tuple[str, dic
         steps = job.sampler_for(located.changed(**choices), dataset, workers).steps
         choose(eval_steps=defaults.steps_between_evaluations(steps), eval_on_start=True, load_best_model_at_end=True)
         choose(eval_samples=0 if dataset.is_plain_text else defaults.SAMPLES)
+    if request.settings.use_lora:
+        # Several workers need a few micro-batches each, and a batch that isn't counted by the worker.
+        tokens = dataset.train.lengths.mean() * sampler.batch
+        kind = "cuda" if machine.visible_gpus(request.settings) else "cpu"
+        usual = request.settings.micro_batch_tokens or plan.MICRO_BATCH_TOKENS[kind][0]
+        keeps_busy = tokens >= defaults.ELASTIC_ROUNDS * workers * usual and not request.settings.reward
+        has_own_batch = "global_batch_size" in choices or request.settings.global_batch_size
+        choose(elastic=workers == 1 or bool(keeps_busy and has_own_batch))
     if "quantize" in names and request.settings.use_lora and not located.settings.quantize:
         planned = dry_run.plan_of(rules.check_training(replace(request, command=command).changed(**choices)), workers)
         choose(quantize="nf4" if planned.device_memory > plan.USABLE_SHARE * planned.capacity else None)

@@ -4,13 +4,17 @@ Each command's module has `execute(request, stop)`, which returns its result, an
 """
 
 import importlib
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from trainer import console
+from trainer import console, places
+from trainer.buckets import address as addresses
+from trainer.engine import launcher
 from trainer.errors import CommandError
-from trainer.settings.commands import COMMANDS
+from trainer.settings import rules
+from trainer.settings.commands import COMMANDS, TrainSettings
 from trainer.settings.request import Request
 from trainer.signals import StopRequest
 
@@ -19,6 +23,25 @@ Execute = Callable[[Request[Any], StopRequest], Any]
 
 def module_of(command: str) -> ModuleType:
     return importlib.import_module(f"trainer.commands.{COMMANDS[command].module}")
+
+
+def executed(execute: Execute, request: Request[Any], stop: StopRequest) -> Any:
+    """Call `execute`. If the output goes to a bucket, it gets a local folder that stands for that."""
+    settings = request.settings
+    if not (address := addresses.parse(getattr(settings, "output_dir", None) or "")):
+        return execute(request, stop)
+
+    from trainer.mirror.session import mirrored
+
+    with mirrored(address, _node_of(request), stop, writes=not getattr(settings, "dry_run", False)):
+        return execute(request.changed(output_dir=places.local_copy(str(address), is_output=True)), stop)
+
+
+def _node_of(request: Request[Any]) -> int:
+    """Under torchrun nothing of ours runs once a node, so each rank counts as one."""
+    if not isinstance(request.settings, TrainSettings):
+        return 0
+    return int(os.environ["RANK"]) if "RANK" in os.environ else launcher.node_rank(rules.placed(request).settings)
 
 
 def printing(execute: Execute, as_text: Callable[[Any, Any], str]) -> Callable[[Request[Any], StopRequest], None]:
@@ -34,7 +57,7 @@ def printing(execute: Execute, as_text: Callable[[Any, Any], str]) -> Callable[[
                 console.result_json(result) if settings.as_json else console.result(as_text(result, settings))
 
         try:
-            show(execute(request, stop))
+            show(executed(execute, request, stop))
         except CommandError as error:
             show(error.result)
             raise

@@ -1,9 +1,10 @@
 """`merge`: fold an adapter into its base."""
 
+import os
 import shlex
 from pathlib import Path
 
-from trainer import console, files
+from trainer import console, files, places
 from trainer.commands import calling
 from trainer.commands.export import next_steps
 from trainer.commands.results import Merged
@@ -26,14 +27,15 @@ def execute(request: Request[MergeSettings], _stop: StopRequest) -> Merged:
     refuse_run_folder(target, "--output_dir")
     folder = outputs.ModelFolder(target)
     folder.refuse_occupied()
-    if not settings.push_to_hub:  # With it, the merge may be done and only the upload left.
+    uploads = settings.push_to_hub or places.MIRROR in os.environ
+    if not uploads:  # Otherwise the merge may be done, and only the upload left.
         folder.handle_existing({}, settings.overwrite)
     repository = hub.claim(settings, target) if settings.push_to_hub else None
 
     from trainer.run import merging
 
     how = (settings.save_dtype, settings.check, settings.overwrite)
-    merged = Merged(merging.merge(settings.adapter, target, settings, *how, repeatable=settings.push_to_hub))
+    merged = Merged(merging.merge(settings.adapter, target, settings, *how, repeatable=uploads))
     if repository:
         merged["hub_url"] = repository.upload(folder)
     return merged

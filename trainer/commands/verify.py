@@ -24,7 +24,7 @@ def execute(request: Request[VerifySettings], stop: StopRequest) -> Verification
         raise UsageError("Name the run: tunecrate verify RUN_FOLDER.")
     if not settings.replay:
         request.without(("steps",), "it limits a --replay")
-    folder = RunFolder(local_folder(settings.run) or settings.run)
+    folder = RunFolder(local_folder(places.fetched(settings.run, with_checkpoints=True)) or settings.run)
     record = folder.require()
     if settings.data:
         record["settings"]["data"] = list(sources.absolute(settings.data))

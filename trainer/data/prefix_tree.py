@@ -101,6 +101,7 @@ class Splitter:
     padded: bool = False
     most_padding: float = 1.0
     rereads_prefixes: bool = False  # Recurrent layers read a prefix for each example, so sharing saves little memory.
+    elastic: bool = False  # Cut without regard to the ranks, which then take the micro-batches in turn.
 
     @property
     def _key_cost(self) -> float:
@@ -116,7 +117,14 @@ class Splitter:
             order.sort(key=lambda index: -spans[index].longest)
         elif self.share:
             order.sort(key=lambda index: spans[index].first.astype(">i4").tobytes())
-        return [self._cut(part, spans) for part in self._assign_to_ranks(order, spans, ranks)]
+        if not self.elastic:
+            return [self._cut(part, spans) for part in self._assign_to_ranks(order, spans, ranks)]
+        batches = self._cut(order, spans)
+        # 1, 2, 4 or a multiple of 8 keep the usual numbers of workers equally busy.
+        even = next((count for count in (1, 2, 4) if count >= len(batches)), -(-len(batches) // 8) * 8)
+        if len(batches) < even <= len(units):
+            batches = [batch for part in self._assign_to_ranks(order, spans, even) for batch in self._cut(part, spans)]
+        return [batches[rank::ranks] for rank in range(ranks)]
 
     def _common(self, first: np.ndarray, second: np.ndarray) -> int:
         return shared_length(first, second) if self.share and not self.padded else 0

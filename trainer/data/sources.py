@@ -64,14 +64,14 @@ def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
         roots = (root for root in places.input_roots() if _glob(root, name))
         return next((str(root.absolute() / name) for root in roots), name)
 
-    return tuple(map(spell, names))
+    return tuple(map(spell, map(places.fetched, names)))
 
 
 def find(
     names: tuple[str, ...], settings: DataSettings, split: str | None, usual: tuple[str, ...], cache_dir: str | None
 ) -> list[Source]:
     sources = []
-    for name in names:
+    for name in map(places.fetched, names):
         path = places.find_input(name)
         if path and path.is_dir() and any((path / mark).exists() for mark in ("state.json", "dataset_dict.json")):
             sources.append(_saved(path, split, usual))
@@ -90,7 +90,7 @@ def find(
 
 def require_present(names: tuple[str, ...]) -> None:
     """Fail early on missing data, before the slow imports."""
-    for name in names:
+    for name in map(places.fetched, names):
         if not (places.find_input(name) or _is_hub_id(name) or any(_glob(root, name) for root in places.input_roots())):
             raise _missing(name)
 

@@ -14,6 +14,11 @@ from trainer.ranks import Ranks
 from trainer.settings.commands import TrainSettings
 
 
+def sum_dtype(settings: TrainSettings) -> torch.dtype:
+    """For metrics. fp64 holds a sum of fp32 numbers of like size exactly, so the order of adding doesn't show."""
+    return torch.float64 if settings.elastic else torch.float32
+
+
 class Balance:
     """For a model without experts, it does nothing."""
 
@@ -24,7 +29,8 @@ class Balance:
         self._tally: routing.Tally | None = None
         if self.routing:
             self.routing.sums_probabilities = bool(self.weight)
-            self._counts, self._loss = (torch.zeros(shape, device=scorer.device) for shape in (self.routing.shape, ()))
+            self._counts = torch.zeros(self.routing.shape, device=scorer.device)
+            self._loss = torch.zeros((), dtype=sum_dtype(settings), device=scorer.device)
 
     @torch.no_grad()
     def count_ahead(self, micro_batches: Iterable[list[Unit]]) -> None:

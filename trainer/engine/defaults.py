@@ -13,6 +13,7 @@ BATCHES = ((2_000, 8), (20_000, 16), (math.inf, 32))  # Up to this many examples
 EPOCHS = ((1_000, 3), (10_000, 2), (math.inf, 1))
 FEWEST_STEPS, MOST_EPOCHS = 50, 10
 HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_TO_SPLIT = 0.1, 500, 10
+ELASTIC_ROUNDS = 4  # Micro-batches per worker, from which on a last round that is not full costs little.
 EVALUATIONS, SAMPLES = 8, 3
 
 

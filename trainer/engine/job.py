@@ -99,6 +99,7 @@ class Job:
             longest += self.settings.max_completion_length
             most_examples = most_examples and most_examples * self.settings.num_generations
         found = splitter(route, self.config, longest, self.settings.micro_batch_tokens, most_examples)
+        found = replace(found, elastic=self.settings.elastic)
         return replace(found, most_padding=1.0) if self.settings.has_first_rules else found
 
 
@@ -111,7 +112,8 @@ def splitter(route: Route, config: Any, max_length: int | None, tokens: int, mos
 
 
 def implied_batch(settings: TrainSettings, ranks: int) -> int:
-    return (settings.per_device_train_batch_size or DEFAULT_BATCH) * (settings.gradient_accumulation_steps or 1) * ranks
+    per_rank = (settings.per_device_train_batch_size or DEFAULT_BATCH) * (settings.gradient_accumulation_steps or 1)
+    return per_rank * settings.counted_ranks(ranks)
 
 
 def prepare(request: Request[TrainSettings], machine: Machine, ranks: int) -> Job:
@@ -222,7 +224,7 @@ def _balancing(request: Request[TrainSettings], skeleton: Any, method: type[Meth
 
 def _batch(request: Request[TrainSettings], ranks: int) -> Request[TrainSettings]:
     """Resolve the batch settings. Examples are split by token count, so any global batch size works exactly."""
-    settings = request.settings
+    settings, ranks = request.settings, request.settings.counted_ranks(ranks)
     total, accumulation = settings.global_batch_size, settings.gradient_accumulation_steps
     if total is None:
         return request.changed(global_batch_size=implied_batch(settings, ranks))

@@ -53,6 +53,7 @@ class Loop:
         stepper.is_stopping = lambda: bool(stop.reason)
 
     def resume(self, step: int) -> None:
+        self.checkpoints.share(step)
         state = self.checkpoints.state(step)
         scale = state.pop("loss_scale")
         self.progress = Progress(**state, loss_scale=LossScale(**scale) if scale else None)
@@ -253,6 +254,7 @@ class Loop:
             raise CommandError(
                 f"The best checkpoint, step {best}, is damaged: {damage}. The same command trains it again."
             )
+        self.checkpoints.share(best)
         self.stepper.method.load_state_dict(self._open(best, "weights"))
         console.say(f"Using the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
 

@@ -73,6 +73,7 @@ def make(
     adapter: ModelSource | None = None,
 ) -> Plan:
     settings, method = request.settings, method_for(request.command, request.settings)
+    ranks = settings.counted_ranks(ranks)
     on_gpu = bool(settings.device_memory) or machine.has_gpu
     kind = "cuda" if on_gpu else "cpu"
     capacity = int(settings.device_memory * 2**30) if settings.device_memory else machine.memory()
@@ -106,6 +107,7 @@ def make(
         return sum(memory(tokens, recomputed).values()) <= USABLE_SHARE * capacity
 
     besides: Uses = {"reference": 4 * weights.trainable} if objective.keeps_starting_weights else {}
+    besides |= {"gradient sum": 4 * weights.active} if settings.elastic else {}
     at_once = None
     if isinstance(dataset.train, Prompts):
         longest = max(int(side.index["answer_start"].max(initial=0)) for side in (dataset.train, dataset.held_out))

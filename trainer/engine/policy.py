@@ -41,7 +41,8 @@ class ModelPolicy:
     def explore(
         self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: Sampling, grade: Grade[T]
     ) -> list[T]:
-        size = max(1, min(self.answers_at_once // sampling.copies, -(-len(prompts) // self.ranks.size)))
+        per_rank = len(prompts) if self.splitter.elastic else -(-len(prompts) // self.ranks.size)
+        size = max(1, min(self.answers_at_once // sampling.copies, per_rank))
         parts = [range(start, min(len(prompts), start + size)) for start in range(0, len(prompts), size)]
         own, graded = parts[self.ranks.rank :: self.ranks.size], {}
         generator = replace(self.generator, between_tokens=self._go_on_sampling)

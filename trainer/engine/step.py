@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer import shards
+from trainer import console, shards
 from trainer.data.prefix_tree import Splitter, inputs_of
-from trainer.engine import evaluation
-from trainer.engine.balance import Balance
+from trainer.engine import evaluation, gradient_sums
+from trainer.engine.balance import Balance, sum_dtype
 from trainer.engine.job import Job
 from trainer.engine.optimizer import LossScale, Optimizer
 from trainer.engine.policy import ModelPolicy
@@ -37,6 +37,7 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.objective = self.job.objective()
+        self._noted_idle_workers = False
         kept = self.method.parameters.items() if self.objective.keeps_starting_weights else ()
         self._starting_weights = {name: value.detach().clone() for name, value in kept}
         self.generator = Generator(self.scorer, self.job.tokenizer, stop_ids(self.scorer.model, self.job.stop_ids))
@@ -64,10 +65,12 @@ class Stepper:
         self.scorer.computed_tokens = self.scorer.sampled_tokens = 0
         units, denominator, facts = self.objective.work(step, self.policy(between))
         try:
-            with self.method.accumulating():
-                sums, of_experts = self._accumulate(step, units, scale, denominator, between)
-            if not self.job.settings.fsdp:
-                self.ranks.sum_gradients(list(self.optimizer.active.values()))
+            balance = Balance(self.scorer, self.job.settings, self.ranks)
+            kind = gradient_sums.kind_for(self.job.settings, self.method, self.ranks)
+            gradients = kind(self.method, list(self.optimizer.active.values()), self.ranks)
+            with gradients.step():
+                own_sums = self._accumulate(step, units, scale, denominator, between, balance, gradients)
+            sums, of_experts = own_sums.tolist(), balance.metrics()
             for parameter in () if units else self.optimizer.active.values():
                 parameter.grad = torch.zeros_like(parameter)  # As in TRL, the optimizer's momentum still acts.
             *sums, computed, sampled = self.ranks.sum_numbers(
@@ -112,36 +115,49 @@ class Stepper:
         }
 
     def _accumulate(
-        self, step: int, units: list[Unit], scale: float, denominator: float, between: Callable[[], None]
-    ) -> tuple[list[float], dict[str, float]]:
-        """This rank's sums of the loss and of each metric, and the step's metrics of any experts."""
-        sharded, weight = bool(self.job.settings.fsdp), scale / denominator
-        # Sum on the device and read once at the end, to avoid a host sync per micro-batch.
-        sums = torch.zeros(1 + len(self.objective.metrics), device=self.scorer.device)
-        split = self.splitter.split_units([unit.sequences for unit in units], self.ranks.size)
+        self,
+        step: int,
+        units: list[Unit],
+        scale: float,
+        denominator: float,
+        between: Callable[[], None],
+        balance: Balance,
+        gradients: gradient_sums.GradientSum,
+    ) -> torch.Tensor:
+        """This rank's sums of the loss and of each metric. They stay on the device, to spare a wait per micro-batch."""
+        settings, ranks = self.job.settings, self.ranks
+        weight = scale / denominator * (ranks.size if settings.fsdp else 1)  # FSDP averages over ranks.
+        sums = torch.zeros(1 + len(self.objective.metrics), dtype=sum_dtype(settings), device=self.scorer.device)
+        split = self.splitter.split_units([unit.sequences for unit in units], ranks.size)
+        own = evaluation.own_batches(split, ranks)
+        if settings.elastic and units and not split[-1] and not self._noted_idle_workers:
+            self._noted_idle_workers = True
+            console.notice(
+                f"Step {step} has {sum(map(len, split))} micro-batch(es), so some of the {ranks.size} workers wait. "
+                "An elastic run uses more with a larger --global_batch_size or a lower --micro_batch_tokens."
+            )
 
         def micro_batches() -> Iterator[list[Unit]]:
-            for number, chosen in enumerate(evaluation.own_batches(split, self.ranks)):
+            for number, chosen in enumerate(own):
                 between()
-                seed = np.random.SeedSequence([self.job.settings.seed, step, self.ranks.rank, number]).generate_state(1)
-                torch.manual_seed(int(seed[0]))
+                place = (0, number * ranks.size + ranks.rank) if settings.elastic else (ranks.rank, number)
+                torch.manual_seed(int(np.random.SeedSequence([settings.seed, step, *place]).generate_state(1)[0]))
                 yield [units[index] for index in chosen]
 
-        balance = Balance(self.scorer, self.job.settings, self.ranks)
         if sum(map(len, split)) > 1:
             balance.count_ahead(micro_batches())
-        for chosen in micro_batches():
-            if chosen:
-                with balance.watching():
-                    loss, metrics = self.objective.summed(self.scorer, chosen)
-                _add(sums, (loss, *metrics))
-                loss = balance.added_to(loss, denominator)
-                (loss * (weight * self.ranks.size if sharded else weight)).backward()  # FSDP averages over ranks.
-                del loss, metrics  # Free the graph now: custom functions keep tensors on their ctx.
-            elif sharded:
-                (self.scorer(evaluation.FILLER) * 0).backward()
-                self.scorer.computed_tokens -= 1
-        return sums.tolist(), balance.metrics()
+        for number, chosen in enumerate(micro_batches(), 1):
+            with gradients.micro_batch(is_last=number == len(own)):
+                if chosen:
+                    with balance.watching():
+                        loss, metrics = self.objective.summed(self.scorer, chosen)
+                    _add(sums, (loss, *metrics))
+                    (balance.added_to(loss, denominator) * weight).backward()
+                    del loss, metrics  # Free the graph now: custom functions keep tensors on their ctx.
+                elif settings.fsdp:
+                    (self.scorer(evaluation.FILLER) * 0).backward()
+                    self.scorer.computed_tokens -= 1
+        return sums
 
     def _watched(self, scale: float) -> dict[str, float]:
         watch, norms = self.job.settings.wandb_watch, {}

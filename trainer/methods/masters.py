@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer import files, ownership
 from trainer.model import deferred, tensor_files
 from trainer.ranks import Ranks
+from trainer.run import relay
 from trainer.run.checkpoints import StoredFile
 from trainer.run.folder import MASTER_FILES
 
@@ -48,6 +49,7 @@ class Masters:
             return checksum
 
         self.stored[group] = StoredFile(path, self.ranks.on_leader(store))
+        relay.from_leader(self.ranks, self.folder, lambda: [path.name])
 
     def adopt(self, linked: list[StoredFile]) -> None:
         """Replace the stored groups with those of a checkpoint."""
@@ -59,5 +61,8 @@ class Masters:
                 files.link_or_copy(file.path, self.folder / file.path.name)
 
         self.ranks.on_leader(link)
+        if self.ranks.rank in relay.receivers_of(self.ranks):
+            link()  # This node has its own copy of the checkpoint.
+        self.ranks.barrier()
         numbers = {int(file.path.stem.removeprefix("group-")): file.checksum for file in linked}
         self.stored = {group: StoredFile(self._path(group), checksum) for group, checksum in numbers.items()}

@@ -17,6 +17,7 @@ from trainer import console, files, ownership
 from trainer.errors import CommandError
 from trainer.model import tensor_files
 from trainer.ranks import Ranks
+from trainer.run import relay
 from trainer.run.folder import CHECKPOINT_FILES
 
 MANIFEST, STATE = "manifest.json", "state.json"
@@ -76,6 +77,10 @@ class Checkpoints:
         found = ((NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match, path in found if match and ownership.named(path, CHECKPOINT_FILES))
 
+    def share(self, step: int) -> None:
+        """Make a checkpoint readable on every node. Every rank must call this."""
+        relay.from_leader(self.ranks, self.path(step), lambda: ownership.named(self.path(step), CHECKPOINT_FILES))
+
     def state(self, step: int) -> dict[str, Any]:
         return files.read_json(self.path(step) / STATE)
 
@@ -114,6 +119,7 @@ class Checkpoints:
         with self._guarded(partial, needed):
             self.ranks.on_leader(lambda: self._begin(partial, needed, linked))
             written = self.ranks.gather(self._write_parts(partial, parts))
+            relay.to_leader(self.ranks, partial, list(map(list, written)))
             check()
         checksums = {name: checksum for found in written for name, checksum in found.items()}
         if self.ranks.is_leader:
@@ -170,6 +176,8 @@ class Checkpoints:
         for name, part in parts.items():
             if part.sharded or self.ranks.is_leader:
                 path = partial / (f"{name}.{self.ranks.rank:05}.safetensors" if part.sharded else f"{name}.safetensors")
+                if self.ranks.disks:
+                    partial.mkdir(parents=True, exist_ok=True)
                 checksums[path.name] = tensor_files.write(path, part.tensors)
                 if part.sharded:  # The leader can sync only what its own node has written.
                     files.sync(path)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer import console
+from trainer import console, places
 from trainer.errors import UsageError
 from trainer.model.source import local_folder
 from trainer.ownership import Output
@@ -74,6 +74,7 @@ def ranks_by_evaluation(runs: Sequence[Compared]) -> bool:
 
 
 def _folders(name: str) -> list[RunFolder]:
+    name = places.fetched(name)
     path = Path(name) if Path(name).is_dir() else local_folder(name)
     if not path:
         raise UsageError(f"There is no folder {name}. Give run folders, or the folder of a sweep.")

@@ -59,7 +59,7 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
         if not {str(now[name]), str(console.fit_for_json(now[name]))} & {str(asked[name]), str(resolved[name])}
     ]
     allowed = {"model"} if record["model"]["checksum"] and str(now["model"]).startswith("/") else set()
-    ranks_changed = ranks != record["starts"][0]["hardware"]["ranks"]
+    ranks_changed = ranks != record["starts"][0]["hardware"]["ranks"] and not resolved["elastic"]
     if batch == resolved["global_batch_size"]:
         allowed |= {*BATCH} if ranks_changed else {*BATCH} - {"per_device_train_batch_size"}
     if any(start.get("out_of_memory") for start in record["starts"]):
@@ -97,7 +97,7 @@ def with_choices(request: Request[TrainSettings], record: Record, ranks: int) ->
     recomputation_is_unset = settings.recompute_layers is None and settings.gradient_checkpointing is None
     if recomputation_is_unset and record["requested"].get("gradient_checkpointing") is None:
         choices["recompute_layers"] = earlier.recompute_layers
-    if ranks != record["starts"][0]["hardware"]["ranks"] and settings.global_batch_size:
+    if ranks != record["starts"][0]["hardware"]["ranks"] and settings.global_batch_size and not earlier.elastic:
         choices |= {
             "gradient_accumulation_steps": None,
             "per_device_train_batch_size": earlier.per_device_train_batch_size,
@@ -166,7 +166,7 @@ def compare_sources(before: list[SourceRecord], now: list[SourceRecord]) -> list
     return [f"the data in {new['name']} has changed" for old, new in pairs if old["checksum"] != new["checksum"]]
 
 
-def compare_environment(before: Environment, now: Environment) -> list[str]:
+def compare_environment(before: Environment, now: Environment, elastic: bool = False) -> list[str]:
     def flat(environment: Environment) -> dict[str, Any]:
         return {
             **environment["packages"],
@@ -179,6 +179,7 @@ def compare_environment(before: Environment, now: Environment) -> list[str]:
     old, new = flat(before), flat(now)
     return [
         f"{name} was {_shown(old.get(name))} and is {_shown(new.get(name))}"
+        + f" (set OMP_NUM_THREADS={old.get(name)})" * (name == "threads")
         for name in old | new
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and not (elastic and name == "ranks")
     ]

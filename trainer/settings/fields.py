@@ -158,7 +158,7 @@ def _split_text(item: Any) -> list[Any]:
 
 
 def _split(item: Any) -> list[Any]:
-    if not isinstance(item, str) or (item and places.find_input(item)):
+    if not isinstance(item, str) or (item and "://" not in item and places.find_input(item)):
         return [item]
     text = item.strip()
     if not text.startswith("[") and (pattern := re.search(r"(?:^|, ?)(regex:.*)", item, re.DOTALL)):

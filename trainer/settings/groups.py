@@ -367,7 +367,9 @@ class MachineSettings(Group):
     nproc: int | None = flag(
         None, "Workers on this node (unset: every visible GPU, else 1).", "nproc_per_node", free=True, ge=1
     )
-    nnodes: int = flag(1, "Nodes in the run.", free=True, ge=1, roles=Role.NOT_REPLAYED)
+    elastic: bool = flag(False, "End on the same bits on any number of workers, even if it changes at a resume.")
+    peer_timeout: float = flag(180, "Seconds of silence after which another worker counts as lost.", free=True, ge=1)
+    nnodes: int = flag(1, "Nodes in the run (under srun: Slurm's).", free=True, ge=1, roles=Role.NOT_REPLAYED)
     node_rank: int | None = flag(
         None, "This node's number (unset: JOB_COMPLETION_INDEX).", free=True, ge=0, roles=Role.PER_START
     )
@@ -393,6 +395,10 @@ class MachineSettings(Group):
         if not isinstance(value, str):
             return value
         return " ".join(word for word in value.split() if word != "auto_wrap") or "full_shard"
+
+    def counted_ranks(self, ranks: int) -> int:
+        """The ranks that the batch and the plan are made for."""
+        return 1 if self.elastic else ranks
 
     @property
     def sharded_classes(self) -> list[str]:

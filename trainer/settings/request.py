@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from trainer import console, places
+from trainer.buckets import address as addresses
 from trainer.errors import UsageError
 from trainer.settings import arguments, recipes, remarks, shorthands, unknown
 from trainer.settings.commands import COMMANDS, TrainSettings
@@ -14,6 +15,7 @@ from trainer.settings.fields import Group, Role, extra_of, has_kind, read_value
 
 S = TypeVar("S", bound=Group)
 
+FROM_BUCKETS = ("data", "eval_data", "model", "tokenizer", "base_model", "adapter_base", "adapter", "run", "runs")
 PATH_SETTINGS = TrainSettings.having(Role.BESIDE_RECIPE)
 DISPLACES = {name: extra_of(field, "replaces") for name, field in TrainSettings.model_fields.items()}
 
@@ -59,10 +61,21 @@ def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) 
     kept = _override(beneath, typed)
     if displaced := [name for name in beneath if name not in kept and name not in ("num_train_epochs", "needs_gpu")]:
         console.notice(f"Your flags replace the recipe's {', '.join(displaced)}.")
-    settings = COMMANDS[command].settings(**kept)
+    places.begin_command(kept.get("cache_dir"))
+    settings = COMMANDS[command].settings(**kept | _local_copies(kept))
     request = Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))
     remarks.on_settings(request)
     return request
+
+
+def _local_copies(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: tuple(map(places.local_copy, value))
+        if isinstance(value, tuple)
+        else places.local_copy(value, is_output=name == "output_dir")
+        for name, value in values.items()
+        if name in (*FROM_BUCKETS, "output_dir") and value
+    }
 
 
 def recipe_values(name: str) -> dict[str, Any]:
@@ -99,7 +112,7 @@ def _relative_to_recipe(recipe: Path, value: Any) -> Any:
     """Resolve a path relative to the recipe's folder, if the file is there."""
     if isinstance(value, tuple):
         return tuple(_relative_to_recipe(recipe, item) for item in value)
-    if recipe.parent != recipes.BUNDLED and places.find_input(value):
+    if addresses.parse(value) or (recipe.parent != recipes.BUNDLED and places.find_input(value)):
         return value
     return str(places.find_input(str(recipe.parent.absolute() / value)) or value)
 
@@ -150,5 +163,7 @@ def _local(name: str, value: Any, origin: str) -> Any:
     if isinstance(value, tuple):
         return tuple(_local(name, item, origin) for item in value)
     if not isinstance(value, str) or (name in TrainSettings.having(Role.TEMPLATE) and "{" in value):
+        return value
+    if name in (*FROM_BUCKETS, "output_dir") and addresses.parse(value, origin):
         return value
     return places.local_path(value, origin)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from trainer import console, places
 from trainer.errors import UsageError
+from trainer.settings import slurm
 from trainer.settings.commands import COMMANDS, OF_FEEDBACK, ChatSettings, EvalSettings, ExportSettings, TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups import AdapterSettings, DataSettings, HubSettings, RotationSettings
@@ -61,7 +62,7 @@ def check_inputs(request: Request[T]) -> Request[T]:
 
 
 def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
-    for rule in (check_inputs, _method, _objective, _optimizer, _validation, _machine, _trackers, check_hub):
+    for rule in (check_inputs, _method, _objective, _optimizer, _validation, placed, _machine, _trackers, check_hub):
         request = rule(request)
     name = Path(request.recipe).stem if request.recipe else request.command
     return request.changed(output_dir=str(Path(request.settings.output_dir or places.outputs() / name)))
@@ -189,8 +190,14 @@ def _validation(request: Request[TrainSettings]) -> Request[TrainSettings]:
     return request.without(names, "nothing is held out (give --val_set_size or --eval_data)")
 
 
+def placed(request: Request[TrainSettings]) -> Request[TrainSettings]:
+    return request.changed(**slurm.placement(request.settings, "nnodes" in request.typed | request.from_recipe))
+
+
 def _machine(request: Request[TrainSettings]) -> Request[TrainSettings]:
     settings = request.settings
+    if settings.fsdp and settings.elastic:
+        raise UsageError("--elastic can't take effect with --fsdp, which adds gradients in the order of the ranks.")
     if settings.fsdp and settings.quantize:
         raise UsageError("A quantized base can't be sharded. Drop --fsdp, or train over a 16-bit base with `lora`.")
     if settings.recompute_layers is not None and settings.gradient_checkpointing is not None:

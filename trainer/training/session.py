@@ -3,11 +3,11 @@
 import os
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
-from trainer import allocator, console, extensions, ownership
+from trainer import allocator, console, extensions, ownership, places
 from trainer import ranks as rank_groups
 from trainer.engine import inputs, reference
 from trainer.engine import job as jobs
@@ -19,7 +19,7 @@ from trainer.methods.base import Method
 from trainer.methods.choice import method_for
 from trainer.model.watch import Watch
 from trainer.ranks import Ranks
-from trainer.run import follower, metrics, resume
+from trainer.run import follower, metrics, relay, resume
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.folder import FORMAT_VERSION, MASTER_FILES, Record, RunFolder
 from trainer.run.journal import Journal, report_is_lost, write_report
@@ -37,11 +37,16 @@ def train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest,
     device = machines.devices_for(request.settings)[0]
     machines.select(device)
     try:
-        with rank_groups.joined(device) as ranks, ExitStack() as held:
+        with rank_groups.joined(device, request.settings.peer_timeout) as ranks, ExitStack() as held:
             stop.stop_marker = folder.stop_marker if ranks.size > 1 else None
             record, replaceable = ranks.on_leader(lambda: _claim(request, folder, ranks, held))
-            if ranks.any(not folder.path.is_dir()):
-                raise UsageError(f"Not every node sees {folder.path}. Put --output_dir on a volume that they share.")
+            if places.MIRROR in os.environ:
+                folder.path.mkdir(parents=True, exist_ok=True)
+                ranks = replace(ranks, disks=tuple(ranks.gather(str(folder.path))))
+            elif ranks.any(not folder.path.is_dir()):
+                raise UsageError(
+                    f"Not every node sees {folder.path}. Put --output_dir in a bucket, or on a volume that they share."
+                )
             try:
                 _train(request, folder, record, replaceable, ranks, stop, started)
             except Exception:
@@ -134,7 +139,9 @@ def _train(
         _prepare_reference(loop, folder)  # Now, as a damaged or new part of it needs the starting weights.
         loop.resume(step)
         console.say(f"Resuming from step {step} of {job.sampler.steps}.")
-        if earlier and (changes := resume.compare_environment(earlier["starts"][-1], environment)):
+        if earlier and (
+            changes := resume.compare_environment(earlier["starts"][-1], environment, job.settings.elastic)
+        ):
             console.notice(f"The run goes on, but not bit for bit as it would have: {'; '.join(changes)}.")
     machine.flush()
     allocator.keep_freed_memory()
@@ -152,6 +159,7 @@ def _train(
         raise error from error.__cause__
     journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
     ranks.barrier()
+    relay.from_leader(ranks, folder.path, lambda: [folder.record_file.name, folder.metrics.name])
     summary.show(journal, job.machine)
 
 

@@ -1,0 +1,1 @@
+"""Object stores: addresses, requests, local copies, and the lease that admits one writer."""

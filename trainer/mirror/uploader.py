@@ -1,0 +1,91 @@
+"""Publish behind the command while it works, and once more before it may exit."""
+
+import threading
+import time
+from contextlib import suppress
+
+from trainer import console
+from trainer.buckets.lease import ReplacedError
+from trainer.buckets.store import ConflictError, StoreError
+from trainer.errors import CommandError, UsageError
+from trainer.mirror import keys, snapshot
+from trainer.mirror.publish import Publisher, SupersededError
+
+POLL_SECONDS = 0.2
+# In lengths of the lease: between uploads of logs; before the first and between later warnings; of failing at the end.
+LOGS_EVERY, FIRST_WARNING, LATER_WARNINGS, PATIENCE = 2, 1, 10, 10
+
+
+class Uploader:
+    def __init__(self, publisher: Publisher) -> None:
+        self.publisher, self._unit = publisher, publisher.lease.seconds
+        self._ending = threading.Event()
+        self._failing_since: float | None = None
+        self._warn_at = 0.0
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Return once the bucket has it all."""
+        self.publisher.is_hurried = True
+        self._ending.set()
+        self._thread.join()
+        began = time.monotonic()
+        while failure := self._attempt():
+            if time.monotonic() - max(began, self._failing_since or began) > PATIENCE * self._unit:
+                raise CommandError(
+                    f"{failure} {self.at_risk() or 'The last files are only on this machine'}. "
+                    "The same command, run here, uploads the rest."
+                )
+            time.sleep(self._pause())
+
+    def at_risk(self) -> str:
+        """The saved work that would be lost with this machine, if any."""
+        folder, publisher = self.publisher.copies.folder, self.publisher
+        for run in publisher.runs():
+            here, there = snapshot.newest_step(folder / run), next(iter(publisher.saved_steps(run)), 0)
+            if here > there:
+                return f"Steps {there + 1} to {here}{f' of {run[:-1]}' * bool(run)} are saved only on this machine"
+        return ""
+
+    def _follow(self) -> None:
+        """A run writes its record after each checkpoint. Other commands have nothing to upload until they end."""
+        published: list[int] = []
+        published_at = time.monotonic()
+        with suppress(ReplacedError):  # The lease's own thread stops the command.
+            while not self._ending.wait(self._pause()):
+                now = self._record_times()
+                is_due = now != published or time.monotonic() - published_at > LOGS_EVERY * self._unit
+                if now and is_due and not self._attempt():
+                    published, published_at = now, time.monotonic()
+
+    def _record_times(self) -> list[int]:
+        records = (self.publisher.copies.folder / run / keys.RECORD for run in self.publisher.runs())
+        with suppress(FileNotFoundError):
+            return [record.stat().st_mtime_ns for record in records if record.exists()]
+        return []
+
+    def _pause(self) -> float:
+        failing_for = 0 if self._failing_since is None else time.monotonic() - self._failing_since
+        return max(POLL_SECONDS, min(failing_for / 4, self._unit / 3))
+
+    def _attempt(self) -> Exception | None:
+        try:
+            self.publisher.publish()
+        except SupersededError:
+            return None
+        except (StoreError, UsageError, OSError) as failure:  # Credentials may expire, and be renewed.
+            now = time.monotonic()
+            if self._failing_since is None:
+                self._failing_since, self._warn_at = now, now + FIRST_WARNING * self._unit
+            if now >= self._warn_at and not isinstance(failure, ConflictError):
+                self._warn_at = now + LATER_WARNINGS * self._unit
+                risk = self.at_risk() or "The bucket has the newest checkpoint"
+                console.warn(
+                    f"note: Uploads have failed for {console.duration(now - self._failing_since)}. {risk}. {failure}"
+                )
+            return failure
+        self._failing_since = None
+        return None
