@@ -83,7 +83,7 @@ class Store:
 
     def write_if(self, key: str, content: bytes, present: Entry | None) -> Entry:
         """Write only if the object is still `present`, or still absent."""
-        version = present and {"e_tag": present.e_tag, "version": present.version}
+        version = present and {"e_tag": present.e_tag} | ({"version": present.version} if present.version else {})
         with self._explained():
             written = self._inner.put(key, content, mode=version or "create", use_multipart=False)
         return Entry(len(content), written["e_tag"], written["version"])
