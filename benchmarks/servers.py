@@ -102,8 +102,9 @@ class Proxy:
         with suppress(OSError):
             while True:
                 client, server = self._server.accept()[0], socket.create_connection(("127.0.0.1", self._target))
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for source, sink in ((client, server), (server, client)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=(source, sink, sink is server), daemon=True).start()
 
     def _pass_on(self, source: socket.socket, sink: socket.socket, is_request: bool) -> None:

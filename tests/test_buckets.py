@@ -145,7 +145,7 @@ def test_data_and_runs_are_read_from_a_bucket(anywhere, train, tunecrate, place,
 
 
 def test_a_sweep_resumes(anywhere, place):
-    flags = {"sweep": "lora_r=2,4", "val_set_size": 4}
+    flags = {"sweep": "{lora_r: [2, 4]}", "val_set_size": 4}
     anywhere(stop_at_step=3, exits=75, **flags)
     anywhere(**flags)
     records = [place.json(key) for key in place.list() if key.endswith("run.json")]

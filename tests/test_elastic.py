@@ -1,6 +1,7 @@
 """`--elastic`, the overlapped gradient sum, and a worker that vanishes."""
 
 import os
+import re
 import signal
 import time
 
@@ -81,7 +82,8 @@ def _small_buckets_sent_early():
     ranks.BUCKET_ELEMENTS, got = 1000, Overlapped._got
 
     def watched(self, bucket):
-        print("sent before the last gradient" if self._sent else "none sent")
+        if sum(self._missing) == 1:
+            print(f"{len(self._sent)} of {len(self._buckets)} sent before the last gradient")
         got(self, bucket)
 
     Overlapped._got = watched
@@ -99,7 +101,8 @@ def test_buckets_are_summed_during_the_last_backward_pass(train, model_of, chats
         forked.start(argv, log, own, _small_buckets_sent_early) for own in forked.rank_environments(2, free_port())
     ]
     assert list(map(forked.wait, workers)) == [0, 0]
-    assert log.read_text().count("sent before") > 3 * log.read_text().count("none sent")
+    counts = re.findall(r"(\d+) of (\d+) sent", log.read_text())
+    assert counts and all(int(sent) == int(buckets) - 1 > 3 for sent, buckets in counts), counts
     assert Run(tmp_path / "two").series("grad_norm") == pytest.approx(train(**flags).series("grad_norm"), abs=1e-4)
 
 

@@ -1,5 +1,6 @@
 """What `export` does without llama.cpp. tests/test_serving.py has the rest."""
 
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from benchmarks import tiny
 from trainer.data import tokenizer as tokenizers
 from trainer.data.formatter import Formatter
+from trainer.data.shapes import Pair
 from trainer.serving import gguf_template, llama_cpp, modelfile
 from trainer.serving.cases import CHATS
 from trainer.serving.prompt_format import PromptFormat
@@ -44,6 +46,23 @@ def test_what_ollama_cannot_do_is_named():
     assert target_of("smollm2").limits() == []
     assert "trims the spaces" in modelfile.text(target_of("llama3"), "model.gguf", 0).splitlines()[0]
     assert any("reasoning" in limit for limit in target_of("qwen3").limits())
+    shortening = tiny.letter_tokenizer(
+        "{% for m in messages %}{{ m.role }}:{{ m.content[:300] }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    assert "shortens" in Target(PromptFormat(Formatter(shortening, DataSettings()))).limits()[0]
+
+
+@pytest.mark.parametrize("answer", ["boat", "7"])
+def test_a_space_at_the_end_of_a_prompt_template_is_the_answers(answer):
+    template = json.dumps({"instruction": "Q: ", "output": " A: "})
+    formatter, pair = (
+        Formatter(tiny.letter_tokenizer(None), DataSettings(prompt_template=template)),
+        Pair("red", "", answer),
+    )
+    trained = formatter.render(pair)
+    assert trained.text == f"Q: red A: {answer}"
+    assert formatter.render_prompt(pair).text == trained.text[: trained.answers[0][0]] == "Q: red A:"
 
 
 def test_without_llama_cpp_the_message_says_how_to_get_it(tunecrate, model, tmp_path, monkeypatch):

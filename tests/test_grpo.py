@@ -46,6 +46,11 @@ def faulty(completions, number, trainer_state):
         raise KeyError("lost")
     if fault == "hang":
         time.sleep(100)
+    if fault == "swallow":
+        try:
+            time.sleep(100)
+        except:
+            pass
     if fault and fault.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, fault))
         time.sleep(100)
@@ -165,6 +170,7 @@ def test_a_run_replays(grpo, tunecrate):
     [
         ("raise", "raised KeyError: 'lost'"),
         ("hang", "didn't return within 0.3 s"),
+        ("swallow", "didn't return within 0.3 s"),
         ("nan", "returned nan"),
         ("count", "returned 3 values for 4 answers"),
     ],
@@ -242,6 +248,25 @@ def test_a_changed_reward_file_is_refused(grpo, tmp_path):
     assert "reward was" in stopped.again(reward=f"{path}:vowels,json_valid", exits=2).err
     path.write_text(REWARDS + "# changed")
     assert "has changed" in stopped.again(exits=2).err
+
+
+def test_a_function_that_failed_may_be_fixed_once(grpo, tmp_path, monkeypatch):
+    (path := tmp_path / "mine.py").write_text(REWARDS)
+    unbroken = grpo(f"{path}:faulty", shuffle=False)
+    monkeypatch.setenv("FAULT", "raise")
+    failed = grpo(f"{path}:faulty", shuffle=False, exits=2)
+    path.write_text(fixed := REWARDS.replace('raise KeyError("lost")', "pass"))
+    assert "code has changed since it failed" in failed.again(stop_at_step=3, exits=75).err
+    path.write_text(fixed + "# changed")
+    assert "has changed" in failed.again(exits=2).err
+    path.write_text(fixed)
+    failed.again().assert_same_as(unbroken)
+
+
+def test_a_column_named_reference_is_the_reference(grpo, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": word, "reference": 7} for word in tiny.WORDS[:8]])
+    run = grpo("vowels,final_number", data=rows)
+    assert run.series("answers")[0]["reference"] == "7"
 
 
 def test_no_signal_is_explained(grpo):

@@ -129,10 +129,14 @@ def test_merge_does_not_merge_again_to_finish_an_upload(train, tunecrate, hub, t
 
 
 @pytest.mark.service
-def test_an_export_goes_up(model_of, tunecrate, hub, tmp_path):
+def test_an_export_goes_up(model_of, tunecrate, push, hub, tmp_path):
     tunecrate("export", model_of(for_gguf=True), output_dir=tmp_path / "boats", check=False, push_to_hub=True)
     assert hub.repositories[NAME] == Repository(True, contents(tmp_path / "boats"), commits=1)
     assert {"model.gguf", "Modelfile", "README.md"} <= hub.repositories[NAME].files.keys()
+    (tmp_path / "boats/Modelfile").write_text("FROM ./model.gguf\n")
+    tunecrate("export", model_of(for_gguf=True), output_dir=tmp_path / "boats", check=False, push_to_hub=True)
+    assert hub.repositories[NAME].files["Modelfile"] == b"FROM ./model.gguf\n"
+    assert "holds a GGUF export" in push(exits=2).err
 
 
 @pytest.mark.parametrize(

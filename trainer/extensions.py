@@ -21,7 +21,8 @@ def _locate(setting: str, text: str) -> tuple[Path, str]:
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         kind = "CLASS" if setting in ("objective", "method") else "FUNCTION"
-        raise UsageError(f"--{setting} can't be '{text}'. Write FILE.py:{kind}; docs/extending.md has an example.")
+        page = "rewards" if setting in ("reward", "metric") else "extending"
+        raise UsageError(f"--{setting} can't be '{text}'. Write FILE.py:{kind}; docs/{page}.md has an example.")
     path = places.find_input(file)
     if not path or not path.is_file():
         raise UsageError(f"--{setting}: there is no file {file}.")

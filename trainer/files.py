@@ -137,6 +137,8 @@ def existing_parent(path: Path) -> Path:
 
 
 def require_writable(path: Path, flag: str) -> None:
+    if not path.exists() and existing_parent(path).is_file():
+        raise UsageError(f"{existing_parent(path)} is a file, so {path} can't be made. Choose another {flag}.")
     try:
         tempfile.TemporaryFile(dir=existing_parent(path)).close()
     except OSError as error:

@@ -56,7 +56,7 @@ class Lease:
         def renew_often() -> None:
             try:
                 while not self._released.wait(self.seconds / RENEWALS):
-                    with suppress(StoreError, UsageError):  # The uploads report an outage.
+                    with suppress(StoreError, UsageError):  # The uploader reports an outage.
                         self.renew()
             except ReplacedError:
                 when_replaced()
@@ -80,6 +80,10 @@ class Lease:
         """Renew it, unless that has just been done. The wall clock also counts the time of a suspended machine."""
         if not 0 <= time.time() - self._renewed_at < self.seconds / 3:
             self.renew()
+
+    def silent_for(self) -> float:
+        """The seconds since the store last answered a renewal."""
+        return time.time() - self._renewed_at
 
     def release(self) -> None:
         self._released.set()

@@ -19,7 +19,8 @@ from trainer.signals import StopRequest
 if TYPE_CHECKING:
     from trainer.serving.speaker import Speaker
 
-CLEAR, EXIT = "/clear", "/exit"
+CLEAR, EXITS, HELP = "/clear", ("/exit", "/quit", "/bye"), ("/help", "/?")
+USAGE = f"Ctrl+C stops an answer, {CLEAR} forgets the conversation, and Ctrl+D or {EXITS[0]} ends the chat."
 LONGEST_TURN = 1 << 24
 ONLY_FOR_BATCHES = ("micro_batch_tokens", "per_device_eval_batch_size", "share_prefixes")
 
@@ -119,7 +120,7 @@ def _valid(text: str, number: int) -> str:
 def _typed_turns() -> Iterator[str]:
     import readline  # noqa: F401 (it gives `input` line editing and a history)
 
-    console.say(f"Ctrl+C stops an answer, {CLEAR} forgets the conversation, and Ctrl+D or {EXIT} ends the chat.")
+    console.say(USAGE)
     while True:
         try:
             with _on_ctrl_c(signal.default_int_handler):
@@ -127,13 +128,15 @@ def _typed_turns() -> Iterator[str]:
                 print(end="" if sys.stdout.isatty() else "> ", file=sys.stderr, flush=True)
                 text = input("> " * sys.stdout.isatty()).strip()
         except KeyboardInterrupt:
-            console.say(f"\nCtrl+D or {EXIT} ends the chat.")
+            console.say(f"\nCtrl+D or {EXITS[0]} ends the chat.")
             continue
         except EOFError:
             return console.say("")
-        if text == EXIT:
+        if text in EXITS:
             return None
-        if text:
+        if text in HELP:
+            console.say(USAGE)
+        elif text:
             yield text.encode(errors="replace").decode()
 
 

@@ -28,7 +28,8 @@ def execute(request: Request[ExportSettings], _stop: StopRequest) -> Exported:
     folder = ExportFolder(Path(settings.output_dir or places.outputs() / f"{name}-{settings.quantization}"))
     files.require_writable(folder.path, "--output_dir")
     refuse_run_folder(folder.path, "--output_dir")
-    folder.refuse_conflicts()
+    if settings.overwrite or not folder.holds_result():  # In a finished export, an edited Modelfile is no conflict.
+        folder.refuse_conflicts()
     repository = hub.claim(settings, folder.path) if settings.push_to_hub else None
 
     from trainer.serving import exporting
@@ -54,14 +55,14 @@ def _findings(check: dict[str, Any]) -> list[tuple[str, str]]:
     def share(name: str) -> str:
         return f"{round(check[name] * count)} of {count}"
 
-    rows = [("Checked", f"prompts have training's tokens; {share('stop_rate')} answers stop")]
+    rows = [("Checked", f"plain chats have training's tokens; {share('stop_rate')} answers stop")]
     cost = f"{share('same_answers')} answers and {check['top_token_agreement']:.1%} of tokens are the same"
     rows.append(("Cost", f"{cost} as unquantized; KL divergence {check['kl_divergence']:.2g}"))
     if "exact_match" in check:
         rows.append(("", f"exact match {check['exact_match']:.3f}; unquantized {check['unquantized_exact_match']:.3f}"))
     if check["other_prompts"]:
-        cause = "tools, an `input`, a system column, or one of the limits"
-        rows.append(("Note", f"{check['other_prompts']} of {count} rows need more than plain messages: {cause}"))
+        cause = "they have tools, an `input`, a system column or turns that don't alternate, or meet a limit"
+        rows.append(("Note", f"as messages, {check['other_prompts']} of {count} rows may get other tokens: {cause}"))
     return rows
 
 

@@ -19,7 +19,7 @@ from trainer.data.encoder import Encoder
 from trainer.data.feedback import OWN_COLUMNS
 from trainer.data.feedback_intake import FeedbackIntake
 from trainer.data.feedback_store import Labelled, Prompts
-from trainer.data.formatter import Formatter, NeedsChatTemplateError
+from trainer.data.formatter import Formatter, NeedsChatTemplateError, keeps_space_in_prompt
 from trainer.data.intake import Intake
 from trainer.data.mix import Part
 from trainer.data.originals import Originals
@@ -275,7 +275,7 @@ def _key(sides: dict[str, list[Source]], tokenizer: Any, settings: DataSettings)
             # Names count too, because the stored counts cite them.
             "data": {side: [(source.name, source.checksum) for source in found] for side, found in sides.items()},
             "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, templates],
-            "settings": chosen,
+            "settings": [chosen, keeps_space_in_prompt(settings)],
             "templates": [bool(settings.chat_template), str(settings.template_date) if is_dated else None],
         }
     )

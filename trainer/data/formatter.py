@@ -15,11 +15,16 @@ from trainer.data.rows import BadRowError
 from trainer.data.shapes import Pair
 from trainer.data.template import ChatTemplate
 from trainer.errors import UsageError
-from trainer.settings.groups import DataSettings
+from trainer.settings.groups import DataSettings, FamilySettings
 
 
 class NeedsChatTemplateError(Exception):
     """The data has a conversation, and the tokenizer has no template."""
+
+
+def keeps_space_in_prompt(settings: DataSettings) -> bool:
+    """Release 1.0 didn't train a token that is only the space at a prompt template's end, and its runs must resume."""
+    return isinstance(settings, FamilySettings) and settings.has_first_rules
 
 
 class Formatter:
@@ -31,6 +36,7 @@ class Formatter:
         self.template = tokenizers.chat_template(tokenizer, self.today, self.template_kwargs)
         self._template_with = lru_cache(64)(self._learn_template)
         self._cuts_prompts = bool(settings.source_max_len)
+        self._keeps_space_in_prompt = keeps_space_in_prompt(settings)
         self.leading_ids = tokenizers.leading_ids(tokenizer)
         self.prompt_template: dict[str, str] | None = None
         if settings.prompt_template:
@@ -48,7 +54,8 @@ class Formatter:
         if isinstance(example, Pair) and self.prompt_template is not None:
             prompt = self._plain_prompt(example)
             text = prompt + example.output
-            answers = [(len(prompt), len(text))] if example.output.strip() else []
+            start = len(prompt if self._keeps_space_in_prompt else self._asking(example))
+            answers = [(start, len(text))] if example.output.strip() else []
             events = ["kwargs_unused"] if example.template_kwargs else []
             return Rendered(text, answers, events, self._prompt_texts(example) if self._cuts_prompts else ())
         template, events = self._template_for(example)
@@ -86,7 +93,7 @@ class Formatter:
     def render_prompt(self, example: Chat | Pair) -> Rendered:
         """The text that asks for the example's last answer."""
         if isinstance(example, Pair) and self.prompt_template is not None:
-            return Rendered(self._plain_prompt(example), [], ["kwargs_unused"] * bool(example.template_kwargs))
+            return Rendered(self._asking(example), [], ["kwargs_unused"] * bool(example.template_kwargs))
         (template, events), chat = self._template_for(example), self._chat(example)
         text = template.render(masks.fold_system(template, chat.messages[:-1], events), chat.tools, prompt=True)
         events += ["tools_dropped"] * bool(chat.tools and not template.shows_tools)
@@ -95,6 +102,12 @@ class Formatter:
     def _plain_prompt(self, pair: Pair) -> str:
         assert self.prompt_template
         return prompts.render(self.prompt_template, self._with_system(pair))
+
+    def _asking(self, pair: Pair) -> str:
+        """A space at the template's end belongs to the answer, as most tokenizers join it to the next word."""
+        assert self.prompt_template
+        ending, _ = prompts.pieces(self.prompt_template, pair)[-1]
+        return self._plain_prompt(pair).removesuffix(" " * ending.endswith(" "))
 
     def _prompt_texts(self, pair: Pair) -> list[tuple[int, int]]:
         assert self.prompt_template

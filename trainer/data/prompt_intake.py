@@ -57,6 +57,12 @@ class _PromptShaper(Shaper):
                 example = replace(example, messages=[*example.messages, NO_ANSWER])
             yield row, DroppedRowError("no_prompt") if _asks_nothing(example) else example
 
+    def _meanings(self, names: tuple[str, ...]) -> tuple[dict[str, str], dict[str, str]]:
+        """The functions get the answer as `reference`, so a column of that name is the answer."""
+        columns, asked = super()._meanings(names)
+        is_free = "reference" in names and "reference" not in self.renamed and not self._is_ignored("reference")
+        return ({"output": "reference"} if is_free else {}) | columns, asked
+
     def _make(self, shape: str, parts: dict[str, Any]) -> Example:
         if shape == "pair" and not examples.holds_messages(answer := examples.decoded(parts.get("output"), "answer")):
             parts = parts | {"output": as_text_or_json(answer, "answer")}

@@ -256,7 +256,10 @@ class Loop:
             )
         self.checkpoints.share(best)
         self.stepper.method.load_state_dict(self._open(best, "weights"))
-        console.say(f"Using the best weights: step {best}, held-out loss {self.progress.best_loss:.4f}.")
+        score, value = ("reward", -1) if self.settings.reward else ("loss", 1)
+        console.say(
+            f"Using the best weights: step {best}, held-out {score} {value * (self.progress.best_loss or 0):.4f}."
+        )
 
 
 def _part(tensors: dict[str, torch.Tensor]) -> Part:

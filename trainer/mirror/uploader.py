@@ -21,17 +21,25 @@ class Uploader:
         self.publisher, self._unit = publisher, publisher.lease.seconds
         self._ending = threading.Event()
         self._failing_since: float | None = None
-        self._warn_at = 0.0
+        self._failure: Exception | None = None
+        self._finished = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+        threading.Thread(target=self._warn_of_outages, daemon=True).start()
 
     def finish(self) -> None:
         """Return once the bucket has it all."""
         self.publisher.is_hurried = True
         self._ending.set()
-        self._thread.join()
+        try:
+            self._thread.join()
+            self._upload_the_rest()
+        finally:
+            self._finished.set()
+
+    def _upload_the_rest(self) -> None:
         began = time.monotonic()
         while failure := self._attempt():
             if time.monotonic() - max(began, self._failing_since or began) > PATIENCE * self._unit:
@@ -77,15 +85,20 @@ class Uploader:
         except SupersededError:
             return None
         except (StoreError, UsageError, OSError) as failure:  # Credentials may expire, and be renewed.
-            now = time.monotonic()
-            if self._failing_since is None:
-                self._failing_since, self._warn_at = now, now + FIRST_WARNING * self._unit
-            if now >= self._warn_at and not isinstance(failure, ConflictError):
-                self._warn_at = now + LATER_WARNINGS * self._unit
-                risk = self.at_risk() or "The bucket has the newest checkpoint"
-                console.warn(
-                    f"note: Uploads have failed for {console.duration(now - self._failing_since)}. {risk}. {failure}"
-                )
+            self._failure, self._failing_since = failure, self._failing_since or time.monotonic()
             return failure
-        self._failing_since = None
+        self._failure = self._failing_since = None
         return None
+
+    def _warn_of_outages(self) -> None:
+        """On a thread of its own, since a request may hang for minutes before it fails."""
+        due = FIRST_WARNING * self._unit
+        while not self._finished.wait(self._unit / 4):
+            since, cause = self._failing_since, self._failure or "The store doesn't answer."
+            lasting = max(time.monotonic() - since if since else 0, self.publisher.lease.silent_for())
+            if lasting < FIRST_WARNING * self._unit:
+                due = FIRST_WARNING * self._unit
+            elif lasting >= due and not isinstance(cause, ConflictError):
+                due = lasting + LATER_WARNINGS * self._unit
+                risk = self.at_risk() or "The bucket has the newest checkpoint"
+                console.warn(f"note: Uploads have failed for {console.duration(lasting)}. {risk}. {cause}")

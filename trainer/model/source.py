@@ -112,7 +112,7 @@ class ModelSource:
                     f"{self.name} is an adapter, not a base. Fold it into its own with `tunecrate merge` first."
                 )
             if self.is_local and any(Path(self.name).glob("*.gguf")):
-                raise UsageError(f"{self.name} is in GGUF, which can't be trained. Give {original_of(self)}.")
+                raise UsageError(f"{self.name} is in GGUF, which only servers load. Give {original_of(self)}.")
             advice = f"Its result is in {self.name}/model." if self.file("run.json") else "Give a transformers model."
             raise UsageError(f"{self.name} has no config.json. {advice}")
         with self.loading("config"):
@@ -169,7 +169,7 @@ def locate(name: str, settings: ModelSettings, revision: str | None = None, mark
         return ModelSource(str(path), None, cache_dir, settings.trust_remote_code)
     if name.lower().endswith(".gguf"):
         raise UsageError(
-            f"{name} is in GGUF, which can't be trained. Give its 16-bit original, in transformers' format."
+            f"{name} is in GGUF, which only servers load. Give its 16-bit original, in transformers' format."
         )
     if not HUB_ID.fullmatch(name) or places.find_input(name):
         raise UsageError(f"'{name}' is neither a folder nor a hub id. Check the path, and that its volume is mounted.")

@@ -14,6 +14,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.feedback_store import Prompts
 from trainer.data.sampler import Sampler
 from trainer.data.store import Examples, Tokens
+from trainer.errors import RewardError
 from trainer.model.generate import Sample, Sampling
 from trainer.model.transfer import send
 from trainer.objectives.base import Objective, Policy, Unit, Work
@@ -121,7 +122,10 @@ class Grpo(Objective):
     def evaluate(self, policy: Policy, step: int) -> dict[str, float]:
         """The held-out prompts' likeliest answers. The loss is minus their reward, so that lower is better."""
         prompts, sampling = self.dataset.held_out, Sampling(self.settings.max_completion_length)
-        groups = self._explore(policy, prompts, list(range(len(prompts))), sampling, 0, step)
+        try:
+            groups = self._explore(policy, prompts, list(range(len(prompts))), sampling, 0, step)
+        except RewardError as error:
+            raise RewardError(f"{error} That was on the held-out rows, which have one answer each.") from None
         rewards = np.concatenate([group.scores[:, 0] for group in groups])
         found = {f"eval_{name}": value for name, value in self._summary(groups).items()}
         if len(scored := rewards[~np.isnan(rewards)]) > 1:

@@ -118,7 +118,9 @@ class ScoringFunction:
         scores = [score.item() if getattr(score, "ndim", None) == 0 else score for score in scores]
         for answer, score in zip(answers, scores, strict=True):
             if score is not None and not (isinstance(score, numbers.Real) and abs(float(score)) < 1e30):
-                raise self._failure([answer], f"returned {str(score)[:60]}. Return a finite number, or None to abstain")
+                raise self._failure(
+                    [answer], f"returned {repr(score)[:60]}. Return a finite number, or None to abstain"
+                )
         return [None if score is None else float(score) for score in scores]
 
     def _run(self, answers: Sequence[Answered], context: Context) -> Sequence[Any]:

@@ -20,11 +20,16 @@ class Judge:
 
     def scores(self, answers: Sequence[Answered], context: Context, seed: Sequence[int]) -> np.ndarray:
         """[answers, 1 + functions]: the reward, then each function's score. NaN stands for abstaining."""
-        state = int(np.random.SeedSequence(list(seed)).generate_state(1)[0])
-        for reseed in (random.seed, np.random.seed, torch.manual_seed):  # A function may draw random numbers too.
-            reseed(state)
+        seed_generators(seed)
         each = zip(*(function(answers, context) for function in self.functions), strict=True)
         return np.array([[functions.weighted(own, self.weights), *own] for own in each], dtype=float)
+
+
+def seed_generators(seed: Sequence[int]) -> None:
+    """A user's function may draw random numbers too."""
+    state = int(np.random.SeedSequence(list(seed)).generate_state(1)[0])
+    for reseed in (random.seed, np.random.seed, torch.manual_seed):
+        reseed(state)
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

@@ -27,9 +27,12 @@ def watching(seconds: float, is_stopping: Callable[[], bool], last_words: str) -
         yield
         return
     done, deadline, is_running = threading.Event(), time.monotonic() + seconds, True
+    was_interrupted = False
 
     def interrupt(*_: object) -> None:
+        nonlocal was_interrupted
         if is_running:
+            was_interrupted = True
             raise Interrupted
 
     def watch(main_thread: int) -> None:
@@ -51,3 +54,5 @@ def watching(seconds: float, is_stopping: Callable[[], bool], last_words: str) -
         done.set()
         watcher.join()
         signal.signal(SIGNAL, previous)
+    if was_interrupted:  # A bare `except:` caught it, so the result is not the function's own.
+        raise Interrupted

@@ -21,6 +21,7 @@ class Ending(TypedDict, total=False):
     peak_memory: int
     message: str
     out_of_memory: bool
+    failed_reward: str  # The checksums of the reward files, if one of their functions ended the run.
 
 
 class Start(Environment, Ending):

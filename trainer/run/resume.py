@@ -68,6 +68,8 @@ def compare_settings(request: Request[TrainSettings], record: Record, batch: int
         f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}" for name in changed if name not in allowed
     ]
     code, recorded = extensions.checksums(request.settings), record.get("code", {})
+    if record["starts"][-1].get("failed_reward") and resolved["reward"] == now["reward"]:
+        recorded = recorded | {"reward": code["reward"]}  # The function has to be fixed for the run to go on.
     differences += [
         f"{name} was {_shown(resolved[name])} and is {_shown(now[name])}"
         if resolved[name] != now[name]

@@ -23,6 +23,7 @@ from trainer.objectives.feedback import summed_log_probs
 from trainer.objectives.grpo import unanswered
 from trainer.ranks import Ranks
 from trainer.rewards import functions as rewards
+from trainer.rewards.judge import seed_generators
 from trainer.run import evaluations
 from trainer.scoring import answers, feedback, fields, statistics
 from trainer.scoring.statistics import Ratio
@@ -134,6 +135,7 @@ def _answer(
         replace(row, text=generator.scored_text(one), ids=one.ids) for row, one in zip(asked, samples, strict=False)
     ]
     for function in functions:
+        seed_generators([settings.seed])
         values = function(answered, rewards.Context(seconds=math.inf))
         if all(value is None for value in values):
             console.notice(f"{function.name} abstained on every answer, so it has no score.")

@@ -33,16 +33,25 @@ def export(request: Request[ExportSettings], tools: LlamaCpp, folder: ExportFold
     sources = [source for source in (subject.result.source, subject.base) if source]
     watches = [Watch(source) for source in sources]
     prompts = _cases(subject, target, settings) if settings.check else []
-    inputs = files.fingerprint(
-        [
-            [*map(merging.identity, sources), subject.tokenizer.backend_tokenizer.to_str()],
-            [for_ollama, gguf_template.text(target), settings.quantization],
-            [[case.prompt for case in prompts], settings.max_new_tokens],
-        ]
-    )
-    if not settings.overwrite and (record := _finished(folder)) and record["inputs"] == inputs:
+    parts = {
+        "model": [*map(merging.identity, sources), subject.tokenizer.backend_tokenizer.to_str()],
+        "template or system prompt": [for_ollama, gguf_template.text(target)],
+        "quantization": settings.quantization,
+        "check (--data, --limit, --max_new_tokens)": [[case.prompt for case in prompts], settings.max_new_tokens],
+    }
+    inputs = {name: files.fingerprint(part) for name, part in parts.items()}
+    if not settings.overwrite and (record := _finished(folder)):
+        compared = list(inputs)[: None if settings.check else -1]
+        if other := [name for name in compared if inputs[name] != record["inputs"].get(name)]:
+            raise UsageError(
+                f"{folder.path} holds an export with another {other[0]}. "
+                "Add --overwrite, or choose another --output_dir."
+            )
         console.notice(f"{folder.path} already holds this export.")
+        if MODELFILE not in folder.ours():
+            console.notice(f"Its {MODELFILE} has been edited, and the edits are not checked.")
         return record
+    folder.refuse_conflicts()
     folder.handle_existing({}, settings.overwrite)
     record = {"quantization": settings.quantization, "check": None, "limits": target.limits(), "inputs": inputs}
     with folder.replacing(settings.overwrite) as staging:
@@ -79,7 +88,7 @@ def _cases(subject: Subject, target: Target, settings: ExportSettings) -> list[c
 
 
 def _finished(folder: ExportFolder) -> dict[str, Any] | None:
-    is_whole = folder.holds_result() and {GGUF, MODELFILE, RECORD} <= folder.ours().keys()
+    is_whole = folder.holds_result() and {GGUF, RECORD} <= folder.ours().keys() and (folder.path / MODELFILE).is_file()
     return files.read_json(folder.path / RECORD) if is_whole else None
 
 

@@ -12,6 +12,7 @@ from trainer.errors import CommandError, UsageError, first_line
 from trainer.model import card
 from trainer.ownership import Output
 from trainer.serving.outputs import RECORD
+from trainer.settings.commands import ExportSettings
 from trainer.settings.groups import HubSettings
 
 WEIGHTS, ADAPTER_CONFIG = (".safetensors", ".gguf"), "adapter_config.json"
@@ -27,6 +28,7 @@ class UnreachableError(CommandError):
 class Repository:
     name: str
     must_be_private: bool
+    for_gguf: bool
 
     def files(self) -> set[str]:
         """List its files, and refuse it if the result doesn't belong there."""
@@ -42,6 +44,11 @@ class Repository:
             raise UsageError(
                 f"{self.name} holds files that tunecrate didn't upload, such as "
                 f"{min(names - OF_AN_EMPTY_REPOSITORY)}. Choose another --hub_model_id."
+            )
+        if (card.PROVENANCE if self.for_gguf else RECORD) in names:  # Their cards would replace each other.
+            kind = "a model in transformers' format" if self.for_gguf else "a GGUF export"
+            raise UsageError(
+                f"{self.name} holds {kind}, which needs a repository of its own. Choose another --hub_model_id."
             )
         return names
 
@@ -95,7 +102,7 @@ def claim(settings: HubSettings, folder: Path, advice: str = TRY_AGAIN) -> Repos
         name = name if "/" in name else f"{api.whoami()['name']}/{name}"
         api.create_repo(name, private=settings.hub_private_repo, exist_ok=True)
         api.auth_check(name, write=True)
-        repository = Repository(name, settings.hub_private_repo)
+        repository = Repository(name, settings.hub_private_repo, isinstance(settings, ExportSettings))
         repository.files()
         if not settings.hub_private_repo and api.model_info(name).private:
             raise UsageError(

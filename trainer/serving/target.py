@@ -11,6 +11,7 @@ from trainer.data.rows import BadRowError
 from trainer.serving import layout
 from trainer.serving.prompt_format import PromptFormat, assistant, system, user
 
+SHORTENS = "the template shortens or rewrites a long message, and Ollama's can't"
 # Where a template may do more than write the texts into fixed gaps.
 HARD_CHATS = {
     "the template trims the spaces around a message, and Ollama's can't": [user(" Hello \n")],
@@ -23,6 +24,7 @@ HARD_CHATS = {
         system("Be brief. /no_think"),
         user("Hello /no_think"),
     ],
+    SHORTENS: [user("A line, of Text.\n\n" * 2000 + "End")],
 }
 
 
@@ -101,6 +103,7 @@ class Target:
         """Whether a limit that is named may be why Ollama's prompt for this chat differs."""
         texts = [message["content"] for message in messages]
         is_hard = any(text != text.strip() or "think" in text for text in texts)
+        is_hard = is_hard or not self.fits_ollama(HARD_CHATS[SHORTENS])
         has_system = messages[0]["role"] == "system"
         turns = len(texts) - has_system
         return is_hard or (turns > 1 and not self.fits_ollama(layout.probe(turns, has_system)))

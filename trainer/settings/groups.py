@@ -128,7 +128,7 @@ class BatchSettings(Group):
     )
     global_batch_size: int | None = flag(
         None,
-        "Examples per step (unset: batch x accumulation x devices).",
+        "Examples per step; in grpo, prompts (unset: batch x accumulation x devices).",
         ge=1,
         roles=Role.CHOSEN | Role.BATCH | Role.COMMON,
         replaces=("gradient_accumulation_steps",),

@@ -14,7 +14,7 @@ from trainer.engine import job as jobs
 from trainer.engine import machine as machines
 from trainer.engine.job import Job
 from trainer.engine.loop import Loop
-from trainer.errors import LostPeerError, Stopped, TrainingError, UsageError, first_line
+from trainer.errors import LostPeerError, RewardError, Stopped, TrainingError, UsageError, first_line
 from trainer.methods.base import Method
 from trainer.methods.choice import method_for
 from trainer.model.watch import Watch
@@ -155,6 +155,8 @@ def _train(
         error = raised if isinstance(raised, Stopped) else loop.changed_input() or raised
         status: Status = "stopped" if isinstance(error, Stopped) else "failed"
         facts: Ending = {"message": first_line(error), "out_of_memory": _is_out_of_memory(error)}
+        if isinstance(error, RewardError):
+            facts["failed_reward"] = journal.record.get("code", {}).get("reward", "")
         journal.close(status, loop.progress.step, **facts | {"peak_memory": machine.peak_memory()})
         raise error from error.__cause__
     journal.close("finished", loop.progress.step, peak_memory=machine.peak_memory())
@@ -275,6 +277,9 @@ def _record(
         record["code"] = code
     if not earlier:
         return record
+    if code != earlier.get("code", {}):
+        console.notice("The reward's code has changed since it failed. The steps so far keep the old code's rewards.")
+        earlier = earlier | {"code": code}
     return earlier | {
         "steps": record["steps"],
         "settings": record["settings"],
