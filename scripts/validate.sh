@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 actionlint .github/workflows/*.yml
-shellcheck .ci/run scripts/*.sh
+shellcheck .ci/run scripts/*.sh deploy/slurm.sbatch
 docker-compose config --quiet
 
 rendered=$(mktemp --suffix .yaml)

@@ -13,7 +13,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks import bucket_faults, forked, servers
-from tests.support import Run, free_port, words
+from tests.support import Run, free_port, until, words
 from trainer.buckets import address
 from trainer.buckets.store import Store
 
@@ -90,13 +90,6 @@ def start(place, proxy, model, chats, tmp_path):
     yield process
     for own in started:
         own.kill()
-
-
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ jobs:
         with:
           persist-credentials: false
       - run: |
+          sudo apt-get update && sudo apt-get install -y --no-install-recommends slurmctld slurmd slurm-client munge
           conda create --yes --quiet --prefix "$RUNNER_TEMP/tools" --override-channels --channel conda-forge \
             --file requirements/tools.conda.txt
           PATH=$PATH:$RUNNER_TEMP/tools/bin make service-test validate
