@@ -6,6 +6,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def measure(folder: Path, output: str) -> list[dict[str, float]]:
     if forked.wait(forked.start(argv, log, dict(os.environ), _time_the_saves), 3600):
         raise RuntimeError(log.read_text()[-3000:])
     saves = [json.loads(line) for line in log.read_text().splitlines() if line.startswith('{"pause"')]
-    return [save | {"cycle": save["time"] - before["time"]} for before, save in zip(saves, saves[1:], strict=False)]
+    return [save | {"cycle": save["time"] - before["time"]} for before, save in pairwise(saves)]
 
 
 def main() -> None:

@@ -63,6 +63,15 @@ def test_on_cards(train, cards):
     train("lora", nproc=2, **flags).assert_same_as(train("lora", nproc=1, **flags))
 
 
+@pytest.mark.gpu
+@slow
+def test_an_overlapped_sum_on_cards_is_the_ordered_one(train, cards):
+    cards(2)
+    flags = FLAGS | {"max_steps": 2, "nproc": 2}
+    ordered, overlapped = (train("sft", **flags | {"elastic": choice}) for choice in (True, False))
+    assert overlapped.series("grad_norm") == pytest.approx(ordered.series("grad_norm"), rel=0.02)
+
+
 @pytest.mark.parametrize("command", ["sft", "lora"])
 def test_it_is_the_same_gradient(train, command):
     elastic, plain = (train(command, **FLAGS | {"elastic": choice}) for choice in (True, False))

@@ -12,6 +12,7 @@ from tests.simulated_gpu.operators import on_host, register, require, tensors_in
 
 COLLECTIVES = (
     "allreduce_",
+    "alltoall_base_",
     "broadcast_",
     "_allgather_base_",
     "_reduce_scatter_base_",

@@ -59,6 +59,8 @@ def _exchange() -> None:
         expected = torch.arange(1.0, ranks.size + 1, device=device)[:, None]
         distributed.reduce_scatter_tensor(own, gathered.view(-1))
         is_right = bool((gathered == expected).all() and (own == (ranks.rank + 1) * ranks.size).all())
+        distributed.all_to_all_single(received := torch.empty_like(gathered), gathered.fill_(ranks.rank + 1))
+        is_right &= bool((received == expected).all())
         for _ in range(2):  # The first also connects the cards.
             float(gathered.fill_(ranks.rank + 1).sum())
             started = time.perf_counter()
@@ -66,7 +68,8 @@ def _exchange() -> None:
         rate = gathered.nbytes / (time.perf_counter() - started)
         if not is_right:
             raise SystemExit("error: the cards exchanged wrong values")
-        console.result(f"all-reduce ({console.size(rate)}/s), all-gather and reduce-scatter on {ranks.size} cards")
+        others = "all-gather, all-to-all and reduce-scatter"
+        console.result(f"all-reduce ({console.size(rate)}/s), {others} on {ranks.size} cards")
 
 
 if __name__ == "__main__":

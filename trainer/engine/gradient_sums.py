@@ -93,7 +93,7 @@ class Ordered(GradientSum):
             whole = own = self._slices.pop(0)
             if self.ranks.size > 1:
                 whole = own.new_empty(len(own) * self.ranks.size)
-                distributed.all_gather(list(whole.chunk(self.ranks.size)), own)
+                distributed.all_gather_into_tensor(whole, own)
             point_gradients_at(whole, bucket)
 
     @contextmanager
