@@ -16,6 +16,7 @@ from benchmarks import bucket_faults, forked, servers
 from tests.support import Run, free_port, until, words
 from trainer.buckets import address
 from trainer.buckets.store import Store
+from trainer.mirror.publish import SupersededError
 
 pytestmark = pytest.mark.service
 FLAGS = {"max_steps": 6, "global_batch_size": 4, "learning_rate": 1e-2, "save_steps": 2}
@@ -228,6 +229,17 @@ def test_a_paused_holder_publishes_nothing_once_replaced(start, place, proxy, mi
     assert forked.wait(first) == 1
     assert "Another command has taken over" in (tmp_path / "first.log").read_text()
     assert place.list() == before
+
+
+@pytest.mark.parametrize("parts_sent", [0, 3])
+def test_an_upload_that_its_reader_ends_leaves_no_object(place, parts_sent):
+    def parts(length):
+        yield from [bytes(length)] * parts_sent
+        raise SupersededError
+
+    with pytest.raises(SupersededError):
+        place.upload("large", 1 << 30, parts)
+    assert not place.list()
 
 
 def test_an_outage_is_reported_and_loses_nothing(start, anywhere, place, proxy, tmp_path):
