@@ -128,14 +128,54 @@ def test_data_and_runs_are_read_from_a_bucket(anywhere, train, tunecrate, place,
         shutil.rmtree(disk)
     monkeypatch.setenv("TUNECRATE_CACHE", str(tmp_path / "elsewhere"))
     tunecrate("verify", run)
-    scores = [tunecrate("eval", model=model, data=chats, json=True).json["loss"] for model in (run, expected.path)]
-    assert scores[0] == scores[1]
-    tunecrate("compare", run, expected.path, output_dir=f"{place.url}/compared")
+    remote, local = (tunecrate("eval", model=model, data=chats, json=True) for model in (run, expected.path))
+    assert remote.json["loss"] == local.json["loss"]
+    assert ("report now shows" in remote.err, "report now shows" in local.err) == (False, True)
+    compared = tunecrate("compare", run, expected.path, output_dir=f"{place.url}/compared")
+    assert f"The page: {place.url}/compared/compare.html" in compared.err
+    assert len({line.index("finished") for line in compared.out.splitlines() if "finished" in line}) == 1
     for _ in range(2):
         tunecrate("merge", run, output_dir=f"{place.url}/merged")
     assert {"compared/compare.html", "merged/model.safetensors"} <= place.list().keys()
     assert train("lora", model=run).record["parent"]["weights_sha256"] == expected.sha
     assert f"nothing at {place.url}/none.csv" in train(data=f"{place.url}/none.csv", exits=2).err
+
+
+def test_a_base_in_a_bucket_is_named_by_its_url(train, tunecrate, place, model, tmp_path, monkeypatch):
+    for path in model.iterdir():
+        place.put(f"base/{path.name}", path.read_bytes())
+    run = train("lora", model=f"{place.url}/base", cache_dir=tmp_path / "disk", **FLAGS)
+    shutil.rmtree(tmp_path / "disk")
+    config = json.loads((run.path / "model/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == f"{place.url}/base"
+    card = (run.path / "model/README.md").read_text()
+    assert "Download the base" in card
+    assert "tunecrate-buckets" not in card
+    monkeypatch.setenv("TUNECRATE_CACHE", str(tmp_path / "elsewhere"))
+    tunecrate("verify", run.path)
+    tunecrate("merge", run.path, output_dir=tmp_path / "merged")
+
+
+def test_an_output_inside_a_run(anywhere, tunecrate, place):
+    anywhere()
+    before = place.list()
+    for part in ("model", "checkpoints/mine"):
+        assert "belongs to the run" in tunecrate("merge", place.url, output_dir=f"{place.url}/{part}", exits=2).err
+    assert place.list() == before
+    tunecrate("merge", place.url, output_dir=f"{place.url}/merged")
+    anywhere()
+    assert "merged/model.safetensors" in place.list()
+
+
+def test_a_path_with_a_users_model_is_refused_untouched(anywhere, place, tmp_path):
+    place.put("model/weights.bin", b"Mine")
+    assert "holds model but no run.json" in anywhere(exits=2).err
+    assert (list(place.list()), list(tmp_path.rglob("weights.bin"))) == (["model/weights.bin"], [])
+
+
+@pytest.mark.parametrize("url", ["s3:/runs/one", "S3://runs/one"])
+def test_a_mistyped_url_is_shown_its_form(anywhere, url):
+    assert "Write it as s3://BUCKET/PATH" in anywhere(output_dir=url, exits=2).err
 
 
 def test_a_sweep_resumes(anywhere, place):
@@ -242,7 +282,9 @@ def test_an_upload_that_its_reader_ends_leaves_no_object(place, parts_sent):
     assert not place.list()
 
 
-def test_an_outage_is_reported_and_loses_nothing(start, anywhere, place, proxy, tmp_path):
+@pytest.fixture
+def step_after_an_outage(start, place, proxy, tmp_path):
+    """Of a run that was stopped while the store was down. Its cache is `disk`."""
     process = start("disk", variables={"TUNECRATE_LEASE_SECONDS": "0.5"}, **LONG)
     until(lambda: place.steps)
     proxy.is_down = True
@@ -252,6 +294,18 @@ def test_an_outage_is_reported_and_loses_nothing(start, anywhere, place, proxy, 
     (folder,) = (path.parent for path in (tmp_path / "disk").rglob("run.json"))
     step, proxy.is_down = Run(folder).record["step"], False
     assert place.steps[-1] < step
+    assert "retry_timeout" not in (tmp_path / "disk.log").read_text()
+    return step
+
+
+def test_steps_that_another_writer_overtook_are_reported(step_after_an_outage, anywhere, place, tmp_path):
+    anywhere(stop_at_step=(step := place.steps[-1] + 1), exits=75, **LONG)
+    again = anywhere(cache_dir=tmp_path / "disk", stop_at_step=step + 1, exits=75, **LONG)
+    assert f"Steps {step + 1} to {step_after_an_outage} are saved only on this machine, and are dropped" in again.err
+
+
+def test_an_outage_is_reported_and_loses_nothing(step_after_an_outage, anywhere, place, tmp_path):
+    step = step_after_an_outage
     again = anywhere(cache_dir=tmp_path / "disk", stop_at_step=step + 1, exits=75, **LONG)
     assert f"Resuming from step {step} " in again.err
     assert place.steps[-1] == step + 1

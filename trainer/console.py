@@ -73,7 +73,7 @@ def muted() -> Iterator[None]:
 def say(message: str) -> None:
     """Print once, however many ranks there are."""
     if os.environ.get("RANK", "0") == "0" and not _is_muted.get():
-        warn(message)
+        warn(with_urls(message))
 
 
 def notice(message: str) -> None:
@@ -126,6 +126,7 @@ def fit_for_json(value: Any, known: dict[str, str] | None = None) -> Any:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    rows = [list(map(with_urls, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

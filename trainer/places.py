@@ -81,10 +81,18 @@ def local_copy(name: str, is_output: bool = False) -> str:
     return str(address.under(Path(root)))
 
 
+def origin_of(name: str) -> str:
+    """The URL that `name` is a local copy of, on this machine or another. Any other name stays as it is."""
+    return f"{copy[1]}://{copy[2]}" if (copy := COPY_OF_INPUT.fullmatch(name)) else name
+
+
+def is_in_bucket(name: str) -> bool:
+    return bool(addresses.URL.fullmatch(origin_of(name)))
+
+
 def fetched(name: str, with_checkpoints: bool = False) -> str:
     """If `name` is in a bucket, download what has changed. A run's record may hold another machine's path for it."""
-    copy = COPY_OF_INPUT.fullmatch(name)
-    if not (address := addresses.parse(f"{copy[1]}://{copy[2]}" if copy else name)):
+    if not (address := addresses.parse(origin_of(name))):
         return name
     path, root = local_copy(str(address)), bucket_root() / INPUTS
     covering = (whole for other, whole in _fetched.items() if Path(path).is_relative_to(other.under(root)))

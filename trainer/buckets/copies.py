@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainer import console, files
+from trainer.buckets import lease
 from trainer.buckets.address import Address
 from trainer.buckets.store import PARTS_AT_ONCE, Entry, Store
 from trainer.errors import UsageError
@@ -92,6 +93,7 @@ def fetch_input(address: Address, root: Path, with_checkpoints: bool) -> None:
             for key, entry in present.items()
             if top == address.key or key.startswith(f"{address.key}/") or any(fnmatchcase(key, own) for own in patterns)
             if with_checkpoints or not ONLY_FOR_RESUMING.fullmatch(key.removeprefix(top))
+            if Path(key).name != lease.KEY
         }
         if not wanted:
             raise UsageError(f"There is nothing at {address}. Check the path.")

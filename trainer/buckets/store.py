@@ -28,6 +28,8 @@ REFUSAL = re.compile(
     r"NoSuchBucket|ContainerNotFound|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|InvalidBucketName"
     r"|redirect without LOCATION|Account must be specified|Missing \w+Key\w*|40[13] (Unauthorized|Forbidden)"
 )
+# Left out of a message: a query, which may hold a signature, the answer's body, and the client's own settings.
+DETAILS = re.compile(r"\?\S+|<\?xml.*|^Generic \w+ error: | in [\d.]+\w?s\b|, after \d+ retries.*?retry_timeout: \w+")
 
 
 class StoreError(CommandError):
@@ -130,7 +132,7 @@ class Store:
                     f"{self.address} can't be used ({refusal[0]}). Check that the bucket exists, and set "
                     f"{CREDENTIALS[self.address.scheme]}."
                 ) from None
-            cause = re.sub(r"\?\S+|<\?xml.*", "", " ".join(text.split()))  # A query may hold a signature.
+            cause = DETAILS.sub("", " ".join(text.split()))
             raise StoreError(f"The store of {self.address} failed: {cause[:300].rstrip(' .:')}.") from None
 
 

@@ -33,7 +33,8 @@ def executed(execute: Execute, request: Request[Any], stop: StopRequest) -> Any:
 
     from trainer.mirror.session import mirrored
 
-    with mirrored(address, _node_of(request), stop, writes=not getattr(settings, "dry_run", False)):
+    writes, trains = not getattr(settings, "dry_run", False), isinstance(settings, TrainSettings)
+    with mirrored(address, _node_of(request), stop, writes, trains):
         return execute(request.changed(output_dir=places.local_copy(str(address), is_output=True)), stop)
 
 

@@ -213,13 +213,13 @@ def _save(settings: EvalSettings, scores: dict[str, Any], measured: dict[str, "M
 
 
 def _add_to_report(subject: "Subject", measured: dict[str, "Measurement"]) -> None:
-    """If the model is a run, keep this as its latest evaluation."""
+    """If the model is a local run, keep this as its latest evaluation."""
     from trainer.run import evaluations, journal
     from trainer.run.folder import RunFolder
     from trainer.scoring import statistics
 
     record, settings, tuned = subject.result.record, subject.request.settings, measured["tuned"]
-    if not (record and tuned.ratios):
+    if not (record and tuned.ratios) or places.is_in_bucket(subject.result.source.name):
         return
     folder = RunFolder(Path(subject.result.source.name).parent)
     evaluation = {

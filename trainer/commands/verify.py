@@ -140,6 +140,10 @@ def _data(record: Record) -> list[str]:
 
 def _base(record: Record) -> list[str]:
     name, checksum = record["model"]["name"], record["model"]["checksum"]
+    try:
+        name = places.fetched(name)
+    except UsageError as error:
+        return [str(error).rstrip(".")]
     if checksum and not Path(name, "config.json").is_file():
         return [f"{name} is missing"]
     return [f"the files of {name} have changed"] if checksum and ModelSource(name).checksum() != checksum else []

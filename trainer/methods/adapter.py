@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 
-from trainer import console, files, shards
+from trainer import console, files, places, shards
 from trainer.errors import CommandError, TrainingError
 from trainer.methods.base import Method, Setup, Weights
 from trainer.model import adapters, formats, quantized, structure, targets, tensor_files
@@ -103,7 +103,7 @@ class Adapter(Method):
         config = copy.copy(self.wrapped.peft_config["default"])
         config.inference_mode, config.base_model_name_or_path, config.revision = (
             True,
-            self.source.name,
+            places.origin_of(self.source.name),
             self.source.commit,
         )
         files.write_text(

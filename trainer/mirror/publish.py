@@ -38,6 +38,14 @@ class Publisher:
             step for step, key in firsts.items() if key.endswith(keys.MANIFEST) and not keys.is_fence(key, objects[key])
         ]
 
+    def unsent_steps(self) -> str:
+        """Names the saved work that would be lost with this machine, if any."""
+        for run in self.runs():
+            here, there = snapshot.newest_step(self.copies.folder / run), next(iter(self.saved_steps(run)), 0)
+            if here > there:
+                return f"Steps {there + 1} to {here}{f' of {run[:-1]}' * bool(run)} are saved only on this machine"
+        return ""
+
     def refresh(self) -> None:
         self.objects, self._origins, self._is_listed = self.store.list(), {}, True
         self.copies.known = {key: known for key, known in self.copies.known.items() if key in self.objects}

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from trainer import files, places
+from trainer import console, files, places
 from trainer.buckets.address import Address
 from trainer.buckets.copies import Copies
 from trainer.buckets.lease import Lease
 from trainer.buckets.store import Store
 from trainer.errors import UsageError
+from trainer.mirror import refusals
 from trainer.mirror.publish import Publisher
 from trainer.mirror.restore import restore
 from trainer.mirror.uploader import Uploader
@@ -18,7 +19,7 @@ from trainer.signals import StopRequest
 
 
 @contextmanager
-def mirrored(address: Address, node: int, stop: StopRequest, writes: bool = True) -> Iterator[Path]:
+def mirrored(address: Address, node: int, stop: StopRequest, writes: bool, trains: bool) -> Iterator[Path]:
     """Each node has a folder of its own, and only the first writes to the bucket. Its workers need not know of that."""
     root = places.bucket_root() / (f"node-{node}" if writes else "reader")
     folder, state = address.under(root), root / files.fingerprint(str(address))
@@ -28,6 +29,9 @@ def mirrored(address: Address, node: int, stop: StopRequest, writes: bool = True
         if not is_free:
             raise UsageError(f"Another process here is writing to {address}. Stop it, or choose another --output_dir.")
         copies = Copies(Store(address), folder, state.with_suffix(".json"))
+        refusals.refuse_part_of_a_run(address)
+        if trains:
+            refusals.refuse_foreign_objects(copies.store)
         if node or not writes:
             restore(copies, copies.store.list(), with_checkpoint=False)
         else:
@@ -50,12 +54,14 @@ def _published(copies: Copies, stop: StopRequest) -> Iterator[None]:
         publisher = Publisher(copies, lease)
         publisher.refresh()
         if not (is_newest and _is_whole(copies)):
+            if unsent := publisher.unsent_steps():
+                console.notice(f"{unsent}, and are dropped: {copies.store.address} has changed since, and it counts.")
             restore(copies, publisher.objects, with_checkpoint=True)
         copies.writer = lease.token
         copies.save()
         uploader = Uploader(publisher)
         uploader.start()
-        stop.at_risk = uploader.at_risk
+        stop.at_risk = publisher.unsent_steps
         try:
             yield
         finally:

@@ -8,7 +8,7 @@ from trainer import console
 from trainer.buckets.lease import ReplacedError
 from trainer.buckets.store import ConflictError, StoreError
 from trainer.errors import CommandError, UsageError
-from trainer.mirror import keys, snapshot
+from trainer.mirror import keys
 from trainer.mirror.publish import Publisher, SupersededError
 
 POLL_SECONDS = 0.2
@@ -44,19 +44,10 @@ class Uploader:
         while failure := self._attempt():
             if time.monotonic() - max(began, self._failing_since or began) > PATIENCE * self._unit:
                 raise CommandError(
-                    f"{failure} {self.at_risk() or 'The last files are only on this machine'}. "
+                    f"{failure} {self.publisher.unsent_steps() or 'The last files are only on this machine'}. "
                     "The same command, run here, uploads the rest."
                 )
             time.sleep(self._pause())
-
-    def at_risk(self) -> str:
-        """The saved work that would be lost with this machine, if any."""
-        folder, publisher = self.publisher.copies.folder, self.publisher
-        for run in publisher.runs():
-            here, there = snapshot.newest_step(folder / run), next(iter(publisher.saved_steps(run)), 0)
-            if here > there:
-                return f"Steps {there + 1} to {here}{f' of {run[:-1]}' * bool(run)} are saved only on this machine"
-        return ""
 
     def _follow(self) -> None:
         """A run writes its record after each checkpoint. Other commands have nothing to upload until they end."""
@@ -100,5 +91,5 @@ class Uploader:
                 due = FIRST_WARNING * self._unit
             elif lasting >= due and not isinstance(cause, ConflictError):
                 due = lasting + LATER_WARNINGS * self._unit
-                risk = self.at_risk() or "The bucket has the newest checkpoint"
+                risk = self.publisher.unsent_steps() or "The bucket has the newest checkpoint"
                 console.warn(f"note: Uploads have failed for {console.duration(lasting)}. {risk}. {cause}")

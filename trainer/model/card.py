@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from trainer import __version__, files, redaction
+from trainer import __version__, files, places, redaction
 from trainer.errors import CommandError, UsageError
 from trainer.model.source import ModelSource
 from trainer.settings.data import DataSettings
@@ -30,6 +30,8 @@ def is_untouched(folder: Path, provenance: dict[str, Any]) -> bool:
 
 def _text(provenance: dict[str, Any], is_adapter: bool) -> str:
     loading = _loading(provenance.get("model_class"), provenance.get("grown_vocabulary"), is_adapter)
+    if is_adapter and places.is_in_bucket(provenance["base_model"]):
+        loading += "\n\npeft can't read a bucket. Download the base first, and put its path in `adapter_config.json`."
     library, title = ("peft", "An adapter") if is_adapter else ("transformers", "A model")
     return page(provenance, library, title, loading)
 
@@ -45,12 +47,21 @@ def page(provenance: dict[str, Any], library: str, title: str, usage: str) -> st
         header["base_model"] = base
     # Markdown shows an indented block verbatim, so the values need no escaping.
     facts = "".join(
-        f"    {line}\n" for line in yaml.safe_dump(provenance, allow_unicode=True, sort_keys=False).splitlines()
+        f"    {line}\n"
+        for line in yaml.safe_dump(_with_urls(provenance), allow_unicode=True, sort_keys=False).splitlines()
     )
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {title} {SIGNATURE}\n\n{usage}\n\n"
         f"The licences of the base model and of the data apply.\n\n## Origin\n\n{facts}"
     )
+
+
+def _with_urls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_urls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_urls, value))
+    return places.origin_of(value) if isinstance(value, str) else value
 
 
 def _loading(own_class: str | None, grown: int | None, is_adapter: bool) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from trainer import console, files
+from trainer import console, files, places
 from trainer.errors import CommandError, UsageError, first_line
 from trainer.model import card
 from trainer.ownership import Output
@@ -113,7 +113,8 @@ def claim(settings: HubSettings, folder: Path, advice: str = TRY_AGAIN) -> Repos
 
 
 def _note_local_base(config: Path) -> None:
-    if Path(base := files.read_json(config).get("base_model_name_or_path") or "").is_absolute():
+    base = files.read_json(config).get("base_model_name_or_path") or ""
+    if Path(base).is_absolute() or places.is_in_bucket(base):
         console.notice(f"The adapter needs its base, {base}, which is not uploaded. `merge --push_to_hub` includes it.")
 
 

@@ -164,6 +164,9 @@ def _local(name: str, value: Any, origin: str) -> Any:
         return tuple(_local(name, item, origin) for item in value)
     if not isinstance(value, str) or (name in TrainSettings.having(Role.TEMPLATE) and "{" in value):
         return value
-    if name in (*FROM_BUCKETS, "output_dir") and addresses.parse(value, origin):
-        return value
+    if name in (*FROM_BUCKETS, "output_dir"):
+        if addresses.parse(value, origin):
+            return value
+        if (url := places.URL.match(value)) and (scheme := url[1].lower()) in addresses.SCHEMES:
+            raise UsageError(f"{origin} is not a well-formed URL. Write it as {scheme}://BUCKET/PATH.")
     return places.local_path(value, origin)
