@@ -32,7 +32,7 @@ def _time_the_saves() -> None:
 
 def measure(folder: Path, output: str) -> list[dict[str, float]]:
     flags = {"model": f"{common.SMALL_MODEL}-Instruct", "data": tiny.write_rows(folder / "rows.jsonl", tiny.chats(16))}
-    flags |= {"max_steps": SAVES * STEPS_BETWEEN + 1, "save_steps": STEPS_BETWEEN, "global_batch_size": 16}
+    flags |= {"max_steps": SAVES * STEPS_BETWEEN + 1, "save_steps": STEPS_BETWEEN, "global_batch_size": 8}
     flags |= {"output_dir": output, "cache_dir": folder / "cache"}
     argv, log = ["sft", *(f"--{name}={value}" for name, value in flags.items())], folder / "log"
     if forked.wait(forked.start(argv, log, dict(os.environ), _time_the_saves), 3600):

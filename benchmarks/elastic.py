@@ -7,13 +7,13 @@ from pathlib import Path
 
 from benchmarks import common, forked, servers, tiny
 
-ROUNDS, STEPS = 3, 3
+ROUNDS, STEPS = 2, 3
 
 
 def step_seconds(folder: Path, command: str, workers: int, elastic: bool) -> list[float]:
     """Without the first step, which grows the heap."""
-    flags = {"model": f"{common.SMALL_MODEL}-Instruct", "data": tiny.write_rows(folder / "rows.jsonl", tiny.chats(32))}
-    flags |= {"max_steps": STEPS, "global_batch_size": 32, "micro_batch_tokens": 256, "logging_steps": 1}
+    flags = {"model": f"{common.SMALL_MODEL}-Instruct", "data": tiny.write_rows(folder / "rows.jsonl", tiny.chats(16))}
+    flags |= {"max_steps": STEPS, "global_batch_size": 16, "micro_batch_tokens": 160, "logging_steps": 1}
     flags |= {"output_dir": folder / "run", "overwrite": True, "elastic": elastic}
     argv = [command, *(f"--{name}={value}" for name, value in flags.items())]
     forked.run_ranks(argv, folder / "log", servers.free_port(), size=workers)
