@@ -5,6 +5,7 @@ import re
 import signal
 import time
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from benchmarks import forked, tiny
 from tests.support import Run, free_port, words
 from trainer import ranks
 from trainer.buckets import address
+from trainer.data import prefix_tree
+from trainer.data.store import Tokens
 from trainer.errors import UsageError
 from trainer.settings import slurm
 from trainer.settings.groups import MachineSettings
@@ -77,6 +80,18 @@ def test_it_is_the_same_gradient(train, command):
     elastic, plain = (train(command, **FLAGS | {"elastic": choice}) for choice in (True, False))
     for name in ("loss", "grad_norm"):
         assert elastic.series(name) == pytest.approx(plain.series(name), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "limit", "batches"),
+    [(0, 200, 2000, 8), (0, 50, 500, 6), (0, 10, 100, 5), (600, 50, 1500, 5), (0, 200, 10_000, 1)],
+)
+def test_a_step_is_cut_finer_only_where_that_adds_little_work(shared, own, limit, batches):
+    rows = [np.array([1] * shared + [2 + number] * (own + 1), dtype=np.int32) for number in range(48)]
+    examples, splitter = [Tokens(row, row > 1) for row in rows], prefix_tree.Splitter(limit, elastic=True)
+    (alone,) = splitter.split(examples)
+    assert len(alone) == batches
+    assert splitter.split(examples, 3) == [alone[rank::3] for rank in range(3)]
 
 
 def test_it_is_refused_with_fsdp_and_chosen_by_train(train):

@@ -12,6 +12,8 @@ from trainer.data.store import Tokens
 SHORTEST_SHARED = 4  # Below this, gathering a prefix's keys costs more than computing them again.
 KEY_COST = 1 / 16  # The memory of a gathered key, as a share of a computed token's.
 MOST_PADDING = 0.05  # Of a padded micro-batch.
+BATCH_COST = 48  # The fixed time of a micro-batch, in tokens.
+MOST_ELASTIC_COST = 0.05  # The share of work that an elastic step may add, to divide evenly among workers.
 
 
 @dataclass(frozen=True)
@@ -119,12 +121,26 @@ class Splitter:
             order.sort(key=lambda index: spans[index].first.astype(">i4").tobytes())
         if not self.elastic:
             return [self._cut(part, spans) for part in self._assign_to_ranks(order, spans, ranks)]
-        batches = self._cut(order, spans)
-        # 1, 2, 4 or a multiple of 8 keep the usual numbers of workers equally busy.
-        even = next((count for count in (1, 2, 4) if count >= len(batches)), -(-len(batches) // 8) * 8)
-        if len(batches) < even <= len(units):
-            batches = [batch for part in self._assign_to_ranks(order, spans, even) for batch in self._cut(part, spans)]
+        batches = self._cut_for_any_ranks(order, spans)
         return [batches[rank::ranks] for rank in range(ranks)]
+
+    def _cut_for_any_ranks(self, order: list[int], spans: list[_Span]) -> list[list[int]]:
+        """Round the number of micro-batches up to a multiple of 8, 4 or 2 workers, if that adds little work."""
+
+        def work(batches: list[list[int]]) -> int:
+            return sum(BATCH_COST + sum(self._costs(batch, spans)) for batch in batches)
+
+        fewest = self._cut(order, spans)
+        for workers in (8, 4, 2):
+            count = -(-len(fewest) // workers) * workers
+            if count == len(fewest):
+                break
+            if count <= len(order) and count < 2 * len(fewest):
+                parts = self._assign_to_ranks(order, spans, count)
+                even = [batch for part in parts for batch in self._cut(part, spans)]
+                if len(even) == count and work(even) <= (1 + MOST_ELASTIC_COST) * work(fewest):
+                    return even
+        return fewest
 
     def _common(self, first: np.ndarray, second: np.ndarray) -> int:
         return shared_length(first, second) if self.share and not self.padded else 0
@@ -141,6 +157,10 @@ class Splitter:
         """How many tokens each unit shares with the one before it."""
         return [0, *(self._common(spans[one].last, spans[other].first) for one, other in pairwise(order))][: len(order)]
 
+    def _costs(self, order: list[int], spans: list[_Span]) -> list[int]:
+        """How many tokens each unit adds to those before it."""
+        return [spans[index].tokens - shared for index, shared in zip(order, self._shared(order, spans), strict=True)]
+
     def _assign_to_ranks(self, order: list[int], spans: list[_Span], ranks: int) -> list[list[int]]:
         """Split units over ranks by the faster of two plans.
 
@@ -148,11 +168,7 @@ class Splitter:
         """
         if ranks == 1 or not order:
             return [order] * ranks
-
-        def costs(part: list[int]) -> list[int]:
-            return [spans[index].tokens - shared for index, shared in zip(part, self._shared(part, spans), strict=True)]
-
-        own = np.array(costs(order), dtype=float)
+        own = np.array(self._costs(order, spans), dtype=float)
         rank_of = np.minimum((np.cumsum(own) - own / 2) * ranks // own.sum(), ranks - 1)
         neighbours = [
             [index for index, its in zip(order, rank_of, strict=True) if its == rank] for rank in range(ranks)
@@ -162,7 +178,7 @@ class Splitter:
             assigned_to[index] = rank = loads.index(min(loads))
             loads[rank] += spans[index].tokens
         balanced = [[index for index in order if assigned_to[index] == rank] for rank in range(ranks)]
-        return min(neighbours, balanced, key=lambda parts: max(sum(costs(part)) for part in parts))
+        return min(neighbours, balanced, key=lambda parts: max(sum(self._costs(part, spans)) for part in parts))
 
     def _cut(self, order: list[int], spans: list[_Span]) -> list[list[int]]:
         """Split into micro-batches, minimizing first the recomputed shared tokens and then the number of batches."""
