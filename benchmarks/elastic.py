@@ -1,40 +1,60 @@
-"""What `--elastic` adds to a step, on one worker and on two."""
+"""What `--elastic` adds to a step. One run takes each step both ways, so that the machine's drift hits both alike."""
 
 import json
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks import common, forked, servers, tiny
 
-ROUNDS, STEPS = 2, 4
 USUAL, SMALL = (144, 1024), (16, 160)  # Chats in a step, and tokens in a micro-batch.
 CASES = [("lora", 1, USUAL), ("lora", 2, USUAL), ("sft", 2, USUAL), ("lora", 1, SMALL), ("lora", 2, SMALL)]
+STEPS = 6  # The first grows the heap, and doesn't count.
 
 
-def step_seconds(folder: Path, command: str, workers: int, size: tuple[int, int], elastic: bool) -> list[float]:
-    """Without the first step, which grows the heap."""
-    data = tiny.write_rows(folder / "rows.jsonl", tiny.chats(size[0]))
-    flags = {"model": f"{common.SMALL_MODEL}-Instruct", "data": data, "max_steps": STEPS, "logging_steps": 1}
-    flags |= {"global_batch_size": size[0], "micro_batch_tokens": size[1]}
-    flags |= {"output_dir": folder / "run", "overwrite": True, "elastic": elastic}
-    argv = [command, *(f"--{name}={value}" for name, value in flags.items())]
-    forked.run_ranks(argv, folder / "log", servers.free_port(), size=workers)
+def _take_steps_both_ways() -> None:
+    from trainer.engine.step import Stepper
+
+    take = Stepper.take
+
+    def twice(stepper: Any, step: int, *arguments: Any) -> dict[str, Any]:
+        lines = {}
+        for elastic in (False, True) if step % 2 else (True, False):
+            stepper.job = replace(stepper.job, request=stepper.job.request.changed(elastic=elastic))
+            stepper.splitter = replace(stepper.splitter, elastic=elastic)
+            lines[elastic] = take(stepper, step, *arguments)
+        return lines[False] | {"elastic_seconds": lines[True]["seconds"]}
+
+    Stepper.take = twice  # type: ignore[method-assign, assignment]
+
+
+def paired_seconds(folder: Path, command: str, workers: int, chats: int, tokens: int) -> list[tuple[float, float]]:
+    flags = {
+        "model": f"{common.SMALL_MODEL}-Instruct",
+        "data": tiny.write_rows(folder / "rows.jsonl", tiny.chats(chats)),
+    }
+    flags |= {"max_steps": STEPS, "global_batch_size": chats, "micro_batch_tokens": tokens}
+    flags |= {"logging_steps": 1, "output_dir": folder / "run"}
+    argv, log = [command, *(f"--{name}={value}" for name, value in flags.items())], folder / "log"
+    environments = forked.rank_environments(workers, servers.free_port())
+    ranks = [forked.start(argv, log, own, _take_steps_both_ways) for own in environments]
+    if any(forked.wait(rank, 3600) for rank in ranks):
+        raise RuntimeError(log.read_text()[-3000:])
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-    return [line["seconds"] for line in lines if "loss" in line][1:]
+    return [(line["seconds"], line["elastic_seconds"]) for line in lines if "loss" in line][1:]
 
 
 def main() -> None:
-    table = [("Seconds a step", "Without", "With `--elastic`", "Cost")]
+    table = [("", "Workers", "Chats", "Tokens in a micro-batch", "Seconds without", "With `--elastic`", "Cost")]
     for command, workers, size in CASES:
-        found: dict[bool, list[float]] = {False: [], True: []}
         with tempfile.TemporaryDirectory() as folder:
-            for elastic in [False, True] * ROUNDS:
-                found[elastic] += step_seconds(Path(folder), command, workers, size, elastic)
-        plain, ordered = map(statistics.median, found.values())
-        shown = (f"{statistics.median(own):.2f} [{min(own):.2f}, {max(own):.2f}]" for own in found.values())
-        case = f"`{command}` on {workers}, {size[0]} chats in micro-batches of {size[1]:,} tokens"
-        table.append((case, *shown, f"{ordered / plain - 1:+.0%}"))  # type: ignore[arg-type]
+            pairs = paired_seconds(Path(folder), command, workers, *size)
+        costs = [ordered / plain - 1 for plain, ordered in pairs]
+        cost = f"{statistics.median(costs):+.0%} [{min(costs):+.0%}, {max(costs):+.0%}]"
+        seconds = (f"{statistics.median(way):.1f}" for way in zip(*pairs, strict=True))
+        table.append((f"`{command}`", workers, *size, *seconds, cost))  # type: ignore[arg-type]
     print(common.hardware())
     common.show(table)
 
