@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from benchmarks import tiny
-from trainer.model.generate import Answer
-from trainer.scoring import fields, measure
+from trainer.model.generate import Generator, Sample
+from trainer.scoring import fields
 
 COLUMNS = {"prompt_columns": "subject,Mail Text", "completion_columns": "team,code"}
 
@@ -50,7 +50,12 @@ def test_a_misspelt_column_is_named(tunecrate, model, sheet, flags):
 @pytest.fixture
 def answered(train, sheet, monkeypatch):
     texts = ['{"code": "007", "team": "north"}', '{"team": "north", "code": 1}', "north <i>", '{"team": "e"}']
-    monkeypatch.setattr(measure, "generate", lambda *_: [Answer(text, True) for text in texts])
+
+    def sample_each(generator, *_):
+        encoded = (generator.tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        return [Sample([*ids, generator.stop_ids[0]], stopped=True) for ids in encoded]
+
+    monkeypatch.setattr(Generator, "sample_each", sample_each)
     return train("lora", data=sheet, max_steps=1, **COLUMNS)
 
 

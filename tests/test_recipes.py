@@ -157,7 +157,8 @@ def test_a_target_that_matches_nothing_lists_the_modules(train, model_of):
 
 
 def test_an_unwritable_folder_is_reported_first(tunecrate, chats):
-    assert "Can't write to" in tunecrate("sft", model="never/loaded", data=chats, output_dir=chats / "run", exits=2).err
+    for folder, cause in ((chats / "run", "chats.jsonl is a file"), ("/proc/run", "Can't write to")):
+        assert cause in tunecrate("sft", model="never/loaded", data=chats, output_dir=folder, exits=2).err
 
 
 @pytest.mark.parametrize("mapped", [False, True])

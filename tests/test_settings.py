@@ -102,7 +102,8 @@ def test_any_command_line_is_read_or_refused(words):
 
 def test_every_setting_survives_the_way_back_to_a_command_line():
     special = {"encoding": "gbk", "chat_template_kwargs": '{"a": false}', "template_date": "2020-01-02"}
-    special |= {"churn_percent": "50", "max_length": "9", "model_rules": "1", "data": "a b,c"}
+    special |= {"churn_percent": "50", "max_length": "9", "model_rules": "1", "data": "a b,c", "peer_timeout": "9"}
+    special |= {"reward_weights": "0.5,2"}
     for name, field in COMMANDS["sft"].settings.model_fields.items():
         options = [option for option in choices(field.annotation) if option != field.default]
         other = {bool: str(not field.default), int: "7", float: "0.25"}
@@ -299,7 +300,7 @@ def test_every_path_flag_expands_home_and_refuses_a_url(monkeypatch, tmp_path):
         assert (read[0] if isinstance(read, tuple) else read).startswith(f"{tmp_path}/x")
         for url in ("s3://key:secret@bucket/x", "gs:/bucket"):
             message = refusal(f"--{name}={url}", command=command)
-            assert message.startswith((f"--{name} can't be a URL", f"--{name} can't hold credentials"))
+            assert re.match(f"--{name} (can't be a URL|can't hold credentials|is not a well-formed URL)", message)
             assert "secret" not in message
 
 

@@ -140,7 +140,11 @@ def test_lean_layers_give_the_stock_gradients(tmp_path, architecture, changes, t
         loss.backward()
         found.append((loss, {name: value.grad for name, value in network.named_parameters() if value.requires_grad}))
         assert {layer.kernel for layer in lean.layers(network)} == ({"norm", "gate", "rope"} if is_lean else set())
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    (lean_loss, lean_gradients), (stock_loss, stock_gradients) = found
+    torch.testing.assert_close(lean_loss, stock_loss, atol=1e-4, rtol=1e-4)
+    assert lean_gradients.keys() == stock_gradients.keys()
+    for name, stock in stock_gradients.items():  # Rounding errors are in proportion to a tensor's largest value.
+        torch.testing.assert_close(lean_gradients[name], stock, atol=1e-4 * float(stock.abs().max()), rtol=0)
 
 
 @pytest.mark.parametrize(

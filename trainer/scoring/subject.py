@@ -171,10 +171,10 @@ def _with_its_rewards(request: Request[EvalSettings], record: Record) -> Request
     return request.changed(**{name: value for name, value in usual.items() if name not in request.typed})
 
 
-def find(asked: Request[Any]) -> Subject:
-    """`asked` is a request of `eval`, or of a command that has some of its settings."""
-    shared = {name: value for name, value in asked.settings if name in EvalSettings.model_fields}
-    request = rules.check_lengths(replace(asked, settings=EvalSettings().model_copy(update=shared)))
+def find(request: Request[Any]) -> Subject:
+    """The request is `eval`'s, or that of a command with some of its settings."""
+    shared = {name: value for name, value in request.settings if name in EvalSettings.model_fields}
+    request = rules.check_lengths(replace(request, settings=EvalSettings().model_copy(update=shared)))
     settings = request.settings
     result = results.find(str(settings.model), settings, settings.revision)
     redaction.require_restored(result.provenance, result.source.name, request.typed)

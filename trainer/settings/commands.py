@@ -188,6 +188,7 @@ COMMANDS = {
         "auto",
         example=_INPUTS,
         hidden=(groups.RotationSettings,),
+        common=tuple(own for own in TrainSettings.mro() if issubclass(own, Group) and own is not groups.PairSettings),
     ),
     "sft": Command(
         "Fine-tune all weights, or an adapter with --use_lora.",

@@ -271,7 +271,7 @@ class RewardSettings(Group):
     )
     reward_weights: tuple[float, ...] = flag((), "Each reward's weight in their sum (unset: 1).")
     reward_timeout: float = flag(300, "Seconds that one call of a reward function may take.", free=True, gt=0)
-    num_generations: int = flag(8, "Answers sampled for each prompt.", ge=2, le=4096, roles=Role.COMMON)
+    num_generations: int = flag(8, "Answers sampled for each prompt.", ge=2, le=4096)
     max_completion_length: int = flag(512, "Most tokens in a sampled answer.", ge=1, le=1 << 17, roles=Role.COMMON)
     temperature: float = flag(1.0, "Sampling temperature.", ge=0.01, le=100)
     sampling_batch_size: int | None = flag(
