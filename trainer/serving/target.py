@@ -101,6 +101,8 @@ class Target:
 
     def limits_explain(self, messages: list[Message]) -> bool:
         """Whether a limit that is named may be why Ollama's prompt for this chat differs."""
+        if not self.fits_ollama(layout.probe(1)):
+            return False  # No limit applies to one short message, so the layout itself is wrong.
         texts = [message["content"] for message in messages]
         is_hard = any(text != text.strip() or "think" in text for text in texts)
         is_hard = is_hard or not self.fits_ollama(HARD_CHATS[SHORTENS])
