@@ -78,8 +78,11 @@ cmp "$work"/outputs/{lora,unbroken}/model/adapter_model.safetensors || fail "the
 run --rm "${volumes[@]}" "$image" sft --model /data/model --data chats.jsonl --max_steps 2 --nproc 2 --report_to tensorboard
 run --rm "${volumes[@]}" --entrypoint python "$image" -c 'import tunecrate; assert tunecrate.doctor(checks="none").ok'
 
-run --rm "${volumes[@]}" "$image" lora --model /data/letters --data chats.jsonl --max_steps 40 --learning_rate 1e-2 --output_dir letters
-run --rm "${volumes[@]}" "$image" export letters
+# The export's check wants answers that are text and end, and a tiny model learns only the simplest.
+for word in red boat tree stone; do echo "{\"instruction\": \"$word\", \"output\": \"yes\"}"; done >"$work/data/yes.jsonl"
+chmod 644 "$work/data/yes.jsonl"
+run --rm "${volumes[@]}" "$image" sft --model /data/letters --data yes.jsonl --max_steps 40 --learning_rate 1e-2 --output_dir letters
+run --rm "${volumes[@]}" "$image" export letters --data yes.jsonl
 [ -s "$work/outputs/letters-q8_0/model.gguf" ] || fail "export wrote no GGUF"
 
 refused() {

@@ -15,6 +15,7 @@ from tests.servers.inference import Ollama, llama_server
 from tests.support import ROOT, words
 from trainer.data import tokenizer as tokenizers
 from trainer.serving import gguf_template, layout
+from trainer.serving.llama_server import Server
 from trainer.serving.target import Target
 
 pytestmark = pytest.mark.service
@@ -45,12 +46,12 @@ def ollama(tmp_path_factory):
 
 @pytest.fixture
 def trained(train, tmp_path):
-    """A tiny model that answers "yes", and stops."""
+    """A tiny model that gives one answer, and stops."""
 
-    def make(template=tiny.TEMPLATE, command="sft", **flags):
+    def make(template=tiny.TEMPLATE, command="sft", answer="yes", **flags):
         base = tiny.save_model(tmp_path / "base", template=template, for_gguf=True)
         asked = [tiny.sentence(random.Random(seed), 3) for seed in range(8)]
-        rows = [{"instruction": text, "output": "yes"} for text in asked]
+        rows = [{"instruction": text, "output": answer} for text in asked]
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
         return train(command, **{"model": base, "data": data, "max_steps": 30, "eval_data": data} | flags).path
 
@@ -131,6 +132,18 @@ def test_a_broken_export_fails_the_check(trained, tunecrate, monkeypatch, tmp_pa
 def test_a_model_that_never_stops_fails_the_check(trained, tunecrate, tmp_path):
     flags = {"output_dir": tmp_path / "gguf", "max_new_tokens": 2}
     assert "No answer ended" in tunecrate("export", trained(), exits=4, **flags).err
+
+
+def test_an_answer_that_is_not_utf8_is_named_and_one_cut_inside_a_character_is_not(
+    trained, tunecrate, monkeypatch, tmp_path
+):
+    run, flags = trained(answer="日本"), {"output_dir": tmp_path / "gguf", "exits": 4}
+    assert "No answer ended" in tunecrate("export", run, max_new_tokens=5, **flags).err
+    stray_byte, complete = tiny.letter_tokenizer().convert_tokens_to_ids("<0x80>"), Server.complete
+    monkeypatch.setattr(
+        Server, "complete", lambda *given, **options: complete(*given, **{"logit_bias": [[stray_byte, 100]]} | options)
+    )
+    assert "not UTF-8" in tunecrate("export", run, max_new_tokens=5, **flags).err
 
 
 def test_sentencepiece_gets_its_space_at_the_start_alone(trained, tunecrate, ollama, tmp_path):

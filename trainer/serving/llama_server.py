@@ -39,7 +39,15 @@ class Server:
         return self.ask("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
 
     def complete(self, prompt: list[int], most: int, **options: Any) -> Any:
-        return self.ask("/completion", prompt=prompt, n_predict=most, temperature=0, return_tokens=True, **options)
+        try:
+            return self.ask("/completion", prompt=prompt, n_predict=most, temperature=0, return_tokens=True, **options)
+        except RefusedError as error:
+            if "Failed to parse input" not in str(error):
+                raise
+            raise CheckError(
+                "The model answers with bytes that are not UTF-8, and llama-server refuses to return those. "
+                "Train for longer, or choose a larger --quantization."
+            ) from None
 
 
 @contextmanager
