@@ -81,9 +81,9 @@ run --rm "${volumes[@]}" --entrypoint python "$image" -c 'import tunecrate; asse
 # The export's check wants answers that are text and end, and a tiny model learns only the simplest.
 for word in red boat tree stone; do echo "{\"instruction\": \"$word\", \"output\": \"yes\"}"; done >"$work/data/yes.jsonl"
 chmod 644 "$work/data/yes.jsonl"
-run --rm "${volumes[@]}" "$image" sft --model /data/letters --data yes.jsonl --max_steps 40 --learning_rate 1e-2 --output_dir letters
-run --rm "${volumes[@]}" "$image" export letters --data yes.jsonl
-[ -s "$work/outputs/letters-q8_0/model.gguf" ] || fail "export wrote no GGUF"
+run --rm "${volumes[@]}" "$image" sft --model /data/letters --data yes.jsonl --max_steps 40 --learning_rate 1e-2 --output_dir agreeable
+run --rm "${volumes[@]}" "$image" export agreeable --data yes.jsonl
+[ -s "$work/outputs/agreeable-q8_0/model.gguf" ] || fail "export wrote no GGUF"
 
 refused() {
     local expected=$1 code=0

@@ -115,9 +115,13 @@ def input_roots() -> list[Path]:
     return [_from_environment("TUNECRATE_DATA", ""), Path()] if os.environ.get("TUNECRATE_DATA") else [Path()]
 
 
-def find_input(name: str) -> Path | None:
-    """The file or folder that a user means by `name`, if there is one."""
-    name = fetched(name)
+def matches(name: str) -> list[Path]:
+    """The files and folders that `name` may mean, in the order of `input_roots`."""
     candidates = (root / os.path.expanduser(name) for root in input_roots())  # noqa: PTH111
     # Unlike Path.exists, this answers False for text that is too long to be a path.
-    return next((path for path in candidates if os.path.exists(path)), None)  # noqa: PTH110
+    return [path for path in candidates if os.path.exists(path)]  # noqa: PTH110
+
+
+def find_input(name: str) -> Path | None:
+    """The file or folder that a user means by `name`, if there is one."""
+    return next(iter(matches(fetched(name))), None)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from trainer import console
+from trainer import console, places
 from trainer.settings.commands import EvalSettings, PreviewSettings, TrainSettings
 
 if TYPE_CHECKING:
@@ -22,6 +22,14 @@ def on_settings(request: "Request[Any]") -> None:
     elif isinstance(request.settings, TrainSettings) and not isinstance(request.settings, PreviewSettings):
         _on_training(request)
         _on_optimizer(request.settings)
+
+
+def on_input(given: str | tuple[str, ...]) -> None:
+    """Note a name on the data volume that hides a file or a run in the working folder."""
+    for name in (given,) if isinstance(given, str) else given:
+        found = places.matches(name)
+        if len(found) > 1 and not found[0].samefile(found[1]):
+            console.notice(f"{name} is read from {found[0]}. For {found[1].absolute()}, give that whole path.")
 
 
 def on_length(request: "Request[TrainSettings]", steps: int) -> None:

@@ -64,6 +64,8 @@ def resolve(command: str, flags: dict[str, Any], argv: list[str] | None = None) 
     places.begin_command(kept.get("cache_dir"))
     settings = COMMANDS[command].settings(**kept | _local_copies(kept))
     request = Request(command, settings, frozenset(typed), frozenset(kept.keys() - typed), recipe, tuple(argv or ()))
+    for given in filter(None, map(kept.get, FROM_BUCKETS)):
+        remarks.on_input(given)
     remarks.on_settings(request)
     return request
 
