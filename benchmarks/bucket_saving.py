@@ -46,8 +46,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root, servers.minio(Path(root, "minio")) as port:
         os.environ.update(servers.s3_environment(port))
         for number in range(ROUNDS):
-            for way, output in zip(found, (f"{root}/work/run", f"s3://{servers.BUCKET}/{number}"), strict=True):
-                (folder := Path(root, "work")).mkdir()
+            for way, output in zip(found, (f"{root}/round/run", f"s3://{servers.BUCKET}/{number}"), strict=True):
+                (folder := Path(root, "round")).mkdir()
                 found[way] += measure(folder, output)
                 shutil.rmtree(folder)
     print(common.hardware())

@@ -38,10 +38,7 @@ def paired_seconds(folder: Path, command: str, workers: int, chats: int, tokens:
     flags |= {"max_steps": STEPS, "global_batch_size": chats, "micro_batch_tokens": tokens}
     flags |= {"logging_steps": 1, "output_dir": folder / "run"}
     argv, log = [command, *(f"--{name}={value}" for name, value in flags.items())], folder / "log"
-    environments = forked.rank_environments(workers, servers.free_port())
-    ranks = [forked.start(argv, log, own, _take_steps_both_ways) for own in environments]
-    if any(forked.wait(rank, 3600) for rank in ranks):
-        raise RuntimeError(log.read_text()[-3000:])
+    forked.run_ranks(argv, log, servers.free_port(), size=workers, prepare=_take_steps_both_ways, seconds=3600)
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     return [(line["seconds"], line["elastic_seconds"]) for line in lines if "loss" in line][1:]
 

@@ -63,8 +63,16 @@ def rank_environments(size: int, port: int) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)] if size > 1 else [{}]
 
 
-def run_ranks(argv: list[str], log: Path, port: int, exits: int = 0, size: int = 2) -> None:
+def run_ranks(
+    argv: list[str],
+    log: Path,
+    port: int,
+    exits: int = 0,
+    size: int = 2,
+    prepare: Callable[[], None] | None = None,
+    seconds: float = 180,
+) -> None:
     """All ranks of one run. Each must exit with `exits`."""
-    ranks = [start(argv, log, environment) for environment in rank_environments(size, port)]
-    if (codes := list(map(wait, ranks))) != [exits] * size:
+    ranks = [start(argv, log, environment, prepare) for environment in rank_environments(size, port)]
+    if (codes := [wait(rank, seconds) for rank in ranks]) != [exits] * size:
         raise RuntimeError(f"The ranks exited {codes}:\n{log.read_text()[-3000:]}")
