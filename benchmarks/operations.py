@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import common, contenders, tiny
 from trainer.data.store.examples import Tokens
-from trainer.model.generation.generator import SamplingParams
+from trainer.model.generation.requests import Prompt, SamplingParams
 from trainer.model.kernels import launch
 
 # A sixteenth of Qwen3-8B's width, and of the usual rank.
@@ -33,8 +33,14 @@ WAYS: dict[str, dict[str, Any]] = {
     "LoRA": {},
     "LoRA over nf4": {"quantize": "nf4"},
     "LoRA over int8": {"quantize": "int8"},
+    "DoRA": {"use_dora": True},
     "LoRA, stock layers": STOCK,
     "LoRA over nf4, stock layers": STOCK | {"quantize": "nf4"},
+}
+SAMPLERS: dict[str, dict[str, Any] | None] = {
+    "LoRA": {},
+    "LoRA over nf4": {"quantize": "nf4"},
+    "transformers' generate, with peft": None,
 }
 LAUNCH_NOTHING = {"_unsafe_view", "empty", "new_empty", "empty_like", "empty_strided", "host_view"}
 NOT_POINTWISE = ("mm", "matmul", "attn", "attention", "4bit")  # Products, attention, and unpacking weights.
@@ -98,34 +104,52 @@ def cost(flags: dict[str, Any], folder: Path) -> Cost:
     return Cost(tallies[0].operations - tallies[1].operations, pointwise // TOKENS, (marks[2] - marks[1]) // TOKENS)
 
 
-def sampling_cost(folder: Path) -> dict[str, tuple[float, float]]:
-    """Operations and waits for each sampled token, with two prompts of eight answers and three blocks."""
+class SamplingCost(NamedTuple):
+    """For each sampled token."""
+
+    per_block: float
+    beside_blocks: float
+    waits: float
+
+
+def sampling_cost(folder: Path, flags: dict[str, Any] | None) -> SamplingCost:
+    """With two prompts of eight answers. Without `flags`, that of transformers' `generate` with peft."""
+    counts = [_per_token(folder / str(blocks), blocks, flags) for blocks in (1, 2)]
+    per_block = counts[1][0] - counts[0][0]
+    return SamplingCost(per_block, counts[0][0] - per_block, counts[1][1])
+
+
+def _per_token(folder: Path, blocks: int, flags: dict[str, Any] | None) -> tuple[float, float]:
+    """Operations and waits: the difference between 32 tokens and 16."""
     from tests.simulated_gpu.operators import waits
 
-    model = tiny.save_model(folder / "model", "qwen3", dtype="bfloat16", initializer_range=0.02, **SIZES)
-    data = tiny.write_rows(folder / "chats.jsonl", tiny.chats(4))
-    learner = common.learner("lora", {"model": model, "data": data, "lora_r": RANK, "cache_dir": folder})
-    ids, generator = np.random.RandomState(0).randint(10, 200, (2, 64)), replace(learner.generator, stop_ids=[])
+    sizes = SIZES | {"num_hidden_layers": blocks}
+    model = tiny.save_model(folder, "qwen3", dtype="bfloat16", initializer_range=0.02, **sizes)
+    ids = np.random.RandomState(0).randint(10, 200, (2, 64))
     ids[1, :48] = ids[0, :48]
+    if flags is None:
+        plain = contenders.adapted(str(model)).to("cuda", torch.bfloat16).eval()
 
-    def ours(tokens: int) -> None:
-        with learner.method.accumulating():
-            generator.sample(ids.tolist(), SamplingParams(tokens, 1, copies=8), [(0,), (1,)])
+        def sample(tokens: int) -> None:
+            lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+            plain.generate(torch.tensor(ids).repeat_interleave(8, 0).cuda(), do_sample=True, top_k=0, **lengths)
+    else:
+        data = tiny.write_rows(folder / "prompts.jsonl", tiny.prompts(4))
+        given = {"model": model, "data": data, "use_lora": True, "lora_r": RANK, "reward": "json_valid"}
+        learner = common.learner("grpo", given | {"cache_dir": folder} | flags)
+        generator = replace(learner.generator, stop_ids=[])
 
-    def stock(tokens: int) -> None:
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        plain.generate(torch.tensor(ids).repeat_interleave(8, 0).cuda(), do_sample=True, top_k=0, **lengths)
+        def sample(tokens: int) -> None:
+            with learner.method.accumulating():
+                generator.sample([Prompt(row, (0,)) for row in ids.tolist()], SamplingParams(tokens, 1, copies=8))
 
-    plain, found = contenders.adapted(str(model)).to("cuda", torch.bfloat16).eval(), {}
-    for way, sample in {"tunecrate": ours, "transformers' generate, with peft": stock}.items():
-        counts = []
-        for tokens in (4, 8):
-            waits.clear()
-            with _tallied() as tally:
-                sample(tokens)
-            counts.append((tally.operations.total(), waits.total()))
-        found[way] = (counts[1][0] - counts[0][0]) / 4, (counts[1][1] - counts[0][1]) / 4
-    return found
+    counts = []
+    for tokens in (16, 32):
+        waits.clear()
+        with _tallied() as tally:
+            sample(tokens)
+        counts.append((tally.operations.total(), waits.total()))
+    return (counts[1][0] - counts[0][0]) / 16, (counts[1][1] - counts[0][1]) / 16
 
 
 def main() -> None:
@@ -143,9 +167,11 @@ def main() -> None:
         kept = f"{found.kept_bytes:,} ({found.kept_bytes / costs['LoRA'].kept_bytes:.2f}×)"
         table.append((way, found.operations.total(), f"{found.pointwise_bytes:,}", kept))
     common.show(table)
-    with tempfile.TemporaryDirectory() as folder:
-        sampled = [(way, *counts) for way, counts in sampling_cost(Path(folder)).items()]
-    common.show([("Per sampled token", "Operations", "Waits"), *sampled])
+    sampled = []
+    for way, changes in SAMPLERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            sampled.append((way, *(f"{count:.3g}" for count in sampling_cost(Path(folder), changes))))
+    common.show([("Per sampled token", "Operations a block", "Other operations", "Waits"), *sampled])
     for way, found in costs.items() if options.names else ():
         print(f"{way}: {dict(found.operations.most_common())}")
 

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from benchmarks import tiny
 from trainer.evaluation import fields
-from trainer.model.generation.generator import Generator, SampledCompletion
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import SampledCompletion
 
 COLUMNS = {"prompt_columns": "subject,Mail Text", "completion_columns": "team,code"}
 
@@ -51,11 +52,11 @@ def test_a_misspelt_column_is_named(tunecrate, model, sheet, flags):
 def answered(train, sheet, monkeypatch):
     texts = ['{"code": "007", "team": "north"}', '{"team": "north", "code": 1}', "north <i>", '{"team": "e"}']
 
-    def sample_in_batches(generator, *_):
+    def sample_by_length(generator, *_):
         encoded = (generator.tokenizer.encode(text, add_special_tokens=False) for text in texts)
         return [SampledCompletion([*ids, generator.stop_ids[0]], stopped=True) for ids in encoded]
 
-    monkeypatch.setattr(Generator, "sample_in_batches", sample_in_batches)
+    monkeypatch.setattr(Generator, "sample_by_length", sample_by_length)
     return train("lora", data=sheet, max_steps=1, **COLUMNS)
 
 

@@ -6,7 +6,8 @@ import pytest
 from scipy import stats
 
 from benchmarks import tiny
-from trainer.model.generation.generator import Generator, SampledCompletion
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import SampledCompletion
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def says(monkeypatch):
             most = sampling.max_new_tokens
             return [SampledCompletion(ids[:most], len(ids) <= most) for _ in range(len(prompts) * sampling.copies)]
 
-        monkeypatch.setattr(Generator, "sample", sample)
+        monkeypatch.setattr(Generator, "_sample", sample)
 
     return set_text
 

@@ -10,6 +10,8 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 from trainer.model import head
 from trainer.model.layers import compressed, pointwise
 from trainer.model.layers.grouped_matmul import Backend, Groups
+from trainer.model.layers.packed_layout import AttentionCall
+from trainer.model.self_tests.kernel_tests import KernelTester
 
 pytestmark = [pytest.mark.gpu, pytest.mark.triton, pytest.mark.filterwarnings("ignore:overflow encountered in exp")]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -70,7 +72,7 @@ def test_rope_on_a_slice_of_the_projection(size, rotated, dtype):
     cos = angles.cos().to(dtype)
     sin = angles.sin().to(dtype)
     assert_agree(
-        lambda x: pointwise.rotated(x[:, :, :3], cos.cuda(), sin.cuda(), fused=True),
+        lambda x: pointwise.rotated(x[0, :, :3], cos.cuda(), sin.cuda(), fused=True)[None],
         lambda x: apply_rotary_pos_emb(x[:, :, :3], x[:, :, :3], cos.double(), sin.double(), unsqueeze_dim=2)[0],
         [(1, 13, 5, size)],
         dtype,
@@ -151,3 +153,14 @@ def test_a_group_s_overflow_stays_in_that_group():
     assert (output[2:] == 24).all()
     assert (stack.grad[1] == 0).all()
     assert (stack.grad[2] == 4 * 24).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (AttentionCall(6, 2, 24, 16), torch.bfloat16),
+        (AttentionCall(2, 1, 16, 16, windowed=True, softcap=2.0, sinks=True), torch.float32),
+    ],
+)
+def test_decoding_equals_the_eager_attention(call, dtype):
+    assert KernelTester(torch.device("cuda", 0), dtype).decode(call) is None

@@ -142,3 +142,9 @@ def test_attention_without_flash_keeps_no_scores(cards, capability, dtype, softc
         before = torch.cuda.memory_allocated()
         outputs.append(attention.attend(torch.nn.Identity(), *states, None, softcap=softcap, packed_layout=layout))
     assert torch.cuda.memory_allocated() - before < heads * tokens**2 * dtype.itemsize / 10
+
+
+def test_a_sampled_token_takes_few_operations_and_seldom_a_wait(simulated, tmp_path):
+    cost = operations.sampling_cost(tmp_path, {})
+    assert cost.per_block <= 15
+    assert cost.waits <= 1 / 16

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import common
 from trainer.model import structure
-from trainer.model.generation.generator import SamplingParams
+from trainer.model.generation.requests import SamplingParams
 from trainer.model.layers import compressed, grouped_matmul
 from trainer.model.layers.grouped_matmul import Backend
 from trainer.model.loading import load

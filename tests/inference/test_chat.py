@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import tiny
 from tests.support.helpers import ROOT, words
-from trainer.model.generation.decoders import ConversationDecoder
+from trainer.model.generation.padded_decoder import ConversationDecoder
 from trainer.runtime import console
 
 TURNS = ["the red boat", "and, seven old maps", "north"]
@@ -66,15 +66,14 @@ def test_a_run_chats_with_its_system_prompt_beside_its_base(chat, train, model, 
 
 
 def test_earlier_turns_are_not_computed_again(chat, model, monkeypatch):
-    computed, start = [], ConversationDecoder.start
+    computed, start = [], ConversationDecoder._start
 
-    def counting(self, prompts, copies):
+    def counting(self, prompts):
         before = self.runner.sampled_tokens
-        logits = start(self, prompts, copies)
+        start(self, prompts)
         computed.append((len(prompts[0]), self.runner.sampled_tokens - before))
-        return logits
 
-    monkeypatch.setattr(ConversationDecoder, "start", counting)
+    monkeypatch.setattr(ConversationDecoder, "_start", counting)
     chat(model, TURNS)
     assert [new <= whole - earlier for (earlier, _), (whole, new) in itertools.pairwise(computed)] == [True, True]
 

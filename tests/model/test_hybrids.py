@@ -8,7 +8,7 @@ from tests.support.helpers import served, summed_loss
 from trainer.data.batching.micro_batches import MAX_PADDING
 from trainer.model.activations.manager import ActivationManager
 from trainer.model.activations.policy import ActivationPolicy
-from trainer.model.layers import recurrent
+from trainer.model.layers import delta_rule, recurrent
 from trainer.model.loading import load
 from trainer.model.loading.source import ModelSource
 from trainer.model.runner import ModelRunner
@@ -48,6 +48,24 @@ def test_losses_and_gradients_equal_those_of_each_example_alone(base_of, family,
     torch.testing.assert_close(losses, expected, atol=1e-4, rtol=1e-5)
     assert runner.computed_tokens == 8 + 139 + 29 + 1
     (losses.sum() + expected.sum()).backward()
+    for name, value in runner.model.named_parameters():
+        reference = plain.get_parameter(name).grad
+        assert (value.grad - reference).norm() <= 1e-3 * reference.norm() + 1e-6, name
+
+
+def test_a_recurrent_state_is_computed_once_for_each_fork(base_of, monkeypatch):
+    """Forks at 70 and at 150 tokens are shared. The 10 tokens after a fork are cheaper to read again."""
+    examples = [IDS[:170], np.r_[IDS[:150], IDS[300:310]], np.r_[IDS[:80], IDS[320:325]], np.r_[IDS[:70], IDS[330:340]]]
+    runner = runner_of(base_of("Qwen3.5"))
+    plain = served(base_of("Qwen3.5"))
+    lengths = set()
+    apply = delta_rule.apply
+    monkeypatch.setattr(delta_rule, "apply", lambda *given: lengths.add(given[0].shape[1]) or apply(*given))
+    losses = torch.stack([-values.sum() for values in runner.log_probs(labelled(examples))])
+    assert lengths == {169 + 9 + (10 + 4) + 9}
+    expected = [summed_loss(plain, {"input_ids": ids.tolist(), "labels": ids.tolist()}) for ids in examples]
+    torch.testing.assert_close(losses, torch.stack(expected), atol=1e-4, rtol=1e-5)
+    (losses.sum() + sum(expected)).backward()
     for name, value in runner.model.named_parameters():
         reference = plain.get_parameter(name).grad
         assert (value.grad - reference).norm() <= 1e-3 * reference.norm() + 1e-6, name

@@ -75,7 +75,7 @@ def sampled(monkeypatch):
     sample, calls = Generator.sample, []
 
     def watched(self, prompts, *rest):
-        calls.append((prompts, sample(self, prompts, *rest)))
+        calls.append(([prompt.ids for prompt in prompts], sample(self, prompts, *rest)))
         return calls[-1][1]
 
     monkeypatch.setattr(Generator, "sample", watched)
@@ -208,7 +208,7 @@ def test_signals_in_sampling_in_a_reward_and_in_the_update(model, inputs, tmp_pa
 
     assert codes("unbroken") == [0] * ranks
     for number in (signal.SIGKILL, signal.SIGTERM):
-        sampling = partial(signal_in_call, "trainer.model.generation.decoders.PackedDecoder", "step", 18, number)
+        sampling = partial(signal_in_call, "trainer.model.generation.packed_decoder.PackedDecoder", "step", 18, number)
         update = partial(signal_in_call, "trainer.training.optimizer.Optimizer", "update", 1, number)
         for outcome in (
             codes(number.name, sampling),

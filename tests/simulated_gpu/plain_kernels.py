@@ -34,7 +34,7 @@ def _pointwise() -> ModuleType:
 
 
 def install() -> None:
-    from trainer.model.kernels import gate, grouped, loss, norm, rope
+    from trainer.model.kernels import decode, gate, grouped, loss, norm, rope
 
     @_plays(norm, "forward")
     def _(x, weight, epsilon, zero_centered):
@@ -53,8 +53,29 @@ def install() -> None:
         return _pointwise()._EagerGate("GELUTanh" if gelu else "SiLUActivation").backward((True, True), *inputs)
 
     @_plays(rope, "rotate")
-    def _(*inputs):
-        return _pointwise()._rotate(*inputs, fused=False)
+    def _(x, cos, sin, inverse, scales=None, epsilon=0.0):
+        if scales is not None:
+            return _pointwise().normed_and_rotated(x, scales, epsilon, cos, sin, fused=False)
+        return _pointwise()._rotate(x, cos, sin, inverse, fused=False)
+
+    @_plays(decode, "attend")
+    def _(states, cached, state, sinks, scale, window, softcap):
+        outputs = []
+        for slot, (query, key, value) in enumerate(zip(*states, strict=True)):
+            prompt_slot, prompt_length, length, _ = state[:, slot].tolist()
+            cached[4][slot, :, length] = key
+            cached[5][slot, :, length] = value
+            keys, values = (
+                torch.cat([prefix[0], *prompts[prompt_slot:][:1, :, :prompt_length], slots[slot, :, : length + 1]], 1)
+                .float()[:, -(window or 0) :]
+                .repeat_interleave(len(query) // len(key), 0)
+                for prefix, prompts, slots in (cached[::2], cached[1::2])
+            )
+            scores = (keys * query[:, None].float()).sum(-1) * scale
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            weights = (scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)).softmax(-1)
+            outputs.append((weights[:, : values.shape[1], None] * values).sum(1).to(query.dtype))
+        return torch.stack(outputs)
 
     @_plays(grouped, "matmul")
     def _(rows, matrices, edges, out):

@@ -129,7 +129,7 @@ def environment(machine: Machine, ranks: int) -> Environment:
     for name in names:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
-    hardware: Hardware = {"cpu": f"{_processor_name()} ({torch.backends.cpu.get_cpu_capability()})", "ranks": ranks}
+    hardware: Hardware = {"cpu": f"{processor_name()} ({torch.backends.cpu.get_cpu_capability()})", "ranks": ranks}
     if machine.has_gpu:
         hardware["gpus"] = [torch.cuda.get_device_name(device) for device in machine.devices]
         hardware["cuda"] = torch.version.cuda
@@ -138,7 +138,7 @@ def environment(machine: Machine, ranks: int) -> Environment:
     return {"packages": packages, "image": os.environ.get("TUNECRATE_IMAGE"), "hardware": hardware}
 
 
-def _processor_name() -> str:
+def processor_name() -> str:
     with suppress(OSError, IndexError):
         return Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
     return platform.machine()

@@ -60,6 +60,7 @@ def fused_kernels(machine: Machine) -> Iterator[CheckResult]:
         ("experts", (512, 384, True, True)),
         ("experts", (512, 8, False, True)),  # An adapter's two factors.
         ("experts", (8, 384, False, True)),
+        ("decode", (attention.AttentionCall(16, 8, 128, 128, windowed=True),)),
     ]
 
     def self_test(kernel: str, tests: KernelTester) -> str | None:

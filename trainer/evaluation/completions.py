@@ -8,11 +8,12 @@ import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.store import kinds
-from trainer.data.store.examples import Examples
+from trainer.data.store.examples import Examples, Tokens
 from trainer.evaluation import fields, metrics, score_names
-from trainer.evaluation.measurement import Measurement
+from trainer.evaluation.measurement import KnownScores, Measurement
 from trainer.evaluation.spec import EvalData
-from trainer.model.generation.generator import DEFAULT_BATCH_SIZE, Generator, SampledCompletion, SamplingParams
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.reporting import evaluations
 from trainer.reporting.intervals import Ratio
@@ -44,16 +45,18 @@ class _Prediction:
     scores: dict[str, float]
 
 
-def generate(generator: Generator, prompts: list[list[int]], settings: EvalSettings) -> list[SampledCompletion]:
+def generate(generator: Generator, prompts: list[Prompt], settings: EvalSettings) -> list[SampledCompletion]:
     sampling = SamplingParams(settings.max_new_tokens, settings.temperature, settings.top_p)
-    batch_size = settings.per_device_eval_batch_size or DEFAULT_BATCH_SIZE
-    return generator.sample_in_batches(prompts, sampling, batch_size, settings.seed)
+    seeded = [prompt._replace(seed=(settings.seed, index)) for index, prompt in enumerate(prompts)]
+    return generator.sample_by_length(seeded, sampling, settings.per_device_eval_batch_size)
 
 
-def add_scores(measurement: Measurement, runner: ModelRunner, data: EvalData, settings: EvalSettings) -> None:
+def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings) -> tuple[Measurement, KnownScores]:
+    """A prompt is computed once, so this also returns its reference's scores, where the decoder gives them."""
+    measurement = Measurement()
     examples = kinds.preferred(data.examples)
     if not len(examples):
-        return
+        return measurement, {}
     generator = Generator.of(runner, data.dataset.formatter)
     with_prompt = np.flatnonzero(examples.index["completion_start"]).tolist()
     questions = [_question(generator, data.dataset, examples, position) for position in with_prompt]
@@ -61,7 +64,12 @@ def add_scores(measurement: Measurement, runner: ModelRunner, data: EvalData, se
     for function in functions:
         function.check([question.row for question in questions if question.row])
 
-    completions = generate(generator, [question.prompt_ids for question in questions], settings)
+    is_supervised = data.dataset.kind == "supervised"
+    prompts = [
+        Prompt(question.prompt_ids, reference=_reference(examples, question) if is_supervised else None)
+        for question in questions
+    ]
+    completions = generate(generator, prompts, settings)
     predictions = [_score(generator, *pair) for pair in zip(questions, completions, strict=True)]
     by_field = _add_field_scores(predictions)
     if functions:
@@ -74,6 +82,13 @@ def add_scores(measurement: Measurement, runner: ModelRunner, data: EvalData, se
         measurement.details |= by_field.details
     measurement.predictions = [_line(prediction) for prediction in predictions]
     measurement.worst_first = _worst(generator, predictions, [function.name for function in functions])
+    scores = {prediction.question.position: prediction.completion.reference_scores for prediction in predictions}
+    return measurement, {position: known for position, known in scores.items() if known}
+
+
+def _reference(examples: Examples, question: _Question) -> Tokens | None:
+    example = examples[question.position]
+    return example if example.trained[len(question.prompt_ids) :].any() else None
 
 
 def _question(generator: Generator, dataset: Dataset, examples: Examples, position: int) -> _Question:

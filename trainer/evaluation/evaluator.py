@@ -3,9 +3,10 @@
 import gc
 
 from trainer.evaluation import completions, harness, likelihood, outputs, preferences
-from trainer.evaluation.measurement import Measurement, Scores
+from trainer.evaluation.measurement import KnownScores, Measurement, Scores
 from trainer.evaluation.spec import EvalSpec, PromptSpec
-from trainer.model.generation.generator import DecodedCompletion, Generator
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import DecodedCompletion, Prompt
 from trainer.model.runner import ModelRunner
 from trainer.reporting import intervals
 from trainer.runtime import console
@@ -39,9 +40,12 @@ def evaluate(spec: EvalSpec) -> Scores:
 def _measure(spec: EvalSpec, runner: ModelRunner) -> Measurement:
     measurement = Measurement()
     if spec.data:
-        measurement = likelihood.measure(runner, spec.data, spec.settings)
+        generated = Measurement()
+        known: KnownScores = {}
         if spec.settings.generate:
-            completions.add_scores(measurement, runner, spec.data, spec.settings)
+            generated, known = completions.measure(runner, spec.data, spec.settings)
+        measurement = likelihood.measure(runner, spec.data, spec.settings, known)
+        measurement.add(generated)
     if spec.tasks:
         measurement.details |= harness.run(runner, spec.model.tokenizer, spec.tasks, spec.settings)
     return measurement
@@ -52,7 +56,8 @@ def _add_rewards(spec: EvalSpec, tuned: Measurement, base: Measurement) -> None:
     reference = base
     if spec.parent and spec.data:
         console.say("Scoring the parent, which the rewards are against.")
-        reference = likelihood.measure(spec.parent.load_runner(spec.machine, spec.settings), spec.data, spec.settings)
+        parent = spec.parent.load_runner(spec.machine, spec.settings)
+        reference = likelihood.measure(parent, spec.data, spec.settings, known={})
     if tuned.margins is not None and reference.margins is not None:
         tuned.ratios |= preferences.rewards(tuned.margins, reference.margins, spec.beta)
 
@@ -71,7 +76,7 @@ def answer_prompt(spec: PromptSpec) -> dict[str, str | bool]:
 
     def complete(runner: ModelRunner) -> DecodedCompletion:
         generator = Generator.of(runner, formatter)
-        (completion,) = completions.generate(generator, [prompt], settings)
+        (completion,) = completions.generate(generator, [Prompt(prompt)], settings)
         return generator.decode(completion.ids)
 
     tuned = complete(spec.model.load_runner(spec.machine, settings))

@@ -1,11 +1,13 @@
 """Score how likely a model finds the data's own completions: the loss, token accuracy and preference margins."""
 
+import numpy as np
+
 from trainer.data.store import kinds
 from trainer.data.store.examples import Examples
 from trainer.data.store.kinds import LabelledCompletions, PreferencePairs, Prompts
 from trainer.distributed.ranks import Ranks
 from trainer.evaluation import preferences, score_names
-from trainer.evaluation.measurement import Measurement
+from trainer.evaluation.measurement import KnownScores, Measurement
 from trainer.evaluation.spec import EvalData
 from trainer.inference.scoring import Scoring, micro_batcher
 from trainer.memory import strategy
@@ -14,7 +16,7 @@ from trainer.reporting.intervals import Ratio
 from trainer.settings.commands.evaluate import EvalSettings
 
 
-def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings) -> Measurement:
+def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings, known: KnownScores) -> Measurement:
     examples = data.examples
     scoring = _scoring(runner, examples, settings)
     references = examples.with_references if isinstance(examples, Prompts) else kinds.preferred(examples)
@@ -28,15 +30,25 @@ def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings) -> Meas
     if data.is_preference:
         losses = -measurement.ratios["chosen_log_prob"].numerators
     else:
-        losses, correct, _ = scoring.cross_entropy(references).T
+        losses, correct = _cross_entropy(scoring, references, known).T
         measurement.ratios["token_accuracy"] = Ratio(correct, tokens)
     measurement.ratios = {"loss": Ratio(losses, tokens, may_be_share=False)} | measurement.ratios
     for source, positions in data.dataset.by_source(references).items():
         if len(positions):
             loss = Ratio(losses[positions], tokens[positions], may_be_share=False)
             measurement.ratios[score_names.SOURCE_LOSS_PREFIX + source] = loss
-    measurement.details["computed_tokens"] = runner.computed_tokens
+    measurement.details["computed_tokens"] = runner.computed_tokens + runner.sampled_tokens
     return measurement
+
+
+def _cross_entropy(scoring: Scoring, examples: Examples, known: KnownScores) -> np.ndarray:
+    """[examples, 2]"""
+    scores = np.zeros((len(examples), 2))
+    for position, of_example in known.items():
+        scores[position] = of_example
+    missing = np.setdiff1d(np.arange(len(examples)), np.fromiter(known, int))
+    scores[missing] = scoring.cross_entropy(examples.select(missing))[:, :2]
+    return scores
 
 
 def _scoring(runner: ModelRunner, examples: Examples, settings: EvalSettings) -> Scoring:

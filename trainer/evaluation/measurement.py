@@ -9,6 +9,7 @@ import numpy as np
 from trainer.reporting.intervals import Ratio
 
 Scores = dict[str, Any]  # What `eval --json` prints. The keys depend on the data, the metrics and the tasks.
+KnownScores = dict[int, tuple[float, float]]  # By position: an example's summed loss and correctly predicted tokens.
 
 
 @dataclass
@@ -18,6 +19,12 @@ class Measurement:
     margins: np.ndarray | None = None  # On preference data: see `preferences.measure`.
     predictions: list[dict[str, Any]] = field(default_factory=list)  # The lines of predictions.jsonl.
     worst_first: list[dict[str, str]] = field(default_factory=list)  # Completions for the run's report.
+
+    def add(self, generated: "Measurement") -> None:
+        self.ratios |= generated.ratios
+        self.details |= generated.details
+        self.predictions = generated.predictions
+        self.worst_first = generated.worst_first
 
     @property
     def values(self) -> dict[str, float]:

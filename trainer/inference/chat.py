@@ -9,8 +9,9 @@ from trainer.data.formats.messages import Message
 from trainer.data.readers.rows import BadRowError
 from trainer.errors import UsageError
 from trainer.inference.prompt_format import PromptFormat, assistant, user
-from trainer.model.generation.decoders import ConversationDecoder
-from trainer.model.generation.generator import DecodedCompletion, Generator, SampledCompletion, SamplingParams
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.padded_decoder import ConversationDecoder
+from trainer.model.generation.requests import DecodedCompletion, Prompt, SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.runtime import console
 
@@ -53,7 +54,7 @@ class ChatSession:
                 raise _InterruptedError
 
         with self._while_generating(), suppress(_InterruptedError):
-            self._generator.sample([prompt], sampling, [(self._seed, self._turns)], on_token)
+            self._generator.sample([Prompt(prompt, (self._seed, self._turns))], sampling, on_token=on_token)
         completion = self._generator.decode(ids)
         if self._format.is_chat:
             self.history = [*messages, assistant(completion.text)]

@@ -7,6 +7,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from trainer.distributed.machine import Machine
 from trainer.errors import UsageError
+from trainer.model.layers import fused, last_block
 from trainer.model.loading import load
 from trainer.model.loading.file_guard import ModelFileGuard
 from trainer.model.loading.source import ModelSource
@@ -78,11 +79,15 @@ class LoadedModel:
             weights = adapters.read_weights(adapter)
             adapters.fit_vocabulary(model, weights, len(self.tokenizer))
             self._fit_tokenizer(model, source)
-            adapters.attach_stored(model, adapter, weights)
+            adapters.attach_stored(model, adapter, weights, fused=True)
         else:
             self._fit_tokenizer(model, source)
+        fused.replace_layers(model)
+        last_block.skip_unread_tokens(model)
         kernel_choice.choose_for_inference(model, machine.device, machine.dtype)
         path = probe.choose_forward_path(model, compute, machine.device, machine.dtype, strict=True)
+        if kernel_choice.choose_decoding(path, None, machine, strict=False, gather=kernel_choice.on_one_rank):
+            path = replace(path, fused_decoding=True)
         return ModelRunner(model, path, machine.device, machine.dtype).eval()
 
     def _fit_tokenizer(self, model: PreTrainedModel, source: ModelSource) -> None:

@@ -59,7 +59,8 @@ class RunMemory:
         largest_step = max(self._steps, key=lambda step: step.weights.active)
         self.weights = largest_step.weights
         self._optimizer_bytes = largest_step.optimizer_bytes
-        self.workload = Workload(objective, ranks, device.attention == PADDED, bool(recurrent.layers_of(meta_model)))
+        rereads_prefixes = recurrent.rereads_prefixes(meta_model, setup.settings.shares_recurrent_states)
+        self.workload = Workload(objective, ranks, device.attention == PADDED, rereads_prefixes)
         self.reserved: Uses = {}  # On top of every step's peak.
         if objective.keeps_starting_weights:
             self.reserved["reference"] = FP32 * self.weights.trainable

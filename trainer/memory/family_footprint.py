@@ -1,6 +1,7 @@
 """The memory that routed experts and recurrent layers add to a block."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from trainer.model import structure
 from trainer.model.layers import compressed, delta_rule, experts, recurrent
+from trainer.model.layers.recurrent_layout import SHORTEST_SHARED
 from trainer.runtime.numbers import round_up
 from trainer.settings.commands.finetune import TrainSettings
 
@@ -59,6 +61,7 @@ class RecurrentFootprint:
 
     bytes_per_token: float = 0
     chunk: int = 1  # The reference code pads each sequence to a multiple of this.
+    shares_states: bool = False
 
     @classmethod
     def of(
@@ -72,12 +75,15 @@ class RecurrentFootprint:
         hidden = model.get_input_embeddings().weight.shape[1]
         if not recurrent.is_gated_delta_net(mixer):
             return cls(share * _traced_bytes_per_token(mixer, hidden, dtype), getattr(mixer, "chunk_size", 1))
+        shares_states = settings.shares_recurrent_states
         if on_gpu and _uses_delta_kernel(settings):
             elements = 3 * mixer.conv_dim + 8 * mixer.value_dim + DELTA_CHUNK * mixer.num_v_heads
-            return cls(share * elements * dtype.itemsize)
-        return cls(share * _traced_bytes_per_token(mixer, hidden, dtype), DELTA_CHUNK)
+            return cls(share * elements * dtype.itemsize, 1, shares_states)
+        return cls(share * _traced_bytes_per_token(mixer, hidden, dtype), DELTA_CHUNK, shares_states)
 
-    def kept_bytes(self, lengths: list[int]) -> float:
+    def kept_bytes(self, segments: Sequence[tuple[int, int]]) -> float:
+        """Each segment is its queries and its keys."""
+        lengths = [min(keys, queries + SHORTEST_SHARED) if self.shares_states else keys for queries, keys in segments]
         return self.bytes_per_token * sum(round_up(length, self.chunk) for length in lengths)
 
 

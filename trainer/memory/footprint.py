@@ -253,7 +253,7 @@ class BlockActivations:
     def _inputs_of_adapters(self) -> int:
         block = self.block
         settings = self.settings
-        are_fused = settings.fused_layers and not settings.adapter.use_dora
+        are_fused = settings.fuses_adapters
         if are_fused and block.has_fused_norms and (block.has_fused_mlp or not block.dense_inner):
             # The backward pass recomputes the inputs, except copies that were cast from an fp32 stream.
             cast_copies = 2 * block.hidden if self._stream_is_cast else 0
@@ -266,5 +266,6 @@ class BlockActivations:
         adapter = self.settings.adapter
         elements = adapter.lora_r * len(self.block.adapted)
         if adapter.use_dora:
-            elements += 2 * sum(linear.outputs for linear in self.block.adapted)
+            copies = 1 if self.settings.fuses_adapters else 2
+            elements += copies * sum(linear.outputs for linear in self.block.adapted)
         return elements

@@ -113,7 +113,7 @@ class StepMemory(ABC):
 
     def _block_activations(self, batch: MicroBatchShape) -> float:
         """What one block keeps, without attention's copies and the casts of its weights."""
-        recurrent = self.model.recurrent.kept_bytes([keys for _, keys in batch.segments])
+        recurrent = self.model.recurrent.kept_bytes(batch.segments)
         return batch.tokens * self._kept_per_token + recurrent + self._block.experts.adapter_padding * self._width
 
     def _repeated_keys(self, batch: MicroBatchShape) -> int:
@@ -313,7 +313,8 @@ class GpuStepMemory(StepMemory):
         """By a block that isn't recomputed."""
         kept = self._block_activations(batch) + self._weight_casts / self.model.layers + self._kept_by_attention(batch)
         adapter = self.settings.adapter
-        if adapter.use_dora and adapter.lora_dropout:  # peft then keeps a copy of each weight.
+        if adapter.use_dora and adapter.lora_dropout and not self.settings.fuses_adapters:
+            # peft then keeps a copy of each weight.
             kept += self._width * sum(linear.inputs * linear.outputs for linear in self._block.adapted)
         if self._mlp_tokens(batch, policy) < batch.tokens:  # A tiled MLP keeps only its input.
             kept += self._stream(batch) - self._kept_by_mlp(batch.tokens)
@@ -414,7 +415,10 @@ class GpuStepMemory(StepMemory):
             yield inner + block.largest_matrix * weight_bytes
         yield tokens * block.experts.workspace_per_token * width + block.experts.workspace * weight_bytes
 
-        if self.settings.adapter.use_dora:
+        if self.settings.adapter.use_dora and self.settings.fuses_adapters:
+            yield 4 * inner + dequantized
+            yield 2 * FP32 * block.largest_matrix  # For its rows' norms.
+        elif self.settings.adapter.use_dora:
             # peft multiplies the adapter by an identity matrix, and takes the norm of its sum with the weight in fp32.
             for inputs, outputs in block.adapted:
                 yield 3 * inner + 6 * tokens * outputs + max(6 * inputs**2, 16 * inputs * outputs)

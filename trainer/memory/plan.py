@@ -15,7 +15,7 @@ from trainer.memory.workload import Extremes
 from trainer.methods.base import Method, MethodSetup
 from trainer.model import structure
 from trainer.model.activations.policy import ActivationPolicy
-from trainer.model.generation import decoders
+from trainer.model.generation import padded_decoder
 from trainer.model.layers import attention, recurrent
 from trainer.model.runner import PADDED
 from trainer.model.self_tests import probe
@@ -179,14 +179,15 @@ def _drops_packed_layout(meta_model: PreTrainedModel) -> bool:
 
 def _reserve_for_sampling(memory: RunMemory, rollouts: RolloutShape, meta_model: PreTrainedModel) -> int:
     """Return how many prompts to sample for at once. They may take half of what frugal training leaves."""
-    copies_prompts = memory.device.attention == PADDED or decoders.needs_transformers_cache(meta_model)
-    sampling = SamplingMemory(rollouts, memory.model, memory.setup.dtype.itemsize, copies_prompts)
+    copies_prompts = memory.device.attention == PADDED or padded_decoder.needs_transformers_cache(meta_model)
+    prompts_per_rank = ceil_div(memory.sampler.batch_size, memory.ranks)
+    width = memory.setup.dtype.itemsize
+    sampling = SamplingMemory(rollouts, memory.model, width, copies_prompts, memory.device.kind, prompts_per_rank)
     prompts = rollouts.prompts_at_once
     if not prompts:
         batches = memory.workload.extremes(MICRO_BATCH_TOKENS[memory.device.kind].smallest)
         frugal = memory.in_training(batches, ActivationPolicy(recompute_layers=memory.model.layers))
         spare_bytes = USABLE_SHARE * memory.device.capacity - sum(frugal.values())
-        prompts_per_rank = ceil_div(memory.sampler.batch_size, memory.ranks)
         prompts = sampling.most_prompts(prompts_per_rank, spare_bytes / 2)
     # This comes on top of training's peak, because an allocator seldom reuses all of either for the other.
     memory.reserved |= sampling.uses(prompts)

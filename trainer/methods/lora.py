@@ -60,6 +60,9 @@ class Lora(Method):
         settings = setup.settings
         fused = settings.fused_layers and "Linear" not in settings.sharded_classes  # FSDP must see those called.
         peft_model, frozen_tensors = _attach(model, setup, settings.adapter, fused)
+        for layer in model.modules():
+            if isinstance(layer, FusedLora):
+                layer.fuses_dora = settings.fuses_adapters
         of_model, of_blocks = targets.coverage(model)
         console.say(f"Adapters are on {of_model:.0%} of the weights, and on {of_blocks:.0%} of those in the blocks.")
         return cls(peft_model, source, frozen_tensors)
@@ -141,7 +144,7 @@ class Lora(Method):
         frozen_bytes = _base_bytes(meta_model, setup)
         # DoRA starts from the weights' norms, and a meta model has no values. So its vectors are counted below.
         without_dora = settings.adapter.model_copy(update={"use_dora": False})
-        _attach(meta_model, setup, without_dora, fused=settings.fused_layers and not settings.adapter.use_dora)
+        _attach(meta_model, setup, without_dora, fused=settings.fuses_adapters)
 
         head_trains = _is_saved_whole(meta_model.get_output_embeddings())
         embeddings_train = _is_saved_whole(meta_model.get_input_embeddings())

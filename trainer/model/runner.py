@@ -17,7 +17,8 @@ from trainer.data.batching.prefix_tree import PackedSequence
 from trainer.data.store.examples import Tokens
 from trainer.model import head, structure
 from trainer.model.generation.kv_cache import KeyValueCache
-from trainer.model.layers.packed_layout import PackedLayout
+from trainer.model.layers import onednn
+from trainer.model.layers.packed_layout import AttentionCall, PackedLayout
 from trainer.model.layers.routing import RouterMonitor
 from trainer.model.transfer import send
 
@@ -34,11 +35,16 @@ class ForwardPath:
     rule: head.LogitRule | None  # None: only the model itself can compute its logits.
     share: bool = False  # Compute a shared prefix once.
     fused_loss: bool = False
-    rereads_prefixes: bool = False  # The model has recurrent layers.
+    fused_decoding: bool = False
+    attention_calls: tuple[AttentionCall, ...] = ()
+    rereads_prefixes: bool = False  # The model has recurrent layers that can't share a state.
     legacy_attention: bool = False  # The run keeps `Legacy.FIRST_ATTENTION`.
+    legacy_arithmetic: bool = False  # The run keeps `Legacy.FIRST_ARITHMETIC`.
 
     def layout(self, sequence: PackedSequence) -> PackedLayout:
-        return PackedLayout(sequence, self.backend, legacy=self.legacy_attention)
+        return PackedLayout(
+            sequence, self.backend, legacy=self.legacy_attention, legacy_arithmetic=self.legacy_arithmetic
+        )
 
 
 @dataclass
@@ -73,12 +79,18 @@ class ModelRunner(nn.Module):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
+    def fastest_matmuls(self) -> AbstractContextManager[None]:
+        """For forward and backward passes."""
+        takes_onednn = self.device.type == "cpu" and onednn.is_faster() and not self.forward_path.legacy_arithmetic
+        return onednn.matmuls() if takes_onednn else nullcontext()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         was_training = self.training
         self.eval()
         try:
-            yield
+            with self.fastest_matmuls():
+                yield
         finally:
             self.train(was_training)
 
@@ -147,8 +159,8 @@ class ModelRunner(nn.Module):
     def _hidden_states(self, batch: CollatedBatch) -> Tensor:
         return self.head_inputs(batch.inputs, batch.sources)
 
-    def head_inputs(self, inputs: ModelInputs, sources: Tensor) -> Tensor:
-        """[sources, hidden]: what the head would receive at those positions of the flattened output."""
+    def head_inputs(self, inputs: ModelInputs, sources: Tensor | None) -> Tensor:
+        """[sources, hidden]: what the head would receive at those positions of the flattened output, or at all."""
 
         def stop_at_head(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             raise _HeadReachedError(arguments[0])
@@ -158,7 +170,7 @@ class ModelRunner(nn.Module):
                 self.model(**inputs)
             except _HeadReachedError as reached:
                 hidden = reached.args[0].flatten(0, 1)
-                return hidden.index_select(0, sources.to(hidden.device))
+                return hidden if sources is None else hidden.index_select(0, sources.to(hidden.device))
         raise AssertionError("The model never called its head.")
 
     # Collating
@@ -172,17 +184,17 @@ class ModelRunner(nn.Module):
             return self._collate_padded(sequence)
         layout = self.forward_path.layout(sequence)
         return CollatedBatch(
-            inputs=self.packed_inputs(send(sequence.ids, self.device), sequence.positions, layout),
+            inputs=self.packed_inputs(send(sequence.ids, self.device), send(sequence.positions, self.device), layout),
             sources=send(sequence.sources, self.device),
             targets=send(sequence.targets, self.device),
             owners=sequence.owners,
             uses=sequence.uses,
         )
 
-    def packed_inputs(self, ids: Tensor, positions: np.ndarray, layout: PackedLayout | KeyValueCache) -> ModelInputs:
+    def packed_inputs(self, ids: Tensor, positions: Tensor, layout: PackedLayout | KeyValueCache) -> ModelInputs:
         return {
             "input_ids": ids[None],
-            "position_ids": send(positions[None], self.device),
+            "position_ids": positions[None],
             "packed_layout": layout,
             "use_cache": False,
         }

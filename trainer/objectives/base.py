@@ -19,7 +19,7 @@ from trainer.data.store.examples import Examples, Tokens
 from trainer.data.store.kinds import DataKind
 from trainer.distributed.ranks import Ranks
 from trainer.errors import UsageError
-from trainer.model.generation.generator import SampledCompletion, SamplingParams
+from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.objectives import averaging
 from trainer.run.folder import RunFolder

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.model.generation.generator import SampledCompletion
+from trainer.model.generation.requests import SampledCompletion
 from trainer.rewards.calls import RewardInput
 from trainer.runtime import console
 

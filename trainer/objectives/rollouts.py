@@ -16,7 +16,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.store.examples import Tokens
 from trainer.data.store.kinds import Prompts
 from trainer.errors import RewardError, UsageError
-from trainer.model.generation.generator import SampledCompletion, SamplingParams
+from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.objectives import groups as rollout_groups
 from trainer.objectives.base import Batch, Objective, Policy, RolloutShape, SettingsGroups, Unit
 from trainer.objectives.groups import RolloutGroup, finite_mean

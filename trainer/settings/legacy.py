@@ -23,6 +23,7 @@ class Legacy(StrEnum):
     DEFAULT_MAX_LENGTH = auto()  # A `max_length` of 2048 was a default, and nobody asked for it.
     SPELLED_STOP_TOKENS = auto()  # The model may have learned to spell its stop token.
     FIRST_ATTENTION = auto()  # On a GPU, all layers have one back end, which makes one call or builds dense masks.
+    FIRST_ARITHMETIC = auto()  # MKL's matmuls, the whole last block, peft's DoRA, and no shared recurrent state.
 
 
 _ALL = tuple(Legacy)

@@ -14,7 +14,7 @@ from trainer.model import sharding, structure
 from trainer.model.activations import tiling
 from trainer.model.activations.manager import ActivationManager
 from trainer.model.activations.policy import ActivationPolicy
-from trainer.model.layers import fused, recurrent
+from trainer.model.layers import fused, last_block, recurrent
 from trainer.model.layers.routing import RouterMonitor
 from trainer.model.loading import formats, load
 from trainer.model.runner import PADDED, ForwardPath, ModelRunner
@@ -44,6 +44,13 @@ def build(spec: RunSpec, ranks: Ranks, masters_folder: Path) -> Learner:
     recurrent.prepare_for_packing(model, settings.fused_layers)
     kernels = _choose_kernels(model, spec, ranks)
     path = replace(_choose_forward_path(model, spec, ranks), fused_loss="loss" in (kernels or ()))
+    if settings.keeps(Legacy.FIRST_ARITHMETIC):
+        path = replace(path, legacy_arithmetic=True, rereads_prefixes=bool(recurrent.layers_of(model)))
+    else:
+        last_block.skip_unread_tokens(model)
+    if kernels is not None and spec.objective.rollouts:
+        kernels += kernel_choice.choose_decoding(path, settings.kernels, machine, spec.requires_kernels, ranks.gather)
+        path = replace(path, fused_decoding="decode" in kernels)
     _manage_activations(model, spec, ranks)
     runner = ModelRunner(model, path, machine.device, machine.dtype)
     if structure.experts(model):
@@ -86,6 +93,8 @@ def _choose_kernels(model: PreTrainedModel, spec: RunSpec, ranks: Ranks) -> tupl
     if not machine.has_gpu:
         return None
     wanted = spec.settings.kernels
+    if wanted and spec.objective.rollouts:  # That one is tested once the model's kinds of attention are known.
+        wanted = tuple(kernel for kernel in wanted if kernel != "decode")
     return kernel_choice.choose(model, wanted, machine.devices, machine.dtype, spec.requires_kernels, ranks.gather)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +15,8 @@ from trainer.distributed.ranks import Ranks
 from trainer.errors import CommandError, TrainingError
 from trainer.inference.scoring import Scoring
 from trainer.methods.base import Method
-from trainer.model.generation.generator import Generator, SamplingParams
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
 from trainer.objectives.base import Reduce, Reward, Unit
 from trainer.runtime.numbers import ceil_div
 
@@ -48,21 +50,23 @@ class ModelPolicy:
         """A failure on one rank waits until all have met, and is then raised on all."""
         batches = self._sampling_batches(len(prompts), sampling.copies)[self.ranks.rank :: self.ranks.size]
         generator = replace(self.generator, between_tokens=self._keep_sampling)
-        sampled = []
+        sampled: list[SampledCompletion] = []
         failure: CommandError | None = None
         try:
             with self.method.accumulating():  # Adapters are then cast once, and not for every token.
-                for batch in batches:
-                    span = slice(batch.start, batch.stop)
-                    sampled.append(generator.sample(prompts[span], sampling, seeds[span]))
+                for stream in self._streams(batches):
+                    chosen = [Prompt(prompts[position], seeds[position]) for position in stream]
+                    sampled += generator.sample(chosen, sampling, self.completions_at_once)
         except TrainingError as error:
-            sampled.clear()
+            batches.clear()
             failure = error
         self._wait_for_samplers()
 
         results: dict[int, T] = {}
         try:
-            for batch, samples in zip(batches, sampled, strict=False):
+            remaining = iter(sampled)
+            for batch in batches:
+                samples = list(islice(remaining, len(batch) * sampling.copies))
                 texts = [generator.scored_text(sample) for sample in samples]
                 results.update(zip(batch, reward(batch, samples, texts, self.is_stopping), strict=True))
         except CommandError as error:
@@ -79,6 +83,12 @@ class ModelPolicy:
         per_rank = prompts if self.scoring.batcher.elastic else ceil_div(prompts, self.ranks.size)
         size = max(1, min(self.completions_at_once // completions, per_rank))
         return [range(start, min(prompts, start + size)) for start in range(0, prompts, size)]
+
+    def _streams(self, batches: list[range]) -> Sequence[Sequence[int]]:
+        """A rank's prompts follow each other through the slots. In an elastic run, a batch keeps to itself."""
+        if self.scoring.batcher.elastic or not batches:
+            return batches
+        return [[position for batch in batches for position in batch]]
 
     def _keep_sampling(self) -> None:
         self.scoring.check_stop()

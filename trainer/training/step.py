@@ -132,7 +132,7 @@ class Learner:
         micro_batches = [
             [batch.units[index] for index in chosen] for chosen in scoring.micro_batches_of_rank(by_rank, self.ranks)
         ]
-        with gradients.step():
+        with self.runner.fastest_matmuls(), gradients.step():
             if count > 1:
                 balance.count_step_load(self._seeded(step, micro_batches, check_stop))
             for number, units in enumerate(self._seeded(step, micro_batches, check_stop), 1):

@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from benchmarks import tiny
 from tests.support.templating import NAMED, TOOL, answers, assistant, encode, model_for, tokenizer_for, user
 from trainer.data.templates.formatter import Formatter
-from trainer.model.generation.generator import Generator, SampledCompletion
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.requests import SampledCompletion
 from trainer.settings.groups.data import DataSettings
 
 CHAT = [user("a"), assistant("red"), user("b"), assistant("old")]
@@ -84,7 +85,7 @@ def test_gpt_oss_answers_after_its_reasoning_and_the_final_channel_is_scored(tra
         assert generator.scored_text(SampledCompletion(ids, stopped=True)) == "<think>\nHm.\n</think>\n\nred"
         return [SampledCompletion(ids, stopped=True) for _ in prompts]
 
-    monkeypatch.setattr(Generator, "sample", sample)
+    monkeypatch.setattr(Generator, "_sample", sample)
     run = train(model=model, data=data, max_steps=1, val_set_size=1, eval_samples=1)
     saved = json.loads((run.path / "model/generation_config.json").read_text())["eos_token_id"]
     assert saved == [stop, tokenizer.eos_token_id, call]

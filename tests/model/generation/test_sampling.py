@@ -1,5 +1,7 @@
 """The sampler, against transformers' `generate` and the model's own distribution."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,34 +9,40 @@ from scipy import stats
 
 from benchmarks import common, families
 from tests.support.helpers import served
-from trainer.model.generation import decoders, draws
-from trainer.model.generation.generator import Generator, SamplingParams
-from trainer.model.generation.kv_cache import KeyValueCache
+from trainer.model.generation import draws, packed_decoder
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.kv_cache import CacheShape, KeyValueCache
+from trainer.model.generation.requests import Prompt, SamplingParams
+from trainer.model.layers.packed_layout import Options
 
 RANDOM = np.random.RandomState(0)
 START = RANDOM.randint(10, 250, 40).tolist()
 PROMPTS = [START + RANDOM.randint(10, 250, length).tolist() for length in (1, 9, 4)]
 
 
-def generator_of(folder, chats, stops=()):
-    learner = common.learner("lora", {"model": folder, "data": chats}, keep_memory=False)
+def seeded(prompts, first=0):
+    return [Prompt(prompt, (1, index)) for index, prompt in enumerate(prompts, first)]
+
+
+def generator_of(folder, chats, stops=(), command="lora", **flags):
+    learner = common.learner(command, {"model": folder, "data": chats} | flags, keep_memory=False)
     return Generator(learner.runner, learner.spec.tokenizer, list(stops))
 
 
-def check_against_plain_passes(generator, network, prompts):
+def check_against_plain_passes(generator, network, prompts, copies=3, slots=None, tolerance=1e-4):
     """Every token must be the one that its own random number picks, from a plain pass over the whole sequence."""
-    seeds = [(1, index) for index in range(len(prompts))]
-    samples = generator.sample(prompts, SamplingParams(36, 0.9, copies=3), seeds)
+    samples = generator.sample(seeded(prompts), SamplingParams(36, 0.9, copies=copies), slots)
     assert len({len(sample.ids) for sample in samples}) > 2
     for index, sample in enumerate(samples):
-        prompt = prompts[index // 3]
+        prompt = prompts[index // copies]
         logits = network(input_ids=torch.tensor([prompt + sample.ids])).logits[0, len(prompt) - 1 : -1].detach()
         probs = (logits.double() / 0.9).softmax(-1).numpy()
-        uniforms = draws.uniforms((*seeds[index // 3], index % 3), len(probs))
+        uniforms = draws.uniforms((1, *divmod(index, copies)), len(probs))
         positions = np.arange(len(probs))
         ends = probs.cumsum(1)[positions, sample.ids]
-        assert (ends - probs[positions, sample.ids] - 1e-4 <= uniforms).all() and (uniforms <= ends + 1e-4).all()
-        assert sample.entropy == pytest.approx(stats.entropy(probs, axis=1).sum(), rel=1e-4)
+        assert (ends - probs[positions, sample.ids] - tolerance <= uniforms).all()
+        assert (uniforms <= ends + tolerance).all()
+        assert sample.entropy == pytest.approx(stats.entropy(probs, axis=1).sum(), rel=tolerance)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "mistral", "gpt2", "deepseek_v3", "bloom", "mamba"])
@@ -53,19 +61,78 @@ def test_every_family_samples(base_of, chats, family):
     check_against_plain_passes(generator_of(folder, chats, range(100, 115)), served(folder), prompts)
 
 
+MANY = [START + RANDOM.randint(10, 250, length).tolist() for length in RANDOM.randint(1, 12, 9)]
+
+
+@pytest.mark.parametrize(("tokens_per_wait", "copies", "slots"), [(1, 1, 3), (1, 2, 5), (16, 1, 3), (16, 3, 6)])
+def test_waiting_prompts_take_the_slots_of_finished_ones(model_of, chats, monkeypatch, tokens_per_wait, copies, slots):
+    monkeypatch.setitem(packed_decoder.TOKENS_PER_WAIT, "cpu", tokens_per_wait)
+    folder = model_of("gemma3_text")
+    check_against_plain_passes(generator_of(folder, chats, range(100, 115)), served(folder), MANY, copies, slots)
+
+
+def test_the_batch_stays_full_and_the_prefix_is_computed_once(model, chats, monkeypatch):
+    rows = []
+    step = packed_decoder.PackedDecoder.step
+    monkeypatch.setattr(packed_decoder.PackedDecoder, "step", lambda *given: rows.append(len(given[1])) or step(*given))
+    generator = generator_of(model, chats, range(100, 115))
+    samples = generator.sample(seeded(MANY), SamplingParams(36, 0.9), slots=3)
+    generated = sum(len(sample.ids) - 1 for sample in samples)
+    assert generator.runner.sampled_tokens == len(START) + sum(len(ids) - len(START) for ids in MANY) + generated
+    assert max(rows) == 3
+    assert len(rows) <= (generated + len(MANY)) / 3 + 36
+
+
+def adapt(generator, network):
+    """Give the adapter random values, and `network` the weights that peft's own merge makes of them."""
+    torch.manual_seed(0)
+    for name, layer in generator.runner.model.named_modules():
+        if hasattr(layer, "lora_B"):
+            layer.lora_B["default"].weight.data.normal_(std=0.05)
+            twin = copy.deepcopy(layer).to("cpu", torch.float32)
+            twin.merge()
+            network.get_submodule(name).weight.data = twin.base_layer.weight.data
+
+
+@pytest.mark.parametrize(("architecture", "flags"), [("qwen2", {}), ("qwen3", {"use_dora": True}), ("phi3", {})])
+def test_a_folded_adapter_samples_as_the_merged_model(model_of, chats, architecture, flags):
+    generator = generator_of(model_of(architecture), chats, range(100, 115), **flags)
+    network = served(model_of(architecture))
+    adapt(generator, network)
+    check_against_plain_passes(generator, network, PROMPTS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [("qwen3", {"use_lora": True, "lora_r": 3}), ("qwen2", {}), ("gemma2", {"use_lora": True})],
+)
+def test_a_gpu_samples_as_plain_passes_do_and_leaves_the_weights_alone(model_of, chats, architecture, flags):
+    flags |= {"reward": "json_valid", "bf16": False}
+    generator = generator_of(model_of(architecture), chats, range(100, 115), "grpo", **flags)
+    assert generator.runner.forward_path.fused_decoding
+    network = served(model_of(architecture))
+    adapt(generator, network)
+    before = {name: value.clone() for name, value in generator.runner.state_dict().items()}
+    check_against_plain_passes(generator, network, MANY[:4], copies=2, slots=4)
+    for name, value in generator.runner.state_dict().items():
+        assert torch.equal(value, before[name])
+        assert value.untyped_storage().nbytes() == value.nbytes
+
+
 def test_an_answer_that_crosses_longropes_switch(base_of, chats):
     folder = base_of("Phi-4")
     ids = list(PROMPTS[0])
     for _ in range(16):
         ids.append(int(served(folder)(torch.tensor([ids])).logits[0, -1].argmax()))
-    assert generator_of(folder, chats).sample_in_batches(PROMPTS, SamplingParams(16), 16, 0)[0].ids == ids[-16:]
+    assert generator_of(folder, chats).sample_by_length(seeded(PROMPTS), SamplingParams(16))[0].ids == ids[-16:]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "bloom"])
 def test_greedy_answers_equal_generate(model_of, chats, architecture):
     folder = model_of(architecture)
     stops = list(range(100, 130))
-    samples = generator_of(folder, chats, stops).sample_in_batches(PROMPTS, SamplingParams(20), 16, 0)
+    samples = generator_of(folder, chats, stops).sample_by_length(seeded(PROMPTS), SamplingParams(20), slots=2)
     for prompt, sample in zip(PROMPTS, samples, strict=True):
         options = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": stops}
         assert sample.ids == served(folder).generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
@@ -75,7 +142,7 @@ def test_greedy_answers_equal_generate(model_of, chats, architecture):
 def test_frequencies_match_the_distribution(model, chats, top_p):
     from transformers import TopPLogitsWarper
 
-    samples = generator_of(model, chats).sample(PROMPTS[:1], SamplingParams(1, 0.5, top_p, copies=4000), [(0,)])
+    samples = generator_of(model, chats).sample([Prompt(PROMPTS[0], (0,))], SamplingParams(1, 0.5, top_p, copies=4000))
     logits = served(model)(torch.tensor(PROMPTS[:1])).logits[:, -1].detach().double() / 0.5
     expected = 4000 * TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0].numpy()
     counts = np.bincount([sample.ids[0] for sample in samples], minlength=len(expected))
@@ -92,10 +159,11 @@ def test_attention_scores_are_in_fp32_under_autocast():
     query = (8 * query).bfloat16()
     keys = (keys + 50).bfloat16()
     values = values.bfloat16()
-    cache = KeyValueCache([(keys[:40], values[:40])], [np.arange(40)], copies=1)
-    cache.advance()
+    cache = KeyValueCache(CacheShape(1, 1, 0, 0, 40, 1), query.device, fused=False)
+    cache.storing_prompts([np.arange(40)])(keys[:40], values[:40])
+    cache.begin_token()
     with torch.autocast("cpu", torch.bfloat16):
-        output = cache.attend(query, keys[40:], values[40:], None, None, None, None)
+        output = cache.attend(query, keys[40:], values[40:], Options(None, None, None, 0.0, None), None)
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(x.double().transpose(0, 1) for x in (query, keys, values))
     )
@@ -108,20 +176,16 @@ def test_the_ends_of_the_unit_interval_pick_possible_tokens():
     assert draws.draw(logits, 1, 1, torch.tensor([[0.0], [1 - 2**-53]], dtype=torch.float64))[0].tolist() == [300, 520]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "kind"), [("llama", decoders.PackedDecoder), ("bloom", decoders.PaddedDecoder)]
-)
-def test_a_prompt_is_computed_once_and_a_finished_answer_not_at_all(model_of, chats, architecture, kind):
+@pytest.mark.parametrize(("architecture", "prompts"), [("llama", 40 + 1 + 9 + 4), ("bloom", 3 * 49)])
+def test_a_prompt_is_computed_once_and_a_finished_answer_not_at_all(model_of, chats, architecture, prompts):
     generator = generator_of(model_of(architecture), chats, range(100, 130))
-    samples = generator.sample(PROMPTS, SamplingParams(30, 1, copies=4), [(0,), (1,), (2,)])
-    assert type(decoders.for_model(generator.runner)[0]) is kind
-    prompts = 40 + 1 + 9 + 4 if kind is decoders.PackedDecoder else 3 * 49
+    samples = generator.sample(seeded(PROMPTS), SamplingParams(30, 1, copies=4))
     assert generator.runner.sampled_tokens == prompts + sum(len(sample.ids) - 1 for sample in samples)
 
 
 def test_an_answer_does_not_depend_on_its_batch(model, chats):
     generator = generator_of(model, chats, [100])
     sampling = SamplingParams(12, 1, copies=2)
-    together = generator.sample(PROMPTS, sampling, [(0,), (1,), (2,)])
-    alone = generator.sample(PROMPTS[2:], sampling, [(2,)])
+    together = generator.sample(seeded(PROMPTS), sampling)
+    alone = generator.sample(seeded(PROMPTS[2:], first=2), sampling)
     assert [sample.ids for sample in alone] == [sample.ids for sample in together[4:]]

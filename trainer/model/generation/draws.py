@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 BLOCK = 256  # Tokens of the vocabulary.
+BYTES_PER_LOGIT = 16  # In fp32: the logits, their log-softmax, the probabilities and a padded copy.
 RESOLUTION = 2.0**48  # Probabilities are summed as integers, which is exact, and deterministic on a GPU.
 
 
@@ -18,12 +19,12 @@ def uniforms(seed: Sequence[int], count: int) -> np.ndarray:
 
 def draw(logits: Tensor, temperature: float, top_p: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """A token for each row, by the inverse of the cumulative distribution, and the distribution's entropy."""
-    is_scaled = temperature not in (0, 1)
-    log_probs = (logits / temperature if is_scaled else logits).log_softmax(-1)
+    if not temperature:
+        largest, tokens = logits.max(-1)
+        return tokens, largest * 0  # NaN, if the model's output is.
+    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     probs = log_probs.exp()
     entropy = -log_probs.clamp_(min=-1e30).mul_(probs).sum(-1)
-    if not temperature:
-        return logits.argmax(-1), entropy
     if top_p < 1:
         sorted_probs = probs.sort(-1, descending=True).values
         last_kept, _ = _locate(sorted_probs, torch.full_like(uniform, top_p))

@@ -1,24 +1,31 @@
 """Seeded generation, for training, `eval` and `chat`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-import numpy as np
 import torch
-from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trainer.data.templates import reasoning
 from trainer.data.templates.formatter import Formatter
-from trainer.errors import TrainingError
 from trainer.model import structure
-from trainer.model.generation import decoders, draws
-from trainer.model.runner import ModelRunner
-from trainer.model.transfer import send
+from trainer.model.generation import draws, packed_decoder, stacking
+from trainer.model.generation.packed_decoder import PackedDecoder
+from trainer.model.generation.padded_decoder import ConversationDecoder, PaddedDecoder, needs_transformers_cache
+from trainer.model.generation.requests import DecodedCompletion, Prompt, SampledCompletion, SamplingParams
+from trainer.model.generation.scheduler import Decoder, Scheduler
+from trainer.model.layers import attention
+from trainer.model.layers.fused import Projection
+from trainer.model.runner import PADDED, ModelRunner
 
-DEFAULT_BATCH_SIZE = 16
+MOST_SLOTS = {"cpu": 64, "cuda": 256}
+PADDED_SLOTS = 16
+CPU_CACHE_BYTES = 2 << 30
+PROMPTS_PER_CACHE = 4096
+SIMILAR_LENGTHS = 64  # Tokens. A cache for shorter prompts must save more than this.
 
 
 @contextmanager
@@ -34,43 +41,17 @@ def default_generation_config(model: PreTrainedModel) -> Iterator[None]:
         model.generation_config = config
 
 
-@dataclass
-class SampledCompletion:
-    """A completion as tokens."""
-
-    ids: list[int] = field(default_factory=list)  # With the stop token, if it has one.
-    stopped: bool = False
-    entropy: float = 0.0  # Summed over its tokens.
-
-
-class DecodedCompletion(NamedTuple):
-    """A completion as a user reads it."""
-
-    text: str
-    stopped: bool
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    max_new_tokens: int
-    temperature: float = 0
-    top_p: float = 1
-    copies: int = 1  # Completions for each prompt.
-
-
 @dataclass(frozen=True)
 class Generator:
     runner: ModelRunner
     tokenizer: PreTrainedTokenizerBase
     stop_ids: list[int]
     between_tokens: Callable[[], None] = lambda: None  # May raise, to end generation early.
-    decoder: decoders.ConversationDecoder | None = None  # Keeps its cache from one call to the next.
+    decoder: ConversationDecoder | None = None  # Keeps its cache from one call to the next.
     with_think_tags: Callable[[str], str] = lambda text: text  # Rewrites a family's reasoning marks as `<think>`.
 
     @classmethod
-    def of(
-        cls, runner: ModelRunner, formatter: Formatter, decoder: decoders.ConversationDecoder | None = None
-    ) -> "Generator":
+    def of(cls, runner: ModelRunner, formatter: Formatter, decoder: ConversationDecoder | None = None) -> "Generator":
         """It stops at the same tokens as the saved model."""
         stop_ids = formatter.stop_ids(getattr(runner.model.generation_config, "eos_token_id", None))
         return cls(
@@ -95,81 +76,97 @@ class Generator:
 
     def greedy(self, prompts: Sequence[list[int]], max_new_tokens: int) -> list[DecodedCompletion]:
         """The greedy completion of each prompt."""
-        completions = self.sample_in_batches(prompts, SamplingParams(max_new_tokens), DEFAULT_BATCH_SIZE, seed=0)
+        completions = self.sample_by_length(list(map(Prompt, prompts)), SamplingParams(max_new_tokens))
         return [self.decode(completion.ids) for completion in completions]
 
-    def sample_in_batches(
-        self, prompts: Sequence[list[int]], sampling: SamplingParams, batch_size: int, seed: int
+    def sample_by_length(
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, slots: int | None = None
     ) -> list[SampledCompletion]:
-        """One completion for each prompt, sampled in batches of similar lengths."""
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        """One completion for each prompt. Prompts of similar lengths share a cache, which is as wide as the longest."""
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
         completions: dict[int, SampledCompletion] = {}
-        for start in range(0, len(order), batch_size):
-            batch = order[start : start + batch_size]
-            sampled = self.sample([prompts[index] for index in batch], sampling, [(seed, index) for index in batch])
-            completions.update(zip(batch, sampled, strict=True))
+        with self._generating() as stacked_head:
+            while order:
+                width = len(prompts[order[0]].ids) + sampling.max_new_tokens
+                shortest = width / 2 - max(sampling.max_new_tokens, SIMILAR_LENGTHS)
+                batch = [index for index in order[:PROMPTS_PER_CACHE] if len(prompts[index].ids) >= shortest]
+                del order[: len(batch)]
+                chosen = [prompts[index] for index in batch]
+                sampled = self._sample(chosen, sampling, slots or self._slots_that_fit(width), stacked_head)
+                completions.update(zip(batch, sampled, strict=True))
         return [completions[index] for index in range(len(prompts))]
 
     def sample(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[Prompt],
         sampling: SamplingParams,
-        seeds: Sequence[Sequence[int]],
+        slots: int | None = None,
         on_token: Callable[[list[SampledCompletion]], None] = lambda _: None,
     ) -> list[SampledCompletion]:
-        """Each prompt's completions in turn. A completion's draws follow from its prompt's seed and its number."""
-        longest = max(map(len, prompts))
-        max_tokens = self._room_after(longest, sampling.max_new_tokens)
-        rope_switch = structure.rope_switch(self.runner.model.config) or np.inf
-        # The longest prompt must not cut the others' completions short, or change their LongRoPE angles.
-        if len(prompts) > 1 and (max_tokens < sampling.max_new_tokens or longest + max_tokens > rope_switch):
-            return [
-                completion
-                for prompt, seed in zip(prompts, seeds, strict=True)
-                for completion in self.sample([prompt], sampling, [seed])
-            ]
-        completions = [SampledCompletion() for _ in range(len(prompts) * sampling.copies)]
-        if max_tokens <= 0:
-            return completions
+        """Each prompt's completions in turn. At most `slots` of them are sampled at once; by default, all."""
+        with self._generating() as stacked_head:
+            return self._sample(prompts, sampling, slots or len(prompts) * sampling.copies, stacked_head, on_token)
 
-        # [completions, max_tokens]
-        uniforms = np.stack(
-            [draws.uniforms((*seed, number), max_tokens) for seed in seeds for number in range(sampling.copies)]
-        )
-        decoder, decoder_context = decoders.for_model(self.runner, self.decoder)
-        with torch.no_grad(), self.runner.evaluating(), self.runner.autocast(), decoder_context:
-            self.between_tokens()
-            logits = decoder.start(prompts, sampling.copies)  # [active, vocabulary]
-            active = np.arange(len(completions))
-            for length in range(1, max_tokens + 1):
-                uniform = send(uniforms[active, length - 1, None], logits.device)
-                tokens, entropies = draws.draw(logits, sampling.temperature, sampling.top_p, uniform)
-                self._append([completions[index] for index in active], tokens, entropies)
-                on_token(completions)
-                unfinished = np.flatnonzero([not completions[index].stopped for index in active])
-                if length == max_tokens or not len(unfinished):
-                    break
-                if len(unfinished) < len(active):
-                    decoder.keep(unfinished)
-                    active = active[unfinished]
-                    tokens = tokens.index_select(0, send(unfinished, tokens.device))
-                self.between_tokens()
-                logits = decoder.step(tokens)
-        return completions
+    @cached_property
+    def _is_packed(self) -> bool:
+        runner = self.runner
+        return not (self.decoder or runner.forward_path.backend == PADDED or needs_transformers_cache(runner.model))
 
-    def _room_after(self, prompt_length: int, max_new_tokens: int) -> int:
-        """A model with learned positions can't generate past its last one."""
+    @contextmanager
+    def _generating(self) -> Iterator[Projection | None]:
+        runner = self.runner
+        with torch.no_grad(), runner.evaluating():
+            if self._is_packed:
+                with stacking.stacked_weights(runner.model, runner.device, runner.dtype) as head, runner.autocast():
+                    yield head
+            else:
+                with attention.using(runner.model, runner.forward_path.reference_attention), runner.autocast():
+                    yield None
+
+    def _sample(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: SamplingParams,
+        slots: int,
+        stacked_head: Projection | None,
+        on_token: Callable[[list[SampledCompletion]], None] = lambda _: None,
+    ) -> list[SampledCompletion]:
         config = self.runner.model.config
-        limit = None if structure.is_rotary(config) else structure.position_limit(config)
-        return min(max_new_tokens, limit - prompt_length) if limit else max_new_tokens
+        longest = max(len(prompt.ids) for prompt in prompts)
+        # A model with learned positions can't generate past its last one.
+        position_limit = (None if structure.is_rotary(config) else structure.position_limit(config)) or sys.maxsize
+        end = longest + sampling.max_new_tokens
+        overrun = max(packed_decoder.TOKENS_PER_WAIT.values())
+        # The longest prompt must not cut the others' completions short, or change their LongRoPE angles.
+        if len(prompts) > 1 and (end + overrun > position_limit or end > (structure.rope_switch(config) or end)):
+            return [sample for prompt in prompts for sample in self._sample([prompt], sampling, slots, stacked_head)]
+        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, position_limit - longest))
+        if sampling.max_new_tokens <= 0:
+            return [SampledCompletion() for _ in range(sampling.copies)]
 
-    def _append(self, completions: list[SampledCompletion], tokens: Tensor, entropies: Tensor) -> None:
-        drawn = torch.stack([tokens.double(), entropies.double()], 1).tolist()  # The only wait for the device.
-        for completion, (token, entropy) in zip(completions, drawn, strict=True):
-            if np.isnan(entropy):
-                raise TrainingError(
-                    "The model's output is NaN while sampling. In fp16, give --fp16 false; or lower --learning_rate."
-                )
-            completion.ids.append(int(token))
-            completion.stopped = int(token) in self.stop_ids
-            completion.entropy += entropy
+        decoder: Decoder
+        if self._is_packed:
+            decoder = PackedDecoder(self.runner, prompts, sampling, slots, stacked_head)
+        else:
+            decoder = self.decoder or PaddedDecoder(self.runner, slots, sampling.copies)
+            decoder.rows = 0  # An interrupted completion has left its row.
+        return Scheduler(decoder, sampling, self.stop_ids, self.between_tokens, on_token).run(prompts)
+
+    def _slots_that_fit(self, tokens: int) -> int:
+        """It follows from the machine's size, and not from what is free now, so that a second run has the same bits."""
+        runner = self.runner
+        path = runner.forward_path
+        if not self._is_packed:
+            return PADDED_SLOTS
+        budget = CPU_CACHE_BYTES
+        if runner.device.type == "cuda":
+            weights = sum(tensor.nbytes for tensor in runner.model.state_dict().values())
+            budget = (torch.cuda.get_device_properties(runner.device).total_memory - weights) // 2
+        key_width = runner.dtype.itemsize if path.fused_decoding else 4
+        per_layer = max(
+            call.key_heads * (call.key_size * key_width + call.value_size * runner.dtype.itemsize)
+            for call in path.attention_calls
+        )
+        vocabulary = runner.model.config.get_text_config().vocab_size
+        per_slot = tokens * per_layer * len(structure.blocks(runner.model)) + draws.BYTES_PER_LOGIT * vocabulary
+        return max(1, min(MOST_SLOTS[runner.device.type], budget // per_slot))

@@ -1,7 +1,7 @@
-"""The key-value cache of generation.
+"""The key-value cache of generation. It is allocated once, with a slot for each completion that is being sampled.
 
-It stores each token once, in one of three parts: the prefix that all prompts share, the rest of each prompt, and each
-completion.
+It stores each token once, in one of three parts: the prefix that all prompts share, the rest of a prompt that has
+several completions, and a completion's own slot. A prompt with one completion is kept in that completion's slot.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,189 +11,160 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from trainer.model.generation import cached_attention
+from trainer.model.generation.cached_attention import CachedLayer, KeysAndValues, Occupancy
+from trainer.model.layers.packed_layout import Options
 from trainer.model.transfer import send
 
-GROWTH = 32  # The completions' capacity grows by this many tokens.
-SHORTEST_PREFIX = 32  # Below this, a copy for each prompt costs less than two more matmuls in every layer.
+ThroughCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class _KeysAndValues(NamedTuple):
-    keys: Tensor  # In fp32, so that the scores are, as in training's attention.
-    values: Tensor
+@dataclass(frozen=True)
+class CacheShape:
+    slots: int
+    copies: int  # Completions for each prompt.
+    prompt_slots: int  # 0 with one copy.
+    prefix_length: int
+    longest_prompt: int  # Without the prefix.
+    longest_completion: int
 
-    def map(self, function: Callable[..., Tensor], *arguments: object) -> "_KeysAndValues":
-        return _KeysAndValues(function(self.keys, *arguments), function(self.values, *arguments))
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        """The slots and the capacity of each."""
+        in_own_slot = 0 if self.prompt_slots else self.longest_prompt
+        return [
+            (1, self.prefix_length),
+            (self.prompt_slots, self.longest_prompt - in_own_slot),
+            (self.slots, in_own_slot + self.longest_completion),
+        ]
 
 
-@dataclass
-class _LayerCache:
-    prefix: _KeysAndValues  # [key heads, tokens, size]
-    prompts: _KeysAndValues  # [key heads, prompts, tokens, size], padded on the right.
-    completions: _KeysAndValues  # [key heads, completions, capacity, size]
+class _Destination(NamedTuple):
+    """Where the tokens of a packed sequence are stored. Each array has an entry for each stored token."""
+
+    part: int
+    tokens: np.ndarray
+    slots: np.ndarray
+    places: np.ndarray
 
 
 class KeyValueCache:
-    """It stands in for the `PackedLayout` in the attention function, and gets one token of each unfinished completion.
+    """It stands in for the `PackedLayout` in the attention function, and gets one token of each completion.
 
-    Copy `c` of prompt `p` has the slot `p * copies + c`. Prompts are renumbered when one has no completion left.
+    The completions always fill the first slots.
     """
 
-    def __init__(self, captured: list[tuple[Tensor, Tensor]], paths: Sequence[np.ndarray], copies: int) -> None:
-        """`captured` has each layer's keys and values of a packed sequence, and `paths` each prompt's indices in it."""
-        self.copies = copies
-        self.slots = np.arange(len(paths) * copies)
-        self.length = 0  # Of the completions.
-        self._prompt_lengths = np.array(list(map(len, paths)))
-        self._prefix_length = _shared_prefix_length(paths)
-        self._prompt_width = int(self._prompt_lengths.max()) - self._prefix_length
-        self._layers: list[_LayerCache] = []
+    def __init__(self, shape: CacheShape, device: torch.device, fused: bool) -> None:
+        self.shape = shape
+        self.device = device
+        self.fused = fused
+        self.occupancy = Occupancy.empty(shape.prefix_length, shape.copies)
+        self._layers: list[CachedLayer] = []
         self._next_layer = 0
-        # All layers share these. They are sent again only when a completion has finished, or a window has moved.
-        self._indices: dict[tuple[str, torch.device], Tensor] = {}
-        self._masks: dict[tuple[int | None, torch.device], Tensor] = {}
+        # For each slot: its prompt's slot, that prompt's length, its own length, and its position. A step advances
+        # this on the device, so it needs nothing from the host.
+        self._state = torch.zeros(4, shape.slots, dtype=torch.int64, device=device)
+        self._state_is_stale = True
 
-        prefix_path = paths[0][: self._prefix_length]
-        prompt_paths = np.stack([np.resize(path[self._prefix_length :], self._prompt_width) for path in paths])
-        while captured:  # Free each layer's tensors as soon as they are copied.
-            keys, values = captured.pop(0)
-            self._layers.append(self._layer_cache(keys, values, prefix_path, prompt_paths))
+    def __len__(self) -> int:
+        return len(self.occupancy.lengths)
 
-    def _layer_cache(
-        self, keys: Tensor, values: Tensor, prefix_path: np.ndarray, prompt_paths: np.ndarray
-    ) -> _LayerCache:
-        packed = _KeysAndValues(keys.float(), values).map(torch.transpose, 0, 1)  # [key heads, tokens, size]
-        prefix_index = self._index("prefix", prefix_path, keys.device)
-        prompt_index = self._index("prompts", prompt_paths.flatten(), keys.device)
-        return _LayerCache(
-            prefix=packed.map(torch.index_select, 1, prefix_index),
-            prompts=packed.map(torch.index_select, 1, prompt_index).map(torch.unflatten, 1, prompt_paths.shape),
-            completions=packed.map(lambda tensor: tensor.new_empty(len(tensor), len(self.slots), 0, tensor.shape[2])),
-        )
+    @property
+    def room(self) -> int:
+        """For prompts, each with all its completions."""
+        room = (self.shape.slots - len(self)) // self.shape.copies
+        return min(room, len(self._free_prompt_slots())) if self.shape.prompt_slots else room
 
-    def _index(self, name: str, values: np.ndarray, device: torch.device) -> Tensor:
-        if (name, device) not in self._indices:
-            self._indices[name, device] = send(values, device, torch.int64)
-        return self._indices[name, device]
+    def _free_prompt_slots(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.shape.prompt_slots), self.occupancy.prompt_slots)
 
-    def advance(self) -> np.ndarray:
-        """Begin the next token, and return its position in each completion's sequence."""
-        if self.length % GROWTH == 0:
-            for layer in self._layers:
-                layer.completions = layer.completions.map(functional.pad, (0, 0, 0, GROWTH))
-        self.length += 1
+    # Prefill
+
+    def storing_prefix(self) -> ThroughCache:
+        tokens = np.arange(self.shape.prefix_length)
+        return self._storing(_Destination(0, tokens, np.zeros_like(tokens), tokens), appends_prefix=False)
+
+    def storing_prompts(self, paths: Sequence[np.ndarray]) -> ThroughCache:
+        """Give these prompts' completions the next slots. `paths` has each one's indices in a packed sequence."""
+        lengths = np.array(list(map(len, paths)))
+        if self.shape.prompt_slots:
+            part = 1
+            slots = self._free_prompt_slots()[: len(paths)]
+            self.occupancy = self.occupancy.extended(slots, lengths, np.zeros_like(lengths))
+        else:
+            part = 2
+            slots = len(self) + np.arange(len(paths))
+            self.occupancy = self.occupancy.extended(np.zeros_like(lengths), np.zeros_like(lengths), lengths)
+        self._state_is_stale = True
+        places = np.concatenate([np.arange(length) for length in lengths])
+        destination = _Destination(part, np.concatenate(paths), slots.repeat(lengths), places)
+        return self._storing(destination, appends_prefix=self.shape.prefix_length > 0)
+
+    def _storing(self, destination: _Destination, appends_prefix: bool) -> ThroughCache:
         self._next_layer = 0
-        self._masks = {(window, device): mask for (window, device), mask in self._masks.items() if window is None}
-        return self._prompt_lengths[self.slots // self.copies] + self.length - 1
+        tokens, slots, places = send(np.stack(destination[1:]), self.device)
+
+        def through_cache(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            layer = self._take_layer(key, value)
+            for stored, states in zip(layer[destination.part], (key, value), strict=True):
+                stored[slots, :, places] = states.index_select(0, tokens).to(stored.dtype)
+            if not appends_prefix:
+                return key, value
+            keys, values = (stored[0].transpose(0, 1).to(value.dtype) for stored in layer.prefix)
+            return torch.cat([key, keys]), torch.cat([value, values])
+
+        return through_cache
+
+    def _take_layer(self, key: Tensor, value: Tensor) -> CachedLayer:
+        if self._next_layer == len(self._layers):
+            parts = [self._allocate(key, value, *part) for part in self.shape.parts]
+            self._layers.append(CachedLayer(*parts))
+        self._next_layer += 1
+        return self._layers[self._next_layer - 1]
+
+    def _allocate(self, key: Tensor, value: Tensor, slots: int, capacity: int) -> KeysAndValues:
+        _, heads, key_size = key.shape
+        values = value.new_zeros(slots, heads, capacity, value.shape[2])
+        if self.fused:
+            return KeysAndValues(key.new_zeros(slots, heads, capacity, key_size), values)
+        # In fp32, so that the scores are, as in training's attention. Transposed, the matmul is twice as fast.
+        return KeysAndValues(key.new_zeros(slots, heads, key_size, capacity, dtype=torch.float32).mT, values)
+
+    # Decoding
 
     def keep(self, rows: np.ndarray) -> None:
-        """Drop the other completions, and the prompts that have none left."""
-        prompts, copy_numbers = np.divmod(self.slots[rows], self.copies)
-        kept_prompts, renumbered = np.unique(prompts, return_inverse=True)
-        self._indices.clear()
-        self._masks.clear()
-        for layer in self._layers:
-            device = layer.completions.keys.device
-            layer.completions = layer.completions.map(torch.index_select, 1, self._index("rows", rows, device))
-            if len(kept_prompts) < len(self._prompt_lengths):
-                layer.prompts = layer.prompts.map(torch.index_select, 1, self._index("kept", kept_prompts, device))
-        self.slots = renumbered * self.copies + copy_numbers
-        self._prompt_lengths = self._prompt_lengths[kept_prompts]
+        """Slot i gets the completion in slot `rows[i]`. Only those that change their slot are copied."""
+        moved = np.flatnonzero(rows != np.arange(len(rows)))
+        if len(moved):
+            length = int(self.occupancy.lengths[rows[moved]].max())
+            sources, targets = send(np.stack([rows[moved], moved]), self.device)
+            for layer in self._layers:
+                for stored in layer.completions:
+                    used = stored[:, :, :length]
+                    used.index_copy_(0, targets, used.index_select(0, sources))
+        self.occupancy = self.occupancy.selected(rows)
+        self._state_is_stale = True
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
+    def begin_token(self) -> Tensor:
+        """Return each completion's position."""
+        self._next_layer = 0
+        if self._state_is_stale:
+            self._state[:, : len(self)] = send(self.occupancy.table(), self.device)
+            self._state_is_stale = False
+        return self._state[3, : len(self)]
+
+    def end_token(self) -> None:
+        self._state[2:].add_(1)
+        self.occupancy = self.occupancy.advanced()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
         """Store the next layer's key and value, and attend. Takes and returns [completions, heads, size]."""
-        layer = self._layers[self._next_layer]
-        self._next_layer += 1
-        count, heads, size = query.shape
-        key_heads = key.shape[1]
+        layer = self._take_layer(key, value)
+        scale = options.scale or query.shape[-1] ** -0.5
+        if not self.fused:
+            return cached_attention.attend(query, key, value, layer, self.occupancy, scale, options, sinks)
+        from trainer.model.kernels import decode
 
-        layer.completions.keys[:, :, self.length - 1] = key.transpose(0, 1)
-        layer.completions.values[:, :, self.length - 1] = value.transpose(0, 1)
-        first_visible = max(0, self.length - window) if window else 0
-        visible = layer.completions.map(lambda tensor: tensor[:, :, first_visible : self.length])
-
-        query = query.float() * (scale or size**-0.5)
-        query = query.view(count, key_heads, -1, size).transpose(0, 1).contiguous()
-        scores = self._scores(query, layer, visible.keys, sinks)
-        if softcap:
-            scores.div_(softcap).tanh_().mul_(softcap)
-        mask = self._prompt_mask(window, query.device)
-        if mask is not None:
-            scores[..., : mask.shape[-1]].masked_fill_(mask, -torch.inf)
-        weights = scores.softmax(-1).to(visible.values.dtype)
-        output = self._weighted_values(weights, layer, visible.values)
-        return output.transpose(0, 1).reshape(count, heads, -1)
-
-    def _scores(self, query: Tensor, layer: _LayerCache, completion_keys: Tensor, sinks: Tensor | None) -> Tensor:
-        """`query` is [key heads, completions, group, size]. The result's last dimension has the keys, then any sink."""
-        key_heads, count, group, _ = query.shape
-        parts = []
-        with torch.autocast(query.device.type, enabled=False):
-            if self._prefix_length:
-                parts.append((query.flatten(1, 2) @ layer.prefix.keys.mT).view(key_heads, count, group, -1))
-            parts.append(self._matmul_by_prompt(query, layer.prompts.keys.mT))
-            parts.append(query @ completion_keys.mT)
-        if sinks is not None:
-            parts.append(sinks.to(query.dtype).view(key_heads, 1, -1, 1).expand(-1, count, -1, -1))
-        return torch.cat(parts, -1)
-
-    def _weighted_values(self, weights: Tensor, layer: _LayerCache, completion_values: Tensor) -> Tensor:
-        prompt_start = self._prefix_length
-        prompt_end = prompt_start + self._prompt_width
-        completion_end = prompt_end + completion_values.shape[2]  # A sink may follow. It has no value.
-        output = self._matmul_by_prompt(weights[..., prompt_start:prompt_end], layer.prompts.values)
-        output.add_(weights[..., prompt_end:completion_end] @ completion_values)
-        if self._prefix_length:
-            from_prefix = weights[..., :prompt_start].flatten(1, 2) @ layer.prefix.values
-            output.add_(from_prefix.view(output.shape))
-        return output
-
-    def _matmul_by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Multiply each completion's rows by its prompt's matrix, which is read once for all of its completions."""
-        key_heads, prompts = matrices.shape[:2]
-        all_slots = prompts * self.copies
-        has_gaps = len(self.slots) < all_slots
-        if has_gaps:  # A finished completion's slot borrows a neighbour's rows.
-            nearest = np.searchsorted(self.slots, np.arange(all_slots)).clip(max=len(self.slots) - 1)
-            rows = rows.index_select(1, self._index("nearest", nearest, rows.device))
-        output = rows.reshape(key_heads, prompts, -1, rows.shape[-1]) @ matrices
-        output = output.view(*rows.shape[:3], -1)
-        if has_gaps:
-            return output.index_select(1, self._index("slots", self.slots, rows.device))
-        return output
-
-    def _prompt_mask(self, window: int | None, device: torch.device) -> Tensor | None:
-        """[completions, 1, longest prompt]: True past a completion's own prompt, and before its window."""
-        longest = self._prefix_length + self._prompt_width
-        if not window or window >= longest + self.length:
-            window = None
-        if window is None and self._prompt_lengths.min() == longest:
-            return None
-        if (window, device) not in self._masks:
-            positions = np.arange(longest)
-            prompt_ends = self._prompt_lengths[self.slots // self.copies][:, None, None]
-            mask = positions >= prompt_ends
-            if window:
-                mask |= positions < prompt_ends + self.length - window
-            self._masks[window, device] = send(mask, device)
-        return self._masks[window, device]
-
-
-def _shared_prefix_length(paths: Sequence[np.ndarray]) -> int:
-    """How many tokens all prompts start with, if that is worth a part of its own. Each keeps its last token."""
-    if len(paths) == 1:
-        return 0
-    shortest = min(map(len, paths))
-    starts = np.stack([path[: shortest - 1] for path in paths])
-    length = int((starts == starts[0]).all(0).cumprod().sum())
-    return length if length >= SHORTEST_PREFIX else 0
+        cached = [stored for part in layer for stored in part]
+        return decode.attend((query, key, value), cached, self._state, sinks, scale, options.window, options.softcap)

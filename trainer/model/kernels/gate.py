@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainer.model.kernels import launch
+from trainer.runtime.numbers import ceil_div
 
 WIDEST_TILE = 512  # MLP widths are multiples of a small power of two, so a narrow tile wastes few lanes.
 
@@ -75,7 +76,7 @@ def _launch(kernel: triton.JITFunction, gate: Tensor, up: Tensor, contiguous: tu
     up = launch.as_rows(up)
     rows, width = gate.shape
     tile = launch.tile(width, WIDEST_TILE)
-    grid = (triton.cdiv(rows, tile["ROWS"]), triton.cdiv(width, tile["COLUMNS"]))
+    grid = (ceil_div(rows, tile["ROWS"]), ceil_div(width, tile["COLUMNS"]))
     arguments = (gate, up, *contiguous, rows, gate.stride(0), up.stride(0))
     launch.launch(kernel, grid, *arguments, WIDTH=width, GELU=gelu, **tile)
 

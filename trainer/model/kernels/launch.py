@@ -1,5 +1,6 @@
 """Choose a kernel's tile size, and launch it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ TILE = 4096  # Elements that one program handles at a time.
 
 def tile(width: int, widest: int | None = None) -> dict[str, int]:
     """A tile's rows and columns, for rows of `width` elements. It covers whole rows, unless they exceed `widest`."""
-    columns = triton.next_power_of_2(min(width, widest or width))
+    columns = 1 << (min(width, widest or width) - 1).bit_length()
     rows = max(1, TILE // columns)
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(32, rows * columns // 512)}
 
@@ -24,5 +25,6 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
     """Launch a kernel on its first argument's device. Triton would use the current one, wherever the tensors are."""
-    with torch.cuda.device(arguments[0].get_device()):
+    device = arguments[0].get_device()
+    with nullcontext() if device == torch.cuda.current_device() else torch.cuda.device(device):
         kernel[grid](*arguments, **constants)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainer.model.kernels import launch
+from trainer.runtime.numbers import ceil_div
 
 TILES_PER_WEIGHT_SUM = 16  # A program adds up this many tiles' share of the weight's gradient.
 
@@ -81,7 +82,7 @@ def forward(x: Tensor, weight: Tensor, epsilon: float, zero_centered: bool) -> T
     dtype = x.dtype if zero_centered else torch.promote_types(x.dtype, weight.dtype)
     out = x.new_empty(x.shape, dtype=dtype)
     rows = x.numel() // width
-    grid = (triton.cdiv(rows, tile["ROWS"]),)
+    grid = (ceil_div(rows, tile["ROWS"]),)
     arguments = (x.contiguous(), weight, out, rows, epsilon)
     launch.launch(_norm_forward, grid, *arguments, WIDTH=width, ZERO_CENTERED=zero_centered, **tile)
     return out
@@ -94,7 +95,7 @@ def backward(
     tile = launch.tile(width)
     tiles = TILES_PER_WEIGHT_SUM if weight_trains else 1
     rows = x.numel() // width
-    programs = triton.cdiv(rows, tile["ROWS"] * tiles)
+    programs = ceil_div(rows, tile["ROWS"] * tiles)
     grad_x = x.new_empty(x.shape)
     partial_sums = x.new_empty(programs, width, dtype=torch.float32) if weight_trains else None
     arguments = (grad_output.contiguous(), x.contiguous(), weight, grad_x, partial_sums, rows, epsilon)

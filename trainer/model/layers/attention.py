@@ -19,7 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from trainer.model.generation.kv_cache import KeyValueCache
 from trainer.model.layers import flash, sdpa
-from trainer.model.layers.matmul import compute_dtype
+from trainer.model.layers.matmul import cast, compute_dtype
 from trainer.model.layers.packed_layout import AttentionCall, Options, PackedLayout
 from trainer.model.transfer import send
 from trainer.runtime.numbers import round_up
@@ -58,39 +58,50 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], as `AttentionInterface` hands it over, and returns [1, tokens, heads, size]."""
-    layout = packed_layout
-    sinks = s_aux  # transformers' name for each head's sink logit.
-    if layout is None or attention_mask is not None:
+    if packed_layout is None or attention_mask is not None:
         raise UnsupportedAttentionError("its layers don't let the mask be replaced")
+    _require_supported(module, kwargs)
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    options = Options(scaling, kwargs.get("sliding_window"), softcap, dropout, _chunk_size(module))
+    query = _correct_temperature(module, query, packed_layout)
+    sinks = s_aux  # transformers' name for each head's sink logit.
+    output = attend_tokens(query, key, value, packed_layout, options, sinks, getattr(module, "layer_idx", None))
+    return output.unsqueeze(0), None
+
+
+def attend_tokens(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PackedLayout | KeyValueCache,
+    options: Options,
+    sinks: Tensor | None,
+    layer: int | None,
+) -> Tensor:
     # Autocast doesn't reach the GPU's kernels, and RoPE, DoRA and quantized layers can all hand over fp32.
     dtype = compute_dtype(value)
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    window = kwargs.get("sliding_window")
+    query, key, value = (cast(states, dtype) for states in (query, key, value))
     if isinstance(layout, KeyValueCache):
-        with torch.autocast(query.device.type, enabled=False):  # It would make the softmax's output fp32.
-            output = layout.attend(query, key, value, scaling, window, softcap, sinks)
-        return output.unsqueeze(0), None
+        return layout.attend(query, key, value, options, sinks)
 
-    _require_supported(module, kwargs)
-    call = AttentionCall(
-        query.shape[1], key.shape[1], key.shape[2], value.shape[2], bool(window), softcap, sinks is not None
-    )
-    layout.distinct_calls.setdefault(call, []).append(getattr(module, "layer_idx", None) or layout.layers_seen)
+    sizes = (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
+    call = AttentionCall(*sizes, bool(options.window), options.softcap, sinks is not None)
+    layout.distinct_calls.setdefault(call, []).append(layer or layout.layers_seen)
     layout.layers_seen += 1
-    if layout.captured is not None:
-        layout.captured.append((key, value))
+    if layout.through_cache:
+        key, value = layout.through_cache(key, value)
 
     longest = max(layout.key_lengths)
-    options = Options(scaling, _if_below(window, longest), softcap, dropout, _if_below(_chunk_size(module), longest))
-    query = _correct_temperature(module, query, layout)
-    backend = "sdpa" if flash_obstacle(layout.backend, call, dropout) else layout.backend
+    if options.window or options.chunk:
+        options = replace(options, window=_if_below(options.window, longest), chunk=_if_below(options.chunk, longest))
+    backend = "sdpa" if flash_obstacle(layout.backend, call, options.dropout) else layout.backend
     if layout.legacy or (backend == "sdpa" and not query.is_cuda):
         output = _attend_with_dense_masks(backend, query, key, value, sinks, layout, options)
     else:
         output = _attend_in_linear_memory(backend, query, key, value, sinks, layout, options)
     if output.shape[-1] != call.value_size:
         output = output[..., : call.value_size]
-    return output.unsqueeze(0), None
+    return output
 
 
 AttentionInterface.register(NAME, attend)
@@ -118,10 +129,11 @@ def _chunk_size(module: Any) -> int | None:
     return None
 
 
-def _correct_temperature(module: Any, query: Tensor, layout: PackedLayout) -> Tensor:
+def _correct_temperature(module: Any, query: Tensor, layout: PackedLayout | KeyValueCache) -> Tensor:
     """Llama 4 has scaled each query by its index in the packed sequence. Use its position in its example instead."""
     if not getattr(module, "attn_temperature_tuning", False) or module.use_rope or len(query) < module.floor_scale:
         return query
+    assert isinstance(layout, PackedLayout)  # It generates through transformers' cache.
     positions = np.stack([layout.sequence.positions, np.arange(len(query))])
     correct, applied = np.log1p((positions + 1) // module.floor_scale) * module.attn_scale + 1
     correction = send(correct / applied, query.device, torch.float32)

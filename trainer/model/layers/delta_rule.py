@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,17 +22,52 @@ def has_kernels() -> bool:
 def apply(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, layout: PackedLayout, fused: bool
 ) -> Tensor:
-    """Takes [1, tokens, heads, ...], in which each example has its own copy of a shared prefix."""
-    inputs = (query, key, value, log_decay, beta)
-    if fused:
-        offsets = layout.key_offsets(query.device, torch.int64)
-        host_offsets = layout.key_offsets(torch.device("cpu"), torch.int64)  # With them, the kernel needn't wait.
-        return _kernel()(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=offsets, cu_seqlens_cpu=host_offsets)[0]
+    """Takes and returns [1, tokens, heads, ...], piece after piece as in `layout.recurrent`."""
+    levels = layout.recurrent.levels
+    sizes = [sum(level.lengths) for level in levels]
+    tensors = (query, key, value, log_decay, beta)
+    by_level = zip(*(tensor.split(sizes, 1) for tensor in tensors), strict=True) if len(levels) > 1 else [tensors]
+    outputs = []
+    states = None  # [pieces, heads, key size, value size]
+    for depth, (level, inputs) in enumerate(zip(levels, by_level, strict=True)):
+        if states is not None:
+            states = states.index_select(0, layout.indices(("parents", depth), level.parents.copy, states.device))
+        run = _run_kernel if fused else _run_eager
+        output, states = run(inputs, level.lengths, states, depth + 1 < len(levels), layout)
+        outputs.append(output)
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+
+def _run_kernel(
+    inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None, keeps_states: bool, layout: PackedLayout
+) -> tuple[Tensor, Tensor | None]:
+    def edges(device: torch.device) -> Tensor:
+        return layout.indices(("pieces", *lengths), lambda: np.cumsum([0, *lengths]), device)
+
+    return _kernel()(
+        *inputs,
+        initial_state=states,
+        output_final_state=keeps_states,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=edges(inputs[0].device),
+        cu_seqlens_cpu=edges(torch.device("cpu")),  # With them, the kernel needn't wait.
+    )
+
+
+def _run_eager(
+    inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None, keeps_states: bool, _layout: PackedLayout
+) -> tuple[Tensor, Tensor | None]:
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
     eager = inspect.unwrap(torch_chunk_gated_delta_rule)  # The wrapper would call the kernel, if it is installed.
-    examples = zip(*(tensor.split(layout.key_lengths, 1) for tensor in inputs), strict=True)
-    return torch.cat([eager(*example, use_qk_l2norm_in_kernel=True)[0] for example in examples], 1)
+    pieces = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
+    initial = [None] * len(lengths) if states is None else states.split(1)
+    results = [
+        eager(*piece, initial_state=state, output_final_state=keeps_states, use_qk_l2norm_in_kernel=True)
+        for piece, state in zip(pieces, initial, strict=True)
+    ]
+    outputs, last_states = zip(*results, strict=True)
+    return torch.cat(outputs, 1), torch.cat(last_states) if keeps_states else None
 
 
 @cache

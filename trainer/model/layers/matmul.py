@@ -5,10 +5,15 @@ from torch import Tensor
 
 
 def compute_dtype(inputs: Tensor) -> torch.dtype:
-    device_type = inputs.device.type
+    device_type = "cuda" if inputs.is_cuda else inputs.device.type
     if torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return inputs.dtype
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes the host microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:

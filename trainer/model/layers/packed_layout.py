@@ -4,16 +4,19 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.data.batching.prefix_tree import PackedSequence
+from trainer.model.layers.recurrent_layout import RecurrentLayout
 from trainer.model.transfer import send
 from trainer.runtime.numbers import round_up
 
 MASK_ALIGNMENT = 16  # CUDA's kernel copies a mask, in every layer, unless its rows start at multiples of this.
+FEWEST_UNREAD = 1 / 8  # The share of tokens from which it pays to leave them out of the last block.
 
 
 @dataclass(frozen=True)
@@ -38,25 +41,40 @@ class AttentionCall:
     sinks: bool = False
 
 
+class Rows(NamedTuple):
+    """Some tokens of a packed sequence."""
+
+    indices: Tensor
+    total: int
+
+
 class PackedLayout:
     """The segments of a packed sequence, and the indices and masks that all layers share.
 
     It travels to each layer as the keyword argument `packed_layout`, so that a recomputed layer gets it too.
     """
 
-    def __init__(self, sequence: PackedSequence, backend: str, has_sinks: bool = False, legacy: bool = False) -> None:
+    def __init__(
+        self,
+        sequence: PackedSequence,
+        backend: str,
+        has_sinks: bool = False,
+        legacy: bool = False,
+        legacy_arithmetic: bool = False,
+    ) -> None:
         self.sequence = sequence
         self.backend = backend
         self.has_sinks = has_sinks
         self.legacy = legacy  # The run keeps `Legacy.FIRST_ATTENTION`.
+        self.legacy_arithmetic = legacy_arithmetic  # The run keeps `Legacy.FIRST_ARITHMETIC`.
         self.query_lengths = [end - start for start, end in pairwise(sequence.query_edges)]
         self.key_lengths = [end - start for start, end in pairwise(sequence.key_edges)]
-        self.shares_prefixes = self.query_lengths != self.key_lengths
+        self.gathers_keys = not np.array_equal(sequence.keys, np.arange(len(sequence.ids)))
         # For the self-test:
         self.layers_seen = 0
         self.distinct_calls: dict[AttentionCall, list[int]] = {}  # The layers that make each.
-        # For generation. If this is a list, it gets each layer's keys and values.
-        self.captured: list[tuple[Tensor, Tensor]] | None = None
+        # For generation: it stores a layer's keys and values, and returns them with any cached ones appended.
+        self.through_cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         self._cache: dict[Hashable, Tensor] = {}
         self._chunked: dict[int, PackedLayout] = {}
 
@@ -73,22 +91,53 @@ class PackedLayout:
             self._cache[cache_key] = send(np.asarray(make()), device, dtype)
         return self._cache[cache_key]
 
-    def key_offsets(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self.indices("key offsets", lambda: self.sequence.key_edges, device, dtype)
-
     def with_prefixes(self, states: Tensor, dim: int) -> Tensor:
         """Put a copy of each segment's prefix before it. `dim` is the dimension of the tokens."""
-        if not self.shares_prefixes:
+        if not self.gathers_keys:
             return states
         return states.index_select(dim, self.indices("keys", lambda: self.sequence.keys, states.device))
 
     @cached_property
     def with_sinks(self) -> "PackedLayout":
-        """The layout in which each segment's keys start with the sink, which is stored after the last token."""
+        """The layout in which each segment's keys start with the sink, which is stored after the last key."""
         sequence = self.sequence
-        keys = np.insert(sequence.keys, sequence.key_edges[:-1], len(sequence.ids))
+        keys = np.insert(sequence.keys, sequence.key_edges[:-1], sequence.keys.max() + 1)
         edges = [edge + segment for segment, edge in enumerate(sequence.key_edges)]
         return PackedLayout(replace(sequence, keys=keys, key_edges=edges), self.backend, True, self.legacy)
+
+    @cached_property
+    def recurrent(self) -> RecurrentLayout:
+        return RecurrentLayout.of(self.sequence, shares_states=not self.legacy_arithmetic)
+
+    @cached_property
+    def _read_tokens(self) -> np.ndarray:
+        return np.unique(self.sequence.sources)
+
+    def read_rows(self, device: torch.device) -> Rows | None:
+        """The tokens whose logits are needed, or None if that is nearly all."""
+        tokens = len(self.sequence.ids)
+        if len(self._read_tokens) > (1 - FEWEST_UNREAD) * tokens:
+            return None
+        return Rows(self.indices("read", lambda: self._read_tokens, device), tokens)
+
+    def from_first_read(self, device: torch.device) -> tuple["PackedLayout", Rows]:
+        """The layout in which each segment's queries start at its first token that is read, and those queries."""
+        sequence = self.sequence
+        read = self._read_tokens
+        segments, firsts = np.unique(np.searchsorted(sequence.query_edges, read, "right") - 1, return_index=True)
+        queries = [
+            np.arange(*span) for span in zip(read[firsts], np.take(sequence.query_edges, segments + 1), strict=True)
+        ]
+        keys = [sequence.keys[sequence.key_edges[segment] : sequence.key_edges[segment + 1]] for segment in segments]
+        shortened = replace(
+            sequence,
+            query_edges=np.cumsum([0, *map(len, queries)]).tolist(),
+            key_edges=np.cumsum([0, *map(len, keys)]).tolist(),
+            keys=np.concatenate(keys),
+        )
+        layout = PackedLayout(shortened, self.backend, legacy=self.legacy)
+        layout.through_cache = self.through_cache
+        return layout, Rows(send(np.concatenate(queries), device), len(sequence.ids))
 
     def in_chunks(self, size: int) -> "PackedLayout":
         """The layout in which segments end at every `size` positions, and see no key of an earlier chunk."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainer.model.layers.matmul import cast
 from trainer.model.lora.fused_layers import mark_recomputable
 
 
@@ -40,8 +41,20 @@ def gated(gate: Tensor, up: Tensor, activation: str, fused: bool) -> Tensor:
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, fused: bool) -> Tensor:
-    """`x` is [1, tokens, heads, size]; `cos` and `sin` are [1, tokens, rotated size], with two equal halves."""
+    """`x` is [tokens, heads, size]; `cos` and `sin` are [1, tokens, rotated size], with two equal halves."""
+    if not torch.is_grad_enabled():
+        return _rotate(x, cos, sin, inverse=False, fused=fused)
     return _Rope.apply(x, cos, sin, fused)
+
+
+def normed_and_rotated(x: Tensor, scales: Tensor, epsilon: float, cos: Tensor, sin: Tensor, fused: bool) -> Tensor:
+    """RMSNorm with each head's own `scales`, and then `rotated`. It has no gradient."""
+    if fused and x.is_cuda and cos.shape[-1] == x.shape[-1]:
+        from trainer.model.kernels import rope
+
+        return rope.rotate(x, cos, sin, False, scales, epsilon)
+    normed = _EagerNorm(epsilon, zero_centered=False).forward(x, scales)
+    return _rotate(cast(normed, x.dtype), cos, sin, inverse=False, fused=False)
 
 
 @dataclass(frozen=True)
@@ -56,10 +69,10 @@ class _EagerNorm:
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         normed = x * self._inv_rms(x)  # The inverse RMS is fp32, and so is this.
         if self.zero_centered:
-            return normed.mul_(1 + weight.float()).to(x.dtype)
+            return cast(normed.mul_(1 + weight.float()), x.dtype)
         if weight.dtype == x.dtype:
-            return normed.to(x.dtype).mul_(weight)
-        return normed.to(x.dtype) * weight
+            return cast(normed, x.dtype).mul_(weight)
+        return cast(normed, x.dtype) * weight
 
     def backward(
         self, needs_grad: tuple[bool, ...], grad_output: Tensor, x: Tensor, weight: Tensor
@@ -71,10 +84,9 @@ class _EagerNorm:
         grad_weight = None
         if needs_grad[1]:
             grad_weight = (grad_output * normed).flatten(0, -2).sum(0)
-        with torch.autocast(x.device.type, enabled=False):
-            projection = torch.linalg.vecdot(grad_normed, normed).unsqueeze(-1)
+        projection = (grad_normed * normed).sum(-1, keepdim=True)
         grad_x = grad_normed.addcmul_(normed, projection, value=-1 / x.shape[-1]).mul_(inv_rms)
-        return grad_x.to(x.dtype), grad_weight
+        return cast(grad_x, x.dtype), grad_weight
 
 
 class _TritonNorm(_EagerNorm):
@@ -134,6 +146,8 @@ class _SaveInputsOnly(torch.autograd.Function):
 
 
 def _apply(operation: _EagerNorm | _EagerGate, *inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return operation.forward(*inputs)
     output = _SaveInputsOnly.apply(operation, *inputs)
     mark_recomputable(output, operation.forward, *inputs)
     return output
@@ -146,15 +160,15 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool, fused: bool) -> 
         return rope.rotate(x, cos, sin, inverse)
     rotated_size = cos.shape[-1]
     direction = -1 if inverse else 1
-    sin = sin[:, :, None, : rotated_size // 2]
-    rotating = x[..., :rotated_size]
+    sin = sin.transpose(0, 1)[..., : rotated_size // 2]
+    rotating = x if rotated_size == x.shape[-1] else x[..., :rotated_size]
     first, second = rotating.chunk(2, -1)
-    output = rotating * cos.unsqueeze(2)
+    output = rotating * cos.transpose(0, 1)
     output_first, output_second = output.chunk(2, -1)
     output_first.addcmul_(second, sin, value=-direction)
     output_second.addcmul_(first, sin, value=direction)
-    if rotated_size == x.shape[-1]:
-        return output.to(x.dtype)
+    if rotating is x:
+        return cast(output, x.dtype)
     return torch.cat([output.to(x.dtype), x[..., rotated_size:]], -1)
 
 

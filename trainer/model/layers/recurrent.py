@@ -15,6 +15,7 @@ from trainer.model.layers.fused import FusedLayer
 from trainer.model.layers.packed_layout import PackedLayout
 
 GATED_DELTA_NETS = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+ONLY_CONVOLUTIONS = ("Lfm2ShortConv", "Lfm2MoeShortConv")
 
 
 def layers_of(model: PreTrainedModel) -> list[Any]:
@@ -29,6 +30,11 @@ def _in_block(block: nn.Module) -> list[nn.Module]:
 
 def is_gated_delta_net(layer: nn.Module) -> bool:
     return type(layer).__name__ in GATED_DELTA_NETS and getattr(layer, "activation", None) == "silu"
+
+
+def rereads_prefixes(model: PreTrainedModel, shares_states: bool) -> bool:
+    """Whether a layer needs each example's own copy of a shared prefix. Only the fused layer can share its state."""
+    return any(not (shares_states and is_gated_delta_net(layer)) for layer in layers_of(model))
 
 
 def prepare_for_packing(model: PreTrainedModel, fused: bool) -> None:
@@ -53,9 +59,10 @@ def hand_over_layout(block: nn.Module, kwargs: Mapping[str, object]) -> None:
 
 
 class PackedRecurrentLayer(nn.Module):
-    """Runs the original layer once for each example. A state can't be shared, so each example rereads its prefix."""
+    """Runs the original layer once for each example. It takes no initial state, so each rereads its prefix."""
 
     original_class: type[nn.Module]
+    conv_kernel_size: int
     layout: PackedLayout | None = None  # Of the next call only.
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -71,13 +78,15 @@ class PackedRecurrentLayer(nn.Module):
         examples = layout.with_prefixes(hidden_states, dim=1).split(layout.key_lengths, 1)
         segments = []
         for example, length in zip(examples, layout.query_lengths, strict=True):
+            if type(self).__name__ in ONLY_CONVOLUTIONS and not layout.legacy_arithmetic:
+                example = example[:, -(length + self.conv_kernel_size - 1) :]
             output = self.original_class.forward(self, example, *args, **kwargs)
             segments.append(output[:, -length:])  # Without the prefix.
         return torch.cat(segments, 1)
 
 
 class FusedGatedDeltaNet(PackedRecurrentLayer, FusedLayer):
-    """Qwen's linear attention. The projections and the convolution take the whole packed sequence at once."""
+    """Qwen's linear attention. A shared prefix is computed once, and its state starts each of its branches."""
 
     kernel = "delta"
     # From the original layer:
@@ -110,12 +119,13 @@ class FusedGatedDeltaNet(PackedRecurrentLayer, FusedLayer):
             query.unflatten(-1, (-1, self.head_k_dim)),
             key.unflatten(-1, (-1, self.head_k_dim)),
             value.unflatten(-1, (-1, self.head_v_dim)),
-            layout.with_prefixes(log_decay, dim=1),
-            layout.with_prefixes(beta.sigmoid(), dim=1),
+            _in_pieces(log_decay, layout),
+            _in_pieces(beta.sigmoid(), layout),
             layout,
             self.uses_kernel,
         )
-        output = _without_prefixes(output, layout)
+        if layout.gathers_keys:
+            output = output.index_select(1, layout.indices("outputs", layout.recurrent.output_positions, output.device))
         normed = self.norm(output.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
         return self.out_proj(normed.view(*hidden_states.shape[:2], -1))
 
@@ -130,17 +140,16 @@ class FusedGatedDeltaNet(PackedRecurrentLayer, FusedLayer):
         return qkv, gate, beta, decay
 
     def _convolve(self, qkv: Tensor, layout: PackedLayout) -> Tensor:
-        """Give each example its prefix, and enough zeros before it to hide the previous one from the convolution."""
-        sequence = layout.sequence
+        """Put before each piece the tokens that its first outputs see, or zeros at an example's start."""
+        pieces = layout.recurrent
         gap = self.conv1d.kernel_size[0] - 1
 
         def input_positions() -> np.ndarray:
-            zero_token = len(sequence.ids)  # Appended below.
-            return np.insert(sequence.keys, np.repeat(sequence.key_edges[:-1], gap), zero_token)
+            return pieces.with_context(gap, filler=len(layout.sequence.ids))  # A token of zeros is appended below.
 
         def output_positions() -> np.ndarray:
-            segments = np.repeat(np.arange(len(layout.key_lengths)), layout.key_lengths)
-            return np.arange(len(sequence.keys)) + gap * segments
+            lengths = [length for level in pieces.levels for length in level.lengths]
+            return np.arange(len(pieces.tokens)) + gap * np.repeat(np.arange(len(lengths)), lengths)
 
         input_index = layout.indices("convolution inputs", input_positions, qkv.device)
         output_index = layout.indices("convolution outputs", output_positions, qkv.device)
@@ -149,14 +158,8 @@ class FusedGatedDeltaNet(PackedRecurrentLayer, FusedLayer):
         return functional.silu(output.mT.index_select(1, output_index))
 
 
-def _without_prefixes(states: Tensor, layout: PackedLayout) -> Tensor:
-    """Undo `layout.with_prefixes`, for [1, tokens, ...]."""
-    if not layout.shares_prefixes:
+def _in_pieces(states: Tensor, layout: PackedLayout) -> Tensor:
+    """`states` is [1, tokens, ...]."""
+    if not layout.gathers_keys:
         return states
-
-    def segment_positions() -> np.ndarray:
-        sequence = layout.sequence
-        shifts = np.subtract(sequence.key_edges[1:], sequence.query_edges[1:])
-        return np.arange(len(sequence.ids)) + np.repeat(shifts, layout.query_lengths)
-
-    return states.index_select(1, layout.indices("segments", segment_positions, states.device))
+    return states.index_select(1, layout.indices("pieces", lambda: layout.recurrent.tokens, states.device))

@@ -272,9 +272,11 @@ def _exclude_towers(config: PeftConfig, model: PreTrainedModel) -> None:
 # Attaching a stored adapter
 
 
-def attach_stored(model: PreTrainedModel, source: ModelSource, weights: StateDict) -> PeftModel:
+def attach_stored(model: PreTrainedModel, source: ModelSource, weights: StateDict, fused: bool = False) -> PeftModel:
     """Load a stored adapter onto `model` for inference, and refuse any missing or unexpected tensor."""
     config, weights = _fit(model, source, weights)
+    if fused and type(config) is LoraConfig:
+        config._register_custom_module({nn.Linear: fused_layers.FusedLora})
     with _errors_as_mismatch(source, model):
         wrapped = get_peft_model(model, config)
     _load_strictly(wrapped, source, weights)

@@ -5,14 +5,16 @@ output = x @ W.T + scale * (dropout(x) @ A.T) @ B.T
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.nn import functional
 
-from trainer.model.layers.matmul import add_matmul, compute_dtype
+from trainer.model.layers.matmul import add_matmul, cast, compute_dtype
 
 ADAPTER = "default"
 QUANTIZED_CLASSES = ("Linear4bit", "Linear8bitLt")
@@ -33,14 +35,20 @@ def _recomputation(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor,
 
 class FusedLora(lora.Linear):
     step_buffers: "_DeviceBuffers | None" = None  # Set while a step runs.
+    fuses_dora = True
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:
         return self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
 
+    @property
+    def is_dora(self) -> bool:
+        return self.use_dora[ADAPTER]
+
     def can_fuse(self, dtype: torch.dtype) -> bool:
-        """Whether this is an active, ordinary LoRA, over a base whose backward pass we know."""
-        if self.disable_adapters or self.merged or self.lora_variant or self.lora_bias[ADAPTER]:
+        """Whether this is an active LoRA or DoRA, over a base whose backward pass we know."""
+        is_known = not self.lora_variant or (self.is_dora and self.fuses_dora)
+        if self.disable_adapters or self.merged or not is_known or self.lora_bias[ADAPTER]:
             return False
         base = self.base_layer
         if type(base) is nn.Linear:
@@ -49,125 +57,186 @@ class FusedLora(lora.Linear):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         dtype = compute_dtype(x)
-        if not self.can_fuse(dtype):
+        siblings = _siblings((self,), dtype)
+        if not siblings:
             return super().forward(x, *args, **kwargs)
-        x = x.to(dtype)
-        dropped = self.lora_dropout[ADAPTER](x)
-        (output,) = _lora_matmuls(x, None if dropped is x else dropped, [self])
+        x = cast(x, dtype)
+        dropped = self.lora_dropout[ADAPTER](x) if siblings.has_dropout else x
+        (output,) = siblings.outputs(x, None if dropped is x else dropped)
         return output
+
+    @torch.no_grad()
+    def adapted_weight(self) -> Tensor:
+        """W + scale * B @ A, in fp32."""
+        a, b = self.matrices
+        with torch.autocast(a.device.type, enabled=False):
+            weight = _base_weight(self.base_layer, torch.float32).to(torch.float32, copy=True)
+            return weight.addmm_(b.float(), a.float(), alpha=self.scaling[ADAPTER])
+
+    def merged_weight(self) -> Tensor:
+        """The one matrix that computes what this layer does, in fp32."""
+        weight = self.adapted_weight()
+        if self.is_dora:
+            weight.mul_((self.lora_magnitude_vector[ADAPTER].weight.detach() / weight.norm(dim=1))[:, None])
+        return weight
 
 
 def project_together(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     """Each layer's output for the same input, as for the queries, keys and values."""
-    x = x.to(compute_dtype(x))  # Autocast would make, and keep, a copy for each layer.
-    fusable = [
-        layer
-        for layer in layers
-        if isinstance(layer, FusedLora)
-        and layer.can_fuse(x.dtype)
-        and isinstance(layer.lora_dropout[ADAPTER], nn.Identity)
-    ]
-    ranks = {layer.r[ADAPTER] for layer in fusable}
-    if len(fusable) == len(layers) and len(ranks) == 1:
-        return _lora_matmuls(x, None, fusable)
+    x = cast(x, compute_dtype(x))  # Autocast would make, and keep, a copy for each layer.
+    siblings = _siblings(layers, x.dtype)
+    if siblings and not siblings.has_dropout:
+        return siblings.outputs(x, None)
     return [layer(x) for layer in layers]
 
 
-def _lora_matmuls(x: Tensor, dropped: Tensor | None, layers: Sequence[FusedLora]) -> Sequence[Tensor]:
-    a_matrices, b_matrices = zip(*(layer.matrices for layer in layers), strict=True)
-    return _LoraMatmuls.apply(x, dropped, layers, *a_matrices, *b_matrices)
+def _siblings(layers: tuple[Any, ...], dtype: torch.dtype) -> "_Siblings | None":
+    """None unless they can be fused. A step looks them up once: on a GPU, small micro-batches wait for the host."""
+    buffers = vars(layers[0]).get("step_buffers")
+    if buffers and layers in buffers.siblings:
+        return buffers.siblings[layers]
+    if not all(isinstance(layer, FusedLora) and layer.can_fuse(dtype) for layer in layers):
+        return None
+    if len({(layer.r[ADAPTER], layer.is_dora) for layer in layers}) > 1:
+        return None
+    if not (buffers and buffers.are_adjacent(layers)):
+        return _Siblings(layers, None)
+    buffers.siblings[layers] = _Siblings(layers, buffers)
+    return buffers.siblings[layers]
 
 
-def _base_weight(layer: FusedLora, dtype: torch.dtype) -> Tensor:
-    """W, dequantized."""
-    base = layer.base_layer
+def _base_weight(base: Any, dtype: torch.dtype) -> Tensor:
+    """W. If it is quantized, it comes in `dtype`."""
     if type(base) is nn.Linear:
         return base.weight
     if type(base).__name__ == "Linear4bit":
         from bitsandbytes.functional import dequantize_4bit
 
         return dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
-    codes = base.state.CB
-    return torch.mul(codes, base.state.SCB[:, None] / 127, out=torch.empty_like(codes, dtype=dtype))
+    state = base.weight if base.state.CB is None else base.state  # It takes them over at its first call.
+    return torch.mul(state.CB, state.SCB[:, None] / 127, out=torch.empty_like(state.CB, dtype=dtype))
+
+
+class _Siblings:
+    """Layers that share an input. Their A are stacked, so that one matmul serves them all."""
+
+    def __init__(self, layers: Sequence[FusedLora], buffers: "_DeviceBuffers | None") -> None:
+        self.layers = layers
+        self.buffers = buffers
+        self.bases = [layer.base_layer for layer in layers]
+        self.scales = [layer.scaling[ADAPTER] for layer in layers]
+        self.has_dropout = not all(isinstance(layer.lora_dropout[ADAPTER], nn.Identity) for layer in layers)
+        self.is_dora = layers[0].is_dora
+        a_matrices, b_matrices = zip(*(layer.matrices for layer in layers), strict=True)
+        # With buffers, autograd gets no adapter's gradient. One parameter makes it call the backward pass.
+        self.parameters = a_matrices[:1] if buffers else (*a_matrices, *b_matrices)
+        if buffers:
+            self.values = buffers.views(buffers.values, layers)
+            self.gradients = buffers.views(buffers.gradients, layers)
+
+    def outputs(self, x: Tensor, dropped: Tensor | None) -> Sequence[Tensor]:
+        """`dropped` is `x` after dropout, or None without dropout."""
+        outputs = _LoraMatmuls.apply(x, dropped, self, *self.parameters)
+        if not self.is_dora:
+            return outputs
+        # DoRA scales each row of W + scale * B @ A to its magnitude. In peft, dropout precedes that change too.
+        changing = outputs if dropped is None else _LoraMatmuls.apply(dropped, None, self, *self.parameters)
+        return list(map(_with_magnitude, self.layers, self._row_norms, outputs, changing))
+
+    @cached_property
+    def _row_norms(self) -> list[Tensor]:
+        """As in the paper, they have no gradient."""
+        return [layer.adapted_weight().norm(dim=1) for layer in self.layers]
+
+
+def _with_magnitude(layer: FusedLora, row_norms: Tensor, output: Tensor, changing: Tensor) -> Tensor:
+    change = layer.lora_magnitude_vector[ADAPTER].weight / row_norms - 1  # 16 bits would round a factor near 1.
+    bias = layer.base_layer.bias
+    if bias is not None:
+        changing = changing - cast(bias, changing.dtype)
+    with torch.autocast(output.device.type, enabled=False):
+        return torch.addcmul(output, changing, cast(change, output.dtype))
 
 
 class _LoraMatmuls(torch.autograd.Function):
-    """The outputs of layers that share `x`. Their A are stacked, so that one matmul serves them all."""
-
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, layers: Sequence[FusedLora], *matrices: Tensor
+        ctx: Any, x: Tensor, dropped: Tensor | None, siblings: _Siblings, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
-        """`dropped` is `x` after dropout, or None without dropout. `matrices` has each layer's A, then each one's B."""
-        count = len(layers)
-        buffers = layers[0].step_buffers
-        if buffers and buffers.are_adjacent(layers):
-            a, b_matrices = buffers.views(buffers.values, layers)
+        count = len(siblings.layers)
+        if siblings.buffers:
+            a, b_matrices = siblings.values
+            saved: tuple[Tensor, ...] = ()
         else:
-            buffers = None
-            a = torch.cat(matrices[:count]).to(x.dtype)
-            b_matrices = [b.to(x.dtype) for b in matrices[count:]]
+            a = torch.cat(parameters[:count]).to(x.dtype)
+            b_matrices = [b.to(x.dtype) for b in parameters[count:]]
+            saved = (a, *b_matrices)
 
-        lora_input = x if dropped is None else dropped
         rows = x.flatten(0, -2)
-        low_rank = lora_input.flatten(0, -2) @ a.T  # [tokens, layers * rank]
+        # [tokens, layers * rank]
+        low_rank = functional.linear(rows if dropped is None else dropped.flatten(0, -2), a)
         outputs = []
-        for layer, b, layer_low_rank in zip(layers, b_matrices, low_rank.chunk(count, 1), strict=True):
-            output = layer.base_layer(rows).addmm_(layer_low_rank, b.T, alpha=layer.scaling[ADAPTER])
-            # Without `detach`, autograd would forbid the model to change this view in place.
-            outputs.append(output.view(*x.shape[:-1], len(b)).detach())
+        for base, b, scale, part in zip(
+            siblings.bases, b_matrices, siblings.scales, _parts(low_rank, count), strict=True
+        ):
+            output = base.forward(rows) if type(base) is nn.Linear else base(rows)
+            output.addmm_(part, b.T, alpha=scale)
+            # Autograd would forbid the model to change a view in place.
+            outputs.append(torch.ops.aten._unsafe_view.default(output, (*x.shape[:-1], b.shape[0])))
 
-        ctx.recompute, recompute_inputs = _recomputation(lora_input)
-        ctx.save_for_backward(a, low_rank, *b_matrices, *recompute_inputs)
-        ctx.layers = layers
-        ctx.buffers = buffers
+        ctx.recompute, recompute_inputs = _recomputation(x if dropped is None else dropped)
+        ctx.save_for_backward(low_rank, *saved, *recompute_inputs)
+        ctx.siblings = siblings
         ctx.has_dropout = dropped is not None
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        layers = ctx.layers
-        count = len(layers)
-        a, low_rank, *saved = ctx.saved_tensors
-        b_matrices = saved[:count]
-        recompute_inputs = saved[count:]
-        if ctx.buffers:
-            grad_a, grad_b_matrices = ctx.buffers.views(ctx.buffers.gradients, layers)
-            ctx.buffers.used.update(layers)
+        siblings = ctx.siblings
+        count = len(siblings.layers)
+        low_rank, *saved = ctx.saved_tensors
+        if siblings.buffers:
+            a, b_matrices = siblings.values
+            grad_a, grad_b_matrices = siblings.gradients
+            siblings.buffers.used.update(siblings.layers)
         else:
+            a, *b_matrices = saved[: count + 1]
+            del saved[: count + 1]
             grad_a = torch.zeros_like(a, dtype=torch.float32)
             grad_b_matrices = [torch.zeros_like(b, dtype=torch.float32) for b in b_matrices]
 
         # Through each layer's B and W.
         grad_x = None
         grad_low_rank = torch.empty_like(low_rank)
-        low_ranks = low_rank.chunk(count, 1)
-        grad_low_ranks = grad_low_rank.chunk(count, 1)
-        for index, layer in enumerate(layers):
-            b = b_matrices[index]
-            scale = layer.scaling[ADAPTER]
-            grad_output = grad_outputs[index].reshape(-1, len(b))
-            grad_low_ranks[index].addmm_(grad_output, b, beta=0, alpha=scale)
+        low_ranks = _parts(low_rank, count)
+        grad_low_ranks = _parts(grad_low_rank, count)
+        for index, scale in enumerate(siblings.scales):
+            grad_output = grad_outputs[index].flatten(0, -2)
+            grad_low_ranks[index].addmm_(grad_output, b_matrices[index], beta=0, alpha=scale)
             add_matmul(grad_b_matrices[index], grad_output.T, low_ranks[index], scale)
             if ctx.needs_input_grad[0]:
-                weight = _base_weight(layer, grad_output.dtype)
-                grad_x = grad_output @ weight if grad_x is None else grad_x.addmm_(grad_output, weight)
+                weight = _base_weight(siblings.bases[index], grad_output.dtype)
+                grad_x = grad_output.mm(weight) if grad_x is None else grad_x.addmm_(grad_output, weight)
                 del weight  # Free now, or two dequantized matrices would be in memory at once.
 
         # Through the stacked A.
-        lora_input = ctx.recompute(*recompute_inputs)
+        lora_input = ctx.recompute(*saved)
         add_matmul(grad_a, grad_low_rank.T, lora_input.flatten(0, -2))
         grad_dropped = None
         if grad_x is not None:
             if ctx.has_dropout:
-                grad_dropped = (grad_low_rank @ a).view(lora_input.shape)
+                grad_dropped = grad_low_rank.mm(a).view(lora_input.shape)
             else:
                 grad_x.addmm_(grad_low_rank, a)
             grad_x = grad_x.view(lora_input.shape)
 
-        if ctx.buffers:  # The adapters' gradients are already in their totals.
-            return grad_x, grad_dropped, None, *[None] * (2 * count)
+        if siblings.buffers:  # The adapters' gradients are already in their totals.
+            return grad_x, grad_dropped, None, None
         return grad_x, grad_dropped, None, *grad_a.chunk(count), *grad_b_matrices
+
+
+def _parts(low_rank: Tensor, count: int) -> Sequence[Tensor]:
+    return low_rank.chunk(count, 1) if count > 1 else (low_rank,)
 
 
 class _DeviceBuffers:
@@ -179,6 +248,7 @@ class _DeviceBuffers:
     def __init__(self, layers: list[FusedLora], dtype: torch.dtype) -> None:
         self.layers = layers
         self.used: set[FusedLora] = set()  # Those that a backward pass has reached in this step.
+        self.siblings: dict[tuple[FusedLora, ...], _Siblings] = {}  # Of this step.
         a_matrices, b_matrices = zip(*(layer.matrices for layer in layers), strict=True)
         self.masters = [*a_matrices, *b_matrices]
         edges = list(accumulate((master.numel() for master in self.masters), initial=0))
@@ -218,6 +288,7 @@ class _DeviceBuffers:
                 for position in (index, len(self.layers) + index):  # Its A and its B.
                     self.masters[position].grad = self._gradient_views[position]
         self.used.clear()
+        self.siblings.clear()
 
 
 class StepBuffers:

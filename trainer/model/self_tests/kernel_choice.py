@@ -6,12 +6,14 @@ from typing import Any, get_args
 import torch
 from transformers import PreTrainedModel
 
+from trainer.distributed.machine import Machine
 from trainer.errors import UsageError
 from trainer.model import head, structure
 from trainer.model.layers import experts, fused, grouped_matmul
 from trainer.model.layers.fused import FusedAttention, FusedLayer, FusedMLP, FusedRMSNorm
 from trainer.model.layers.grouped_matmul import Backend
 from trainer.model.layers.recurrent import FusedGatedDeltaNet
+from trainer.model.runner import ForwardPath
 from trainer.model.self_tests.kernel_tests import KernelTester
 from trainer.runtime import console
 from trainer.settings.groups.machine import Kernel
@@ -33,6 +35,26 @@ def choose(
     return _enable(model, _kernel_calls(model, dtype), requested, devices, dtype, strict, gather)
 
 
+def choose_for_inference(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cuda":
+        calls = [call for call in _kernel_calls(model, dtype) if call[0] != "loss"]
+        _enable(model, calls, None, [device], dtype, strict=False, gather=on_one_rank)
+
+
+def choose_decoding(
+    path: ForwardPath, requested: Sequence[str] | None, machine: Machine, strict: bool, gather: Gather
+) -> tuple[str, ...]:
+    """The kernel of generation, if it passes for each kind of attention that the forward path has seen."""
+    if not machine.has_gpu or (requested is not None and "decode" not in requested):
+        return ()
+    calls = [("decode", (call,)) for call in path.attention_calls]
+    return _passing(calls, {"decode"} if calls else set(), ["decode"], machine.devices, machine.dtype, strict, gather)
+
+
+def on_one_rank(value: Any) -> list[Any]:
+    return [value]
+
+
 def _enable(
     model: PreTrainedModel,
     calls: Sequence[KernelCall],
@@ -47,6 +69,23 @@ def _enable(
         is_enough = _prepare_torch_experts(model, calls, devices, dtype, gather)
         if is_enough:
             used.remove("experts")
+    chosen = _passing(calls, used, requested, devices, dtype, strict, gather)
+    for layer in fused.layers(model):
+        layer.uses_kernel = layer.kernel in chosen
+    if "experts" in chosen:
+        experts.set_backend(model, Backend.TRITON)
+    return chosen
+
+
+def _passing(
+    calls: Sequence[KernelCall],
+    used: set[str],
+    requested: Sequence[str] | None,
+    devices: Sequence[torch.device],
+    dtype: torch.dtype,
+    strict: bool,
+    gather: Gather,
+) -> tuple[str, ...]:
     chosen = []
     for kernel in KERNELS:
         if requested is not None and kernel not in requested:
@@ -65,20 +104,7 @@ def _enable(
             )
         else:
             console.notice(f"The fused {kernel} kernel failed its self-test ({problem}), so eager code is used.")
-    for layer in fused.layers(model):
-        layer.uses_kernel = layer.kernel in chosen
-    if "experts" in chosen:
-        experts.set_backend(model, Backend.TRITON)
     return tuple(chosen)
-
-
-def choose_for_inference(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-    """A model that is loaded for inference has no fused layers, so only its experts can use a kernel."""
-    if device.type != "cuda":
-        return
-    shapes = dict.fromkeys(shape[:3] for shape in experts.matmul_shapes(model))
-    calls = [("experts", (*shape, False)) for shape in shapes]
-    _enable(model, calls, None, [device], dtype, strict=False, gather=lambda problem: [problem])
 
 
 def _prepare_torch_experts(

@@ -13,8 +13,10 @@ from trainer.data.batching import prefix_tree
 from trainer.data.store.examples import Tokens
 from trainer.errors import first_line
 from trainer.model import head
+from trainer.model.generation.kv_cache import CacheShape, KeyValueCache
 from trainer.model.layers import attention, delta_rule, pointwise
 from trainer.model.layers.grouped_matmul import Backend, Groups
+from trainer.model.layers.packed_layout import AttentionCall, Options
 
 # The largest error of any row, as a share of a typical row. Several roundings lie between the two results.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.float32: 0.005}
@@ -48,9 +50,12 @@ class KernelTester:
         return self._compare_fused(partial(pointwise.gated, activation=activation), inputs)
 
     def rope(self, heads: int, size: int, rotated_size: int, residual_dtype: torch.dtype) -> str | None:
-        x, angles = self.random((1, TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
+        x, angles = self.random((TOKENS, heads, size), (1, TOKENS, rotated_size // 2))
         angles = angles.repeat(1, 1, 2).to(residual_dtype)
-        return self._compare_fused(pointwise.rotated, [x.requires_grad_(), angles.cos(), angles.sin()])
+        (scales,) = self.random((heads, size))
+        normed = partial(pointwise.normed_and_rotated, x.clone(), scales.float(), 1e-6)
+        problem = self._compare_fused(normed, [angles.cos(), angles.sin()])
+        return problem or self._compare_fused(pointwise.rotated, [x.requires_grad_(), angles.cos(), angles.sin()])
 
     def loss(self, vocabulary: int, rule: head.LogitRule, trains: bool) -> str | None:
         hidden, weight = self.random((3, 16), (vocabulary, 16))
@@ -67,10 +72,9 @@ class KernelTester:
     def delta(self, key_heads: int, heads: int, key_size: int, value_size: int) -> str | None:
         if not delta_rule.has_kernels():
             return "fla-core is not installed"
-        examples = [fully_trained(np.arange(151)), fully_trained(np.arange(TOKENS + 1))]
-        sequence = prefix_tree.pack(examples, share=False)
-        layout = attention.PackedLayout(sequence, "sdpa")
-        tokens = len(sequence.ids)
+        examples = [np.arange(151), np.r_[np.arange(90), np.arange(200, 200 + TOKENS)], np.arange(300, 301 + TOKENS)]
+        layout = attention.PackedLayout(prefix_tree.pack(list(map(fully_trained, examples)), share=True), "sdpa")
+        tokens = len(layout.recurrent.tokens)
         query_and_key, value, gates = self.random(
             (2, tokens, key_heads, key_size), (1, tokens, heads, value_size), (2, tokens, heads)
         )
@@ -124,6 +128,30 @@ class KernelTester:
 
         return self.mismatch(partial(attend, backend), reference, [tensor.requires_grad_() for tensor in inputs])
 
+    def decode(self, call: AttentionCall) -> str | None:
+        """Two tokens of two completions of each of two prompts, after a prefix. The second token reads the first."""
+        lengths = (WINDOW - 20, 5, WINDOW + 3, 4, 4)  # The prefix, the prompts, and each token's rows.
+        sizes = [(call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)]
+        inputs = self.random(*[(sum(lengths), *size) for size in sizes])
+        options = Options(None, WINDOW if call.windowed else None, call.softcap, 0.0, None)
+        sinks = torch.linspace(-2, 2, call.heads, device=self.device) if call.sinks else None
+        shape = CacheShape(4, 2, 2, lengths[0], longest_prompt=lengths[2], longest_completion=2)
+
+        def attend(*states: Tensor, fused: bool) -> Tensor:
+            cache = KeyValueCache(shape, self.device, fused)
+            prefix, *prompts, first, second = zip(*(tensor.split(lengths) for tensor in states), strict=True)
+            cache.storing_prefix()(*prefix[1:])
+            for _, key, value in prompts:
+                cache.storing_prompts([np.arange(len(key))])(key, value)
+            outputs = []
+            for query, key, value in (first, second):
+                cache.begin_token()
+                outputs.append(cache.attend(query, key, value, options, sinks))
+                cache.end_token()
+            return torch.cat(outputs)
+
+        return self._compare_fused(attend, inputs)
+
     def random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)  # A self-test must not move the run's random state.
         return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
@@ -162,7 +190,8 @@ class KernelTester:
             output = function(*inputs)
         (noise,) = self.random((2, *output.shape))
         grad_output = noise[1].to(output.dtype)  # With the fixed seed, the first half would equal an input.
-        gradients = torch.autograd.grad(output, [tensor for tensor in inputs if tensor.requires_grad], grad_output)
+        trained = [tensor for tensor in inputs if tensor.requires_grad]
+        gradients = torch.autograd.grad(output, trained, grad_output) if trained else ()
         return [result.detach().to("cpu", torch.float32) for result in (output, *gradients)]
 
 

@@ -52,13 +52,14 @@ def choose_forward_path(
         is_quantized = bool(settings.quantize) or hasattr(model, "is_quantized")
         test = _PackingTest(reference, KernelTester(device, dtype), is_quantized, is_on_cpu=bool(cpu_dtype))
         recurrent.prepare_for_packing(model, fused=True)
-        packed = replace(padded, share=settings.share_prefixes, rereads_prefixes=bool(recurrent.layers_of(model)))
+        shares_states = all(isinstance(layer, recurrent.FusedGatedDeltaNet) for layer in recurrent.layers_of(model))
+        packed = replace(padded, share=settings.share_prefixes, rereads_prefixes=not shares_states)
         for backend in _backends_to_try(requested, strict, device, dtype):
             attention.select(model, attention.NAME)
             path = replace(packed, backend=backend, legacy_attention=legacy)
             problem = test.run(path)
             if not problem:
-                return path
+                return replace(path, attention_calls=tuple(test.calls))
             attention.select(model, padded.reference_attention)
             if backend != "sdpa" and not strict:
                 console.notice(f"{backend} attention is not used: {problem}.")
@@ -143,6 +144,7 @@ class _PackingTest:
         self.is_quantized = is_quantized
         self.is_on_cpu = is_on_cpu  # Until it is sharded.
         self.examples = _examples(self.model)
+        self.calls: dict[AttentionCall, list[int]] = {}  # Of the latest run.
         alone = [reference.collate([example]) for example in self.examples]
         with torch.no_grad(), reference.autocast():
             self.expected = torch.cat([reference.head_inputs(batch.inputs, batch.sources) for batch in alone])
@@ -154,7 +156,7 @@ class _PackingTest:
         batch = runner.collate(self.examples)
         if problem := self._test_model(runner, batch):
             return problem
-        calls = batch.inputs["packed_layout"].distinct_calls
+        calls = self.calls = batch.inputs["packed_layout"].distinct_calls
         if problem := _flash_problem(path, calls):
             return problem
         if self.kernel_tests.device.type == "cuda" or self.is_on_cpu:

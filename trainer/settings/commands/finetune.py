@@ -51,6 +51,14 @@ class TrainSettings(
         return self if isinstance(self, AdapterSettings) else _no_adapter()
 
     @property
+    def fuses_adapters(self) -> bool:
+        return self.fused_layers and not (self.adapter.use_dora and self.keeps(Legacy.FIRST_ARITHMETIC))
+
+    @property
+    def shares_recurrent_states(self) -> bool:
+        return self.fused_layers and not self.keeps(Legacy.FIRST_ARITHMETIC)
+
+    @property
     def trains_embeddings_beside_blocks(self) -> bool:
         """Whether the embeddings, the head and the norms train although most blocks are frozen."""
         return False

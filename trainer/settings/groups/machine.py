@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from trainer.settings.fields import Role, SettingsGroup, flag
 
-Kernel = Literal["norm", "gate", "rope", "loss", "delta", "experts"]
+Kernel = Literal["norm", "gate", "rope", "loss", "delta", "experts", "decode"]
 
 
 class MachineSettings(SettingsGroup):

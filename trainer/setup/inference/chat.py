@@ -4,7 +4,7 @@ from functools import partial
 
 from trainer.inference.chat import ChatSession
 from trainer.model import structure
-from trainer.model.generation.generator import SamplingParams
+from trainer.model.generation.requests import SamplingParams
 from trainer.model.lora import adapters
 from trainer.runtime import console
 from trainer.settings.commands.chat import ChatSettings

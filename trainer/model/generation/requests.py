@@ -1,0 +1,39 @@
+"""What generation is asked for, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer.data.store.examples import Tokens
+
+
+class Prompt(NamedTuple):
+    ids: Sequence[int]
+    seed: Sequence[int] = ()  # A completion's draws follow from this and its number.
+    reference: Tokens | None = None  # The prompt with a known completion, to be scored in the same pass.
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    temperature: float = 0
+    top_p: float = 1
+    copies: int = 1  # Completions for each prompt.
+
+
+@dataclass
+class SampledCompletion:
+    """A completion as tokens."""
+
+    ids: list[int] = field(default_factory=list)  # With the stop token, if it has one.
+    stopped: bool = False
+    entropy: float = 0.0  # Summed over its tokens. It is 0 at temperature 0.
+    # The reference's summed loss and correctly predicted tokens, if the decoder scores references.
+    reference_scores: tuple[float, float] | None = None
+
+
+class DecodedCompletion(NamedTuple):
+    """A completion as a user reads it."""
+
+    text: str
+    stopped: bool
