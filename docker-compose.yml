@@ -1,5 +1,6 @@
 # docker compose run --rm gpu sft --recipe gemma
 # docker compose run --rm cpu sft --recipe demo
+# TUNECRATE_API_KEY=... MODEL=demo docker compose --profile serve up serve
 x-tunecrate: &tunecrate
   user: "${TUNECRATE_USER:-10001:10001}"
   read_only: true
@@ -11,6 +12,8 @@ x-tunecrate: &tunecrate
   environment:
     HF_TOKEN:
     WANDB_API_KEY:
+    TUNECRATE_API_KEY:
+    OPENAI_API_KEY:
     MLFLOW_TRACKING_URI:
     MLFLOW_TRACKING_USERNAME:
     MLFLOW_TRACKING_PASSWORD:
@@ -70,6 +73,18 @@ services:
       args:
         FLAVOR: cpu
     command: [sft, --recipe, demo]
+
+  # Inside a container the server must listen on every address, so it needs a key. The host publishes it on loopback.
+  serve:
+    <<: *tunecrate
+    profiles: [serve]
+    image: tunecrate:cpu
+    build:
+      context: .
+      args:
+        FLAVOR: cpu
+    command: [serve, "${MODEL:-demo}", --host, 0.0.0.0, --port, "8000"]
+    ports: ["127.0.0.1:${PORT:-8000}:8000"]
 
 volumes:
   cache:

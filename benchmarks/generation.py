@@ -74,7 +74,7 @@ def batched(job: Job, size: int) -> Outcome:
 
     network = _network(job)
     order = sorted(range(len(job.prompts)), key=lambda index: len(job.prompts[index]))
-    answers = {}
+    answers: dict[int, Ids] = {}
     started = time.perf_counter()
     for start in range(0, len(order), size):
         batch = [job.prompts[index] for index in order[start : start + size]]

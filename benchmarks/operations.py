@@ -123,7 +123,7 @@ def _per_token(folder: Path, blocks: int, flags: dict[str, Any] | None) -> tuple
     """Operations and waits: the difference between 32 tokens and 16."""
     from tests.simulated_gpu.operators import waits
 
-    sizes = SIZES | {"num_hidden_layers": blocks}
+    sizes: dict[str, Any] = SIZES | {"num_hidden_layers": blocks}
     model = tiny.save_model(folder, "qwen3", dtype="bfloat16", initializer_range=0.02, **sizes)
     ids = np.random.RandomState(0).randint(10, 200, (2, 64))
     ids[1, :48] = ids[0, :48]

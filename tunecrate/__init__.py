@@ -15,6 +15,7 @@ from tunecrate import _shadowing
 with _shadowing.our_trainer():
     from trainer import __version__
     from trainer.commands.results import (
+        Audited,
         Comparison,
         Conversation,
         Diagnosis,
@@ -23,17 +24,20 @@ with _shadowing.our_trainer():
         Merged,
         Plan,
         Plans,
+        Predicted,
         Preview,
         Run,
+        Served,
         Verification,
     )
     from trainer.errors import CheckError, CommandError, Stopped, TrainingError, UsageError
-    from tunecrate import _flags
+    from tunecrate import _flags, _frames
     from tunecrate._process import call
     from tunecrate._training import training_function
-    from tunecrate._values import StrPath
+    from tunecrate._values import Data, StrPath
 
 __all__ = [
+    "Audited",
     "CheckError",
     "CommandError",
     "Comparison",
@@ -44,13 +48,16 @@ __all__ = [
     "Merged",
     "Plan",
     "Plans",
+    "Predicted",
     "Preview",
     "Run",
+    "Served",
     "Stopped",
     "TrainingError",
     "UsageError",
     "Verification",
     "__version__",
+    "audit",
     "chat",
     "compare",
     "doctor",
@@ -63,8 +70,10 @@ __all__ = [
     "kto",
     "lora",
     "merge",
+    "predict",
     "preview",
     "recipes",
+    "serve",
     "sft",
     "train",
     "verify",
@@ -99,6 +108,28 @@ def merge(adapter: StrPath, **flags: Unpack[_flags.MergeFlags]) -> Merged:
 def evaluate(model: StrPath, **flags: Unpack[_flags.EvalFlags]) -> Evaluation:
     """Score a hub id, a model folder, an adapter or a run. A missed threshold raises `CheckError`."""
     return call("eval", {"model": model, **flags}, Evaluation)
+
+
+def predict(model: StrPath, data: Data, output: StrPath | None = None, **flags: Unpack[_flags.PredictFlags]) -> Any:
+    """Answer every row. With an `output`, write that file and return a `Predicted`.
+
+    Otherwise return the rows with the new columns: a DataFrame for a DataFrame, and else a list of dicts.
+    """
+    if output is None:
+        return _frames.predicted(model, data, flags)
+    result = call("predict", {"model": model, "data": data, "output": output, **flags}, Predicted)
+    return Predicted(result, output=_frames.absolute(result.output))
+
+
+def audit(run: StrPath, output: StrPath, **flags: Unpack[_flags.AuditFlags]) -> Audited:
+    """Write the run's rows to `output`, those most likely to be wrong first."""
+    result = call("audit", {"model": run, "output": output, **flags}, Audited)
+    return Audited(result, output=_frames.absolute(result.output))
+
+
+def serve(model: StrPath, **flags: Unpack[_flags.ServeFlags]) -> Served:
+    """Run an OpenAI-compatible server until a signal, such as Ctrl+C, stops it."""
+    return call("serve", {"model": model, **flags}, Served)
 
 
 def chat(

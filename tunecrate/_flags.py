@@ -21,6 +21,7 @@ class SharedFlags(TypedDict, total=False):
     callback: Class | Sequence[Class] | None
     chat_template: StrPath | None
     chat_template_kwargs: str | Mapping[str, object] | None
+    classes: bool | None
     columns: str | float | Sequence[str] | Mapping[str, object] | None
     completion_columns: str | Sequence[str] | None
     data: Data | None
@@ -110,6 +111,7 @@ class SharedFlags(TypedDict, total=False):
     share_prefixes: bool | None
     sheet: str | None
     shuffle: bool | None
+    similar_labels: Literal["merge", "keep"] | None
     skip_bad_rows: bool | None
     source_max_len: int | None
     stop_at_step: int | None
@@ -219,6 +221,7 @@ class EvalFlags(TypedDict, total=False):
     cache_dir: StrPath | None
     chat_template: StrPath | None
     chat_template_kwargs: str | Mapping[str, object] | None
+    classes: bool | None
     columns: str | float | Sequence[str] | Mapping[str, object] | None
     compare: bool | None
     completion_columns: str | Sequence[str] | None
@@ -232,6 +235,7 @@ class EvalFlags(TypedDict, total=False):
     encoding: str | None
     fail_over: str | float | Sequence[str] | Mapping[str, object] | None
     fail_under: str | float | Sequence[str] | Mapping[str, object] | None
+    forgetting: bool | None
     fp16: bool | None
     generate: bool | None
     hidden_rows: Literal["read", "skip"] | None
@@ -255,6 +259,7 @@ class EvalFlags(TypedDict, total=False):
     seed: int | None
     share_prefixes: bool | None
     sheet: str | None
+    similar_labels: Literal["merge", "keep"] | None
     skip_bad_rows: bool | None
     source_max_len: int | None
     system_prompt: str | None
@@ -269,6 +274,94 @@ class EvalFlags(TypedDict, total=False):
     train_on_inputs: bool | None
     trust_remote_code: bool | None
     use_cpu: bool | None
+
+
+class PredictFlags(TypedDict, total=False):
+    answer_format: Literal["letter", "text", "index", "number"] | None
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    base: StrPath | None
+    base_model: StrPath | None
+    bf16: bool | None
+    cache_dir: StrPath | None
+    chat_template: StrPath | None
+    chat_template_kwargs: str | Mapping[str, object] | None
+    classes: bool | None
+    columns: str | float | Sequence[str] | Mapping[str, object] | None
+    completion_columns: str | Sequence[str] | None
+    dataset_config: str | None
+    dataset_revision: str | None
+    dataset_split: str | None
+    dataset_type: Literal["text", "s2s", "hub", "chat"] | None
+    deterministic: bool | None
+    drop_rows: str | Sequence[str] | None
+    encoding: str | None
+    fp16: bool | None
+    hidden_rows: Literal["read", "skip"] | None
+    ignore_columns: str | Sequence[str] | None
+    max_length: int | None
+    max_new_tokens: int | None
+    micro_batch_tokens: int | None
+    noresize: bool | None
+    nproc: int | None
+    overwrite: bool | None
+    per_device_eval_batch_size: int | None
+    prompt_columns: str | Sequence[str] | None
+    prompt_template: StrPath | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    revision: str | None
+    seed: int | None
+    share_prefixes: bool | None
+    sheet: str | None
+    similar_labels: Literal["merge", "keep"] | None
+    skip_bad_rows: bool | None
+    source_max_len: int | None
+    system_prompt: str | None
+    target_max_len: int | None
+    temperature: float | None
+    template_date: date | str | None
+    tf32: bool | None
+    tokenizer: StrPath | None
+    tokenizer_revision: str | None
+    top_p: float | None
+    train_on_inputs: bool | None
+    trust_remote_code: bool | None
+    use_cpu: bool | None
+
+
+class AuditFlags(TypedDict, total=False):
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    base: StrPath | None
+    base_model: StrPath | None
+    bf16: bool | None
+    cache_dir: StrPath | None
+    data: Data | None
+    deterministic: bool | None
+    fp16: bool | None
+    limit: int | None
+    micro_batch_tokens: int | None
+    per_device_eval_batch_size: int | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    revision: str | None
+    share_prefixes: bool | None
+    tf32: bool | None
+    tokenizer: StrPath | None
+    trust_remote_code: bool | None
+    use_cpu: bool | None
+
+
+class ServeFlags(TypedDict, total=False):
+    base: StrPath | None
+    base_model: StrPath | None
+    cache_dir: StrPath | None
+    check: bool | None
+    context: int | None
+    engine: Literal["llama.cpp", "vllm"] | None
+    host: str | None
+    port: int | None
+    quantization: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k"] | None
+    revision: str | None
+    tokenizer: StrPath | None
+    trust_remote_code: bool | None
 
 
 class ChatFlags(TypedDict, total=False):
@@ -329,7 +422,50 @@ class ExportFlags(TypedDict, total=False):
 
 
 class CompareFlags(TypedDict, total=False):
+    answer_format: Literal["letter", "text", "index", "number"] | None
+    attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
+    bf16: bool | None
+    cache_dir: StrPath | None
+    chat_template: StrPath | None
+    chat_template_kwargs: str | Mapping[str, object] | None
+    classes: bool | None
+    columns: str | float | Sequence[str] | Mapping[str, object] | None
+    completion_columns: str | Sequence[str] | None
+    data: Data | None
+    dataset_config: str | None
+    dataset_revision: str | None
+    dataset_split: str | None
+    dataset_type: Literal["text", "s2s", "hub", "chat"] | None
+    deterministic: bool | None
+    drop_rows: str | Sequence[str] | None
+    encoding: str | None
+    fp16: bool | None
+    hidden_rows: Literal["read", "skip"] | None
+    ignore_columns: str | Sequence[str] | None
+    limit: int | None
+    max_length: int | None
+    max_new_tokens: int | None
+    metric: Functions | None
+    micro_batch_tokens: int | None
+    noresize: bool | None
     output_dir: StrPath | None
+    per_device_eval_batch_size: int | None
+    prompt_columns: str | Sequence[str] | None
+    prompt_template: StrPath | None
+    quantize: Literal["int8", "nf4"] | bool | None
+    share_prefixes: bool | None
+    sheet: str | None
+    similar_labels: Literal["merge", "keep"] | None
+    skip_bad_rows: bool | None
+    source_max_len: int | None
+    system_prompt: str | None
+    target_max_len: int | None
+    template_date: date | str | None
+    tf32: bool | None
+    tokenizer_revision: str | None
+    train_on_inputs: bool | None
+    trust_remote_code: bool | None
+    use_cpu: bool | None
 
 
 class VerifyFlags(TypedDict, total=False):

@@ -33,13 +33,13 @@ def as_words(command: str, flags: Mapping[str, object]) -> list[str]:
         raise UsageError(arguments.unknown_flags(unknown, names, command))
     cache = paths.cache(_as_text(flags.get("cache_dir") or ""))
     return [
-        f"--{flag}={_as_text(_stored(value, flag, names[flag], cache))}"
+        f"--{flag}={_as_text(stored(value, flag, names[flag], cache))}"
         for flag, value in flags.items()
         if value is not None
     ]
 
 
-def _stored(value: object, flag: str, setting: str, cache: Path) -> object:
+def stored(value: object, flag: str, setting: str, cache: Path) -> object:
     """Replace rows, functions and classes by the names of the files that now hold them."""
     if isinstance(value, str):
         return value

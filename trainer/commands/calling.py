@@ -7,6 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from trainer.distributed import launcher
 from trainer.errors import CommandError
 from trainer.runtime import console, rank_env
 from trainer.runtime.signals import StopRequest
-from trainer.settings import rules
+from trainer.settings import locations, rules
 from trainer.settings.commands import COMMANDS
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.request import Request
@@ -40,9 +41,11 @@ def executed(execute: Execute, request: Request[Any], stop: StopRequest) -> Any:
 def _with_local_output(execute: Execute, request: Request[Any], stop: StopRequest) -> Any:
     """If the output goes to a bucket, `execute` gets a local folder that stands for that."""
     settings = request.settings
-    address = addresses.parse(getattr(settings, "output_dir", None) or "")
-    if not address:
+    name = next((name for name in locations.OUTPUTS if getattr(settings, name, None)), "")
+    target = addresses.parse(getattr(settings, name, ""))
+    if not target:
         return execute(request, stop)
+    address = replace(target, key=target.key.rpartition("/")[0]) if name == "output" else target
 
     from trainer.run.remote.session import mirrored
 
@@ -50,7 +53,7 @@ def _with_local_output(execute: Execute, request: Request[Any], stop: StopReques
     trains = isinstance(settings, TrainSettings)
     overwrites = getattr(settings, "overwrite", False)
     with mirrored(address, _node_of(request), stop, writes, trains, overwrites):
-        return execute(request.changed(output_dir=paths.local_copy(str(address), is_output=True)), stop)
+        return execute(request.changed(**{name: paths.local_copy(str(target), is_output=True)}), stop)
 
 
 def _node_of(request: Request[Any]) -> int:

@@ -6,37 +6,105 @@ from trainer.commands import calling
 from trainer.commands.results import Comparison
 from trainer.errors import UsageError
 from trainer.reporting import comparison, comparison_page, intervals
+from trainer.reporting.paired import Paired
 from trainer.runtime import console
 from trainer.runtime.signals import StopRequest
 from trainer.settings.commands.compare import CompareSettings
+from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.request import Request
 from trainer.storage import files, paths, run_files
 
 MOST_SETTINGS = 5
 MOST_SCORES = 3
 LONGEST_SETTING = 24
+READING = ("columns", "prompt_columns", "completion_columns")
 
 
 def execute(request: Request[CompareSettings], _stop: StopRequest) -> Comparison:
     settings = request.settings
     if not settings.runs:
         raise UsageError("Name the runs: tunecrate compare RUN_FOLDER RUN_FOLDER.")
-    return of(list(settings.runs), Path(settings.output_dir or paths.outputs() / "compare"))
+    output_dir = Path(settings.output_dir or paths.outputs() / "compare")
+    if settings.data:
+        return _on_data(request, output_dir)
+    request.without(sorted(request.typed - {"runs", "output_dir", "as_json", "cache_dir"}), "there is no --data")
+    return of(list(settings.runs), output_dir)
 
 
 def of(names: list[str], output_dir: Path) -> Comparison:
     """Compare runs, or the points of sweeps, and write the page."""
     runs = comparison.read(names)
-    files.require_writable(output_dir, "--output_dir")
-    with comparison_page.PageFolder(output_dir).replacing() as staging:
-        files.write_text(staging / run_files.COMPARISON, comparison_page.render(runs))
+    _write_page(runs, {}, output_dir)
     for warning in comparison.warnings(runs):
         console.notice(warning)
-    console.say(f"The page: {output_dir / run_files.COMPARISON}")
     return Comparison(run.summary for run in runs)
 
 
+def _write_page(runs: list[comparison.ComparedRun], paired: dict[str, Paired], output_dir: Path) -> None:
+    files.require_writable(output_dir, "--output_dir")
+    with comparison_page.PageFolder(output_dir).replacing() as staging:
+        files.write_text(staging / run_files.COMPARISON, comparison_page.render(runs, paired))
+    console.say(f"The page: {output_dir / run_files.COMPARISON}")
+
+
+def _on_data(request: Request[CompareSettings], output_dir: Path) -> Comparison:
+    """Score each model on the rows, and return them with the best first."""
+    settings = request.settings
+    names = list(dict.fromkeys(run for name in settings.runs for run in comparison.runs_named(name)))
+    if len(names) < 2:
+        raise UsageError("With --data, name two runs or more. A base model counts as one.")
+    files.require_writable(output_dir, "--output_dir")
+    comparison_page.PageFolder(output_dir).refuse_conflicts()
+
+    from trainer.commands import evaluate
+    from trainer.evaluation import evaluator, pairing
+    from trainer.rewards import functions
+    from trainer.setup.inference import eval_preflight, models
+
+    shared = {name: value for name, value in settings if name in EvalSettings.model_fields and name != "output_dir"}
+    asked = Request("eval", EvalSettings().model_copy(update=shared), request.typed & shared.keys() | {"compare"})
+    found = [models.find(asked.changed(model=name)) for name in names]
+    # Unless all have classes to choose from, all must write their answers.
+    have_classes = settings.classes and all((each.provenance.get("answers") or {}).get("classes") for each in found)
+    asked = asked.changed(generate=bool(settings.metric) or not have_classes)
+    # A base model is given the rows as the first run among them was.
+    reading = next((each.provenance for each in found if each.provenance), {})
+    measurements = []
+    for name, stored in zip(names, found, strict=True):
+        console.say(f"{name}:")
+        columns = {} if stored.provenance else {key: tuple(reading[key]) for key in READING if reading.get(key)}
+        of_model = eval_preflight.check(asked.changed(model=name).with_defaults(**columns)).changed(output_dir=None)
+        measurements.append(evaluator.measure(evaluate.resolve(of_model, stored))[0])
+    paired = dict(zip(names, pairing.against_first(names, measurements, functions.names(settings.metric)), strict=True))
+
+    folders = {name: Path(each.source.name).parent for name, each in zip(names, found, strict=True) if each.record}
+    runs = comparison.read(list(map(str, folders.values()))) if folders else []
+    _write_page(runs, paired, output_dir)
+    summaries = {run.path: run.summary for run in runs}
+    return Comparison(
+        summaries.get(folders.get(name, Path()), {})
+        | {"run": name, "against_first": {key: value for key, value in against.items() if key != "changes"}}
+        for name, against in sorted(paired.items(), key=lambda item: -item[1]["value"])
+    )
+
+
+def _paired_table(result: Comparison) -> str:
+    first = result[0]["against_first"]
+    rows = [("run", first["score"], "difference", "fixed", "broken")]
+    for summary in result:
+        against = summary["against_first"]
+        changes = ("", "", "")
+        if against["verdict"]:
+            difference = intervals.as_text(against["difference"], against["interval"], sign="+")
+            changes = (difference, f"{against['fixed']:,}", f"{against['broken']:,}")
+        rows.append((summary["run"], intervals.as_text(against["value"], against["value_interval"]), *changes))
+    verdicts = filter(None, (summary["against_first"]["verdict"] for summary in result))
+    return "\n".join([console.table(rows), "Brackets are 95% intervals.", *verdicts])
+
+
 def as_text(result: Comparison, _settings: object = None) -> str:
+    if "against_first" in result[0]:
+        return _paired_table(result)
     tables = [_scores_table(result, data_name, table) for data_name, table in comparison_page.tables(result).items()]
     if result[0]["settings"]:
         tables.insert(0, _settings_table(result))

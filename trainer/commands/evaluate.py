@@ -17,6 +17,7 @@ from trainer.setup.inference import eval_preflight
 from trainer.user_code import loading
 
 if TYPE_CHECKING:
+    from trainer.evaluation.spec import EvalSpec
     from trainer.run.results import StoredModel
 
 
@@ -30,14 +31,19 @@ def execute(request: Request[EvalSettings], _stop: StopRequest) -> Evaluation:
     stored = models.find(request)
     if request.settings.prompt is not None:
         return Evaluation(evaluator.answer_prompt(evaluate.resolve_prompt(request, stored)))
-    beta = stored.provenance.get("beta") or ReferenceSettings.default_of("beta")
-    spec = evaluate.resolve(_with_run_rewards(request, stored), stored, beta)
-    scores = Evaluation(evaluator.evaluate(spec))
+    scores = Evaluation(evaluator.evaluate(resolve(request, stored)))
     try:
         gates.enforce(thresholds, scores)
     except CommandError as error:
         raise error.carrying(scores) from None
     return scores
+
+
+def resolve(request: Request[EvalSettings], stored: "StoredModel") -> "EvalSpec":
+    from trainer.setup.inference import evaluate
+
+    beta = stored.provenance.get("beta") or ReferenceSettings.default_of("beta")
+    return evaluate.resolve(_with_run_rewards(request, stored), stored, beta)
 
 
 def _with_run_rewards(request: Request[EvalSettings], stored: "StoredModel") -> Request[EvalSettings]:

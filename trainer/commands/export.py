@@ -50,12 +50,17 @@ def execute(request: Request[ExportSettings], _stop: StopRequest) -> Exported:
     return result
 
 
-def _name_of(settings: ExportSettings) -> str:
-    """A name that Ollama takes."""
-    path = Path(str(settings.model)).resolve()
+def folder_name(model: str) -> str:
+    """Of a run's result, the run's."""
+    path = Path(model).resolve()
     if path.name in (run_files.MODEL, run_files.MERGED) and (path.parent / run_files.RECORD).exists():
         path = path.parent
-    name = re.sub(r"[^a-z0-9._]+", "-", console.redact(path.name).lower())
+    return console.redact(path.name)
+
+
+def _name_of(settings: ExportSettings) -> str:
+    """A name that Ollama takes."""
+    name = re.sub(r"[^a-z0-9._]+", "-", folder_name(str(settings.model)).lower())
     return name.strip("-._")[:MAX_NAME_LENGTH] or "model"
 
 
@@ -117,7 +122,11 @@ def _serving_steps(result: Exported, name: str) -> list[str]:
 def next_steps(model: str) -> list[tuple[str, str]]:
     """The last "Next" lines of the commands that make a model."""
     quoted = shlex.quote(model)
-    return [("", f"tunecrate chat {quoted}"), ("", f"tunecrate export {quoted}  # docs/serving.md")]
+    return [
+        ("", f"tunecrate predict {quoted} --data NEW_ROWS --output answers.csv"),
+        ("", f"tunecrate chat {quoted}"),
+        ("", f"tunecrate export {quoted}  # docs/serving.md"),
+    ]
 
 
 run = calling.printing(execute, _as_text)

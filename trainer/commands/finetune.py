@@ -13,6 +13,7 @@ from trainer.distributed import launcher
 from trainer.errors import CheckError
 from trainer.export import hub
 from trainer.model.saving.model_folder import ModelFolder
+from trainer.reporting import verdict
 from trainer.run import metrics
 from trainer.run.folder import RunFolder
 from trainer.run.record import Record, has_held_out
@@ -123,6 +124,7 @@ def _result(folder: RunFolder) -> Run:
         output_dir=str(folder.path),
         model=str(folder.model),
         report=str(folder.report),
+        verdict=verdict.of(record, HeldOutScores(record, lines)).text,
     )
 
 
@@ -138,7 +140,7 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
     folder = RunFolder(result.output_dir)
     rewards = getattr(settings, "reward", ())
     quoted = shlex.quote(result.output_dir)
-    rows = [("Result", str(folder.model))]
+    rows = [("Verdict", result.verdict), ("Result", str(folder.model))]
     if settings.adapter.save_merged_model:
         rows.append(("Merged", str(folder.merged)))
     rows.append(("Report", str(folder.report)))

@@ -1,5 +1,6 @@
 """What the commands return. Each is the object that `--json` prints, and its keys can be read as attributes too."""
 
+import html
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,12 +28,25 @@ class Run(Result):
     eval_loss: float | None  # Of the final weights, if examples were held out.
     base_eval_loss: float | None
     report: str
+    verdict: str  # Whether it is better than its start, and by how much.
     hub_url: str  # With `push_to_hub`.
     metrics: list[dict[str, Any]]  # The lines of metrics.jsonl. `--json` leaves them out.
 
     def __repr__(self) -> str:
         without_metrics = {key: value for key, value in self.items() if key != "metrics"}
         return f"Run({without_metrics})"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        rows = {
+            "Steps": f"{self.step:,}",
+            "Model": self.model,
+            "Report": self.report,
+            "Weights": self.weights_sha256[:16],
+        }
+        cells = "".join(f"<tr><th>{title}</th><td>{html.escape(text)}</td></tr>" for title, text in rows.items())
+        name = html.escape(Path(self.output_dir).name)
+        return f"<p><b>{name}</b>: {html.escape(self.verdict)}</p><table>{cells}</table>"
 
     def __fspath__(self) -> str:
         return self.output_dir
@@ -74,7 +88,10 @@ class Plans(list[dict[str, Any]]):
 
 
 class Comparison(list[dict[str, Any]]):
-    """Runs, the best first. Each has `run`, `eval_loss`, `evaluations` and the `settings` that differ."""
+    """Runs, the best first. Each has `run`, `eval_loss`, `evaluations` and the `settings` that differ.
+
+    With `data`, each also has `against_first`.
+    """
 
 
 class Merged(Result):
@@ -103,6 +120,15 @@ class Evaluation(Result):
     token_accuracy: float
     intervals: dict[str, list[float] | None]
     base: dict[str, Any]  # With `compare`.
+    forgetting: dict[str, Any]  # With `forgetting`.
+    # For a model with classes:
+    accuracy: float
+    macro_f1: float
+    calibration_error: float
+    automated_at_95: float
+    automated_at_99: float
+    classes: dict[str, dict[str, float]]
+    confusion_matrix: list[dict[str, Any]]
     # With `generate`:
     exact_match: float
     rouge_l: float
@@ -116,6 +142,30 @@ class Evaluation(Result):
     answer: str
     stopped: bool
     base_answer: str
+
+
+class Predicted(Result):
+    """The answered file. It is path-like, and stands for that."""
+
+    output: str
+    rows: int
+    errors: int  # Rows without a whole answer.
+    first_error: str | None
+
+    def __fspath__(self) -> str:
+        return self.output
+
+
+class Audited(Result):
+    output: str
+    rows: int
+    suspects: list[dict[str, str]]  # The first few, each with `place`, `prompt`, `reference`, `reason`, `suggestion`.
+
+
+class Served(Result):
+    url: str
+    model: str  # Its name in requests.
+    engine: str
 
 
 class Conversation(list[dict[str, Any]]):

@@ -7,6 +7,7 @@ from typing import Any, cast
 from trainer.commands import calling, finetune
 from trainer.commands.results import Comparison, Plan, Plans, Run
 from trainer.data.readers import sources
+from trainer.errors import UsageError
 from trainer.run.folder import RunFolder
 from trainer.run.record import Record, has_held_out
 from trainer.runtime import console, processes
@@ -79,6 +80,7 @@ def _choose(request: Request[Any], supervised: str, names: list[str]) -> tuple[s
     workers = preflight.workers(settings) * settings.nnodes
 
     from trainer.commands import dry_run
+    from trainer.data import answer_format
     from trainer.distributed import machine
     from trainer.memory import strategy
     from trainer.objectives import registry
@@ -91,13 +93,15 @@ def _choose(request: Request[Any], supervised: str, names: list[str]) -> tuple[s
 
     located, source, parent = parents.find(request)
     located, dataset, _ = inputs.prepare_data(located, source, parent, "prompts" if settings.reward else None)
+    if dataset.spellings and not settings.similar_labels:
+        raise UsageError(answer_format.describe_spellings(dataset.spellings))
     command = supervised if dataset.kind == "supervised" else registry.command_for(dataset.kind)
     located = located.for_command(command)
     objective = registry.objective_for(command, located.settings)
     evaluates = settings.do_eval is not False
 
     if "val_set_size" in names and evaluates and not len(dataset.held_out):
-        if count := defaults.held_out(len(dataset.train)):
+        if count := defaults.held_out(len(dataset.train), dataset.classes):
             dataset.hold_out(count, settings.seed)
         choose(val_set_size=count if len(dataset.held_out) else 0)
     choose(global_batch_size=max(defaults.batch(len(dataset.train)), workers))

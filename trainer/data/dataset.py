@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data import held_out
-from trainer.data.dataset_record import READER_VERSION, DataRecord, SourceRecord, SplitCounts
+from trainer.data import answer_format, held_out
+from trainer.data.answer_format import AnswerFormat, Classes, Spelling
+from trainer.data.dataset_record import READER_VERSION, DataRecord, PromptColumns, SourceRecord, SplitCounts
 from trainer.data.held_out import NO_PROMPTS
 from trainer.data.readers.sources import Source
 from trainer.data.store import cache
@@ -52,6 +53,9 @@ class Dataset:
     column_names: tuple[str, ...] = ()
     shares: list[Fraction] = field(default_factory=list)  # Of the training sources, in a mix.
     position_limit: int | None = None  # The model's.
+    answers: AnswerFormat | None = None
+    spellings: list[Spelling] = field(default_factory=list)
+    prompt_columns: PromptColumns | None = None
     seen_prompts: np.ndarray = field(
         default_factory=NO_PROMPTS.copy
     )  # Hashes of the prompts that the model trained on.
@@ -59,6 +63,10 @@ class Dataset:
     @property
     def longest(self) -> int:
         return max(self.train.longest, self.held_out.longest)
+
+    @property
+    def classes(self) -> Classes:
+        return self.answers["classes"] if self.answers else {}
 
     @property
     def is_plain_text(self) -> bool:
@@ -83,6 +91,8 @@ class Dataset:
         count = held_out.count_of(size, len(row_starts))
         if self.shares:
             sources = [np.unique(row_of[positions]) for positions in self.by_source(self.train).values()]
+        elif self.classes and self.originals:
+            sources = self._rows_by_class(self.originals)
         else:
             sources = [np.arange(len(row_starts))]
         if by_position:
@@ -96,6 +106,23 @@ class Dataset:
         for name, positions in self.by_source(self.held_out).items():
             self.counts["train"]["sources"][name]["held_out"] = len(positions)
         self.count_overlap()
+
+    def _rows_by_class(self, originals: Originals) -> list[np.ndarray]:
+        """Of several class lists, the longest counts."""
+        name = max(self.classes, key=lambda name: len(self.classes[name]))
+        rows: dict[str, list[int]] = {label: [] for label in sorted(self.classes[name])}
+        for row, position in enumerate(self.train.row_starts):
+            label = answer_format.labels_in(originals.of(self.train, position).reference, self.classes)[name]
+            rows.setdefault(label, []).append(row)
+        return [np.array(of_class) for of_class in rows.values() if of_class]
+
+    def shown(self, examples: Examples, position: int) -> tuple[str, str]:
+        """An example's prompt as the user wrote it, and its place in their file, as far as those are kept."""
+        original = self.originals.of(examples, position) if self.originals else None
+        if original and original.question:
+            return original.question, original.short_place
+        prompt = examples[position].ids[: examples.index["completion_start"][position]].tolist()
+        return self.formatter.tokenizer.decode(prompt, skip_special_tokens=True).strip(), f"example {position + 1}"
 
     def count_overlap(self) -> None:
         is_shared = np.isin(self.held_out.digests, self.train.digests)
@@ -116,7 +143,8 @@ class Dataset:
 
     def summary(self) -> str:
         titles = {"train": "Data", "eval": "Evaluation data"}
-        return "\n".join(counts.summary(titles[split], totals) for split, totals in self.counts.items())
+        tables = [counts.summary(titles[split], totals) for split, totals in self.counts.items()]
+        return "\n".join([*tables, answer_format.summary(self.classes)]).rstrip()
 
     def record(self) -> DataRecord:
         return {

@@ -54,3 +54,10 @@ class DataRecord(TypedDict):
 
 def data_kind(record: DataRecord) -> "DataKind":
     return record.get("feedback") or "supervised"
+
+
+class PromptColumns(TypedDict):
+    """The columns that made a run's prompts, as its data spelled them."""
+
+    meanings: dict[str, str]  # By column. The meaning of one in `--prompt_columns` is empty.
+    required: list[str]  # Those that every row had.

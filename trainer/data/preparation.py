@@ -84,6 +84,9 @@ def prepare(
         column_names=tuple(meta.column_names),
         shares=shares,
         position_limit=position_limit,
+        answers=meta.answers,
+        spellings=meta.spellings,
+        prompt_columns=meta.prompt_columns,
     )
     if not eval_sources:
         _use_or_drop_validation_rows(dataset, settings)

@@ -2,42 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from trainer.data.dataset import Dataset
-from trainer.data.store import kinds
-from trainer.data.store.examples import Examples, Tokens
-from trainer.evaluation import fields, metrics, score_names
+from trainer.evaluation import fields, metrics, questions
 from trainer.evaluation.measurement import KnownScores, Measurement
-from trainer.evaluation.spec import EvalData
+from trainer.evaluation.questions import Question
 from trainer.model.generation.generator import Generator
 from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
-from trainer.model.runner import ModelRunner
-from trainer.reporting import evaluations
+from trainer.reporting import score_names
 from trainer.reporting.intervals import Ratio
 from trainer.rewards import aggregation, parsing
 from trainer.rewards import functions as rewards
-from trainer.rewards.calls import RewardInput
-from trainer.rewards.rows import reward_input
 from trainer.runtime import console
 from trainer.settings.commands.evaluate import EvalSettings
 
 
-class _Question(NamedTuple):
-    position: int  # Among the examples.
-    prompt_ids: list[int]
-    prompt_text: str
-    reference: str
-    is_prompt_only: bool  # Then the reference is only the expected result, and may be empty.
-    options: int  # Of a multiple-choice question.
-    row: RewardInput | None  # For `--metric`.
-
-
 @dataclass
 class _Prediction:
-    question: _Question
+    question: Question
     completion: SampledCompletion
     text: str
     stopped: bool
@@ -51,26 +32,15 @@ def generate(generator: Generator, prompts: list[Prompt], settings: EvalSettings
     return generator.sample_by_length(seeded, sampling, settings.per_device_eval_batch_size)
 
 
-def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings) -> tuple[Measurement, KnownScores]:
+def measure(generator: Generator, asked: list[Question], settings: EvalSettings) -> tuple[Measurement, KnownScores]:
     """A prompt is computed once, so this also returns its reference's scores, where the decoder gives them."""
     measurement = Measurement()
-    examples = kinds.preferred(data.examples)
-    if not len(examples):
-        return measurement, {}
-    generator = Generator.of(runner, data.dataset.formatter)
-    with_prompt = np.flatnonzero(examples.index["completion_start"]).tolist()
-    questions = [_question(generator, data.dataset, examples, position) for position in with_prompt]
     functions = rewards.load("metric", settings.metric)
     for function in functions:
-        function.check([question.row for question in questions if question.row])
+        function.check([question.row for question in asked if question.row])
 
-    is_supervised = data.dataset.kind == "supervised"
-    prompts = [
-        Prompt(question.prompt_ids, reference=_reference(examples, question) if is_supervised else None)
-        for question in questions
-    ]
-    completions = generate(generator, prompts, settings)
-    predictions = [_score(generator, *pair) for pair in zip(questions, completions, strict=True)]
+    completions = generate(generator, [question.prompt for question in asked], settings)
+    predictions = [_score(generator, *pair) for pair in zip(asked, completions, strict=True)]
     by_field = _add_field_scores(predictions)
     if functions:
         _add_metric_scores(generator, predictions, functions, settings.seed)
@@ -78,40 +48,18 @@ def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings) -> tupl
 
     measurement.ratios |= _means(predictions)
     measurement.details["answers"] = len(predictions)
-    if any(question.reference for question in questions):
+    if any(question.reference for question in asked):
         measurement.details |= by_field.details
-    measurement.predictions = [_line(prediction) for prediction in predictions]
-    measurement.worst_first = _worst(generator, predictions, [function.name for function in functions])
-    scores = {prediction.question.position: prediction.completion.reference_scores for prediction in predictions}
-    return measurement, {position: known for position, known in scores.items() if known}
+    measurement.predictions = [_line(generator, prediction) for prediction in predictions]
+    measurement.rows = [questions.outcome(each.question, each.text, each.scores) for each in predictions]
+    names = [function.name for function in functions]
+    measurement.worst_first = sorted(measurement.rows, key=lambda row: _quality(row["scores"], names))
+    return measurement, questions.known_scores(asked, [completion.reference_scores for completion in completions])
 
 
-def _reference(examples: Examples, question: _Question) -> Tokens | None:
-    example = examples[question.position]
-    return example if example.trained[len(question.prompt_ids) :].any() else None
-
-
-def _question(generator: Generator, dataset: Dataset, examples: Examples, position: int) -> _Question:
-    ids = examples[position].ids.tolist()
-    start, end, options = examples.index[position][["completion_start", "completion_end", "options"]]
-    is_prompt_only = isinstance(examples, kinds.Prompts)
-    row = reward_input(dataset, examples, position) if dataset.originals else None
-    # For a prompt alone, the stored tokens of the reference may be cut.
-    reference = row.reference if row and is_prompt_only else generator.decode(ids[start:end]).text
-    return _Question(
-        position=position,
-        prompt_ids=ids[:start],
-        prompt_text=generator.tokenizer.decode(ids[:start]),
-        reference=reference,
-        is_prompt_only=is_prompt_only,
-        options=int(options),
-        row=row._replace(reference=reference) if row else None,
-    )
-
-
-def _score(generator: Generator, question: _Question, completion: SampledCompletion) -> _Prediction:
+def _score(generator: Generator, question: Question, completion: SampledCompletion) -> _Prediction:
     text, stopped = generator.decode(completion.ids)
-    opened = rewards.open_reasoning_marker(question.prompt_text, question.row)
+    opened = rewards.open_reasoning_marker(generator.tokenizer.decode(question.prompt.ids), question.row)
     # A reference continues its prompt, and so any reasoning that the prompt opens. A bare result doesn't.
     whole_reference = question.reference if question.is_prompt_only else opened + question.reference
     finished = stopped and not parsing.ends_in_reasoning(opened + text, whole_reference)
@@ -174,26 +122,14 @@ def _means(predictions: list[_Prediction]) -> dict[str, Ratio]:
     return {name: Ratio.mean(values[name]) for name in values}
 
 
-def _line(prediction: _Prediction) -> dict[str, str | float]:
+def _line(generator: Generator, prediction: _Prediction) -> dict[str, str | float]:
     return {
         "example": prediction.question.position + 1,
-        "prompt": prediction.question.prompt_text,
+        "prompt": generator.tokenizer.decode(prediction.question.prompt.ids),
         "reference": prediction.question.reference,
         "prediction": prediction.text,
         **prediction.scores,
     }
-
-
-def _worst(generator: Generator, predictions: list[_Prediction], metric_names: list[str]) -> list[dict[str, str]]:
-    ranked = sorted(predictions, key=lambda prediction: _quality(prediction.scores, metric_names))
-    return [
-        {
-            "prompt": generator.tokenizer.decode(prediction.question.prompt_ids, skip_special_tokens=True).strip(),
-            "reference": prediction.question.reference,
-            "prediction": prediction.text,
-        }
-        for prediction in ranked[: evaluations.WORST_ANSWERS]
-    ]
 
 
 def _quality(scores: dict[str, float], metric_names: list[str]) -> tuple[float, ...]:

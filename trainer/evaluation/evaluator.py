@@ -1,12 +1,16 @@
 """Run an evaluation: score the model, then its base, compare them, and save the result."""
 
 import gc
+from contextlib import nullcontext
 
-from trainer.evaluation import completions, harness, likelihood, outputs, preferences
+from trainer.data.store import kinds
+from trainer.evaluation import classes, completions, forgetting, harness, likelihood, outputs, preferences, questions
 from trainer.evaluation.measurement import KnownScores, Measurement, Scores
-from trainer.evaluation.spec import EvalSpec, PromptSpec
+from trainer.evaluation.spec import EvalData, EvalSpec, PromptSpec
+from trainer.inference import answering
+from trainer.inference.answering import Answerer
 from trainer.model.generation.generator import Generator
-from trainer.model.generation.requests import DecodedCompletion, Prompt
+from trainer.model.generation.requests import DecodedCompletion, Prompt, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.reporting import intervals
 from trainer.runtime import console
@@ -14,17 +18,7 @@ from trainer.runtime import console
 
 def evaluate(spec: EvalSpec) -> Scores:
     settings = spec.settings
-    console.say("Scoring the model.")
-    tuned = _measure(spec, spec.model.load_runner(spec.machine, settings))
-    gc.collect()  # One model at a time is in memory.
-    base = None
-    if settings.compare:
-        console.say("Scoring the base.")
-        base = _measure(spec, spec.model.load_base_runner(spec.machine, settings))
-        gc.collect()
-        _add_rewards(spec, tuned, base)
-    _require_unchanged(spec)
-
+    tuned, base = measure(spec)
     scores = tuned.scores
     if tuned.ratios:
         scores["intervals"] = intervals.of_scores(tuned.ratios)
@@ -33,22 +27,72 @@ def evaluate(spec: EvalSpec) -> Scores:
         scores["comparison"] = intervals.paired(base.ratios, tuned.ratios)
     if settings.output_dir:
         scores = outputs.save(settings, scores, tuned, base)
-    outputs.add_to_report(spec, tuned, base)
     return scores
+
+
+def measure(spec: EvalSpec) -> tuple[Measurement, Measurement | None]:
+    """The model's scores, and with `--compare` its base's. A run keeps them for its report."""
+    settings = spec.settings
+    general = spec.general_format
+    console.say("Scoring the model.")
+    runner = spec.model.load_runner(spec.machine, settings)
+    tuned = _measure(spec, runner)
+    after = forgetting.ask(runner, general) if general else []
+    del runner  # One model at a time is in memory.
+    gc.collect()
+    base = None
+    if settings.compare or general:
+        console.say("Scoring the base.")
+        runner = spec.model.load_base_runner(spec.machine, settings)
+        base = _measure(spec, runner) if settings.compare else None
+        if general:
+            tuned.details["forgetting"] = forgetting.compare(forgetting.ask(runner, general), after)
+        del runner
+        gc.collect()
+    if base:
+        _add_rewards(spec, tuned, base)
+    _require_unchanged(spec)
+    outputs.add_to_report(spec, tuned, base)
+    return tuned, base
 
 
 def _measure(spec: EvalSpec, runner: ModelRunner) -> Measurement:
     measurement = Measurement()
     if spec.data:
-        generated = Measurement()
-        known: KnownScores = {}
-        if spec.settings.generate:
-            generated, known = completions.measure(runner, spec.data, spec.settings)
+        answered, known = _answer(spec, spec.data, runner)
         measurement = likelihood.measure(runner, spec.data, spec.settings, known)
-        measurement.add(generated)
+        measurement.add(answered)
     if spec.tasks:
         measurement.details |= harness.run(runner, spec.model.tokenizer, spec.tasks, spec.settings)
     return measurement
+
+
+def _answer(spec: EvalSpec, data: EvalData, runner: ModelRunner) -> tuple[Measurement, KnownScores]:
+    """Choose among the model's classes, if it has any, and with `--generate` let it write as a server would."""
+    settings = spec.settings
+    answers = spec.model.answers(settings.classes)
+    chooses = answers and answers["classes"] and data.dataset.kind == "supervised"
+    generator = Generator.of(runner, data.dataset.formatter)
+    asked = (
+        questions.of(generator, data.dataset, kinds.preferred(data.examples)) if chooses or settings.generate else []
+    )
+    measurement = Measurement()
+    known: KnownScores = {}
+    with generator.prepared() if asked else nullcontext():
+        if asked and answers and chooses:
+            sampling = SamplingParams(answering.most_tokens(answers))
+            answerer = Answerer(
+                generator, data.dataset.formatter, answers, sampling, settings.per_device_eval_batch_size
+            )
+            measurement, known = classes.measure(answerer, asked)
+        if asked and settings.generate:
+            unscored = [
+                each._replace(prompt=Prompt(each.prompt.ids)) if each.position in known else each for each in asked
+            ]
+            generated, more = completions.measure(generator, unscored, settings)
+            measurement.add(generated)
+            known |= more
+    return measurement, known
 
 
 def _add_rewards(spec: EvalSpec, tuned: Measurement, base: Measurement) -> None:

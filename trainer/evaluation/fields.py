@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
-from trainer.evaluation.score_names import FIELD_PREFIX
+from trainer.reporting.score_names import FIELD_PREFIX
 from trainer.rewards import parsing
 
 WHOLE_COMPLETION = "answer"  # In place of a field's name, where the references are class labels.

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from trainer.errors import CheckError, UsageError, nearest
-from trainer.evaluation import score_names
 from trainer.evaluation.measurement import Scores
+from trainer.reporting import score_names
 from trainer.rewards import functions
 from trainer.settings.commands.evaluate import EvalSettings
 
@@ -46,9 +46,11 @@ def _require_score(gate: Gate, settings: EvalSettings) -> None:
     is_field = score.startswith(score_names.FIELD_PREFIX)
     if (is_field or score in score_names.OF_COMPLETIONS) and not settings.generate:
         raise UsageError(f"--{flag} {score} needs --generate.")
-    known = (*score_names.BUILT_IN, *functions.names(settings.metric))
+    known = (*score_names.BUILT_IN, *score_names.OF_CLASSES, *functions.names(settings.metric))
     may_be_task = settings.tasks and "/" in score
-    if not (score in known or is_field or score.startswith(score_names.SOURCE_LOSS_PREFIX) or may_be_task):
+    if not (
+        score in known or is_field or score.startswith((score_names.SOURCE_LOSS_PREFIX, "accuracy/")) or may_be_task
+    ):
         raise UsageError(
             f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, "
             "field/NAME, loss/SOURCE, TASK/METRIC."

@@ -5,24 +5,25 @@ import numpy as np
 from trainer.data.store import kinds
 from trainer.data.store.examples import Examples
 from trainer.data.store.kinds import LabelledCompletions, PreferencePairs, Prompts
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation import preferences, score_names
-from trainer.evaluation.measurement import KnownScores, Measurement
+from trainer.evaluation import preferences
+from trainer.evaluation.measurement import KnownScores, Measurement, RowOutcome
 from trainer.evaluation.spec import EvalData
-from trainer.inference.scoring import Scoring, micro_batcher
-from trainer.memory import strategy
+from trainer.inference.scoring import Scoring
 from trainer.model.runner import ModelRunner
+from trainer.reporting import score_names
 from trainer.reporting.intervals import Ratio
 from trainer.settings.commands.evaluate import EvalSettings
 
 
 def measure(runner: ModelRunner, data: EvalData, settings: EvalSettings, known: KnownScores) -> Measurement:
     examples = data.examples
-    scoring = _scoring(runner, examples, settings)
+    scoring = Scoring.alone(runner, settings, settings.max_length or examples.longest)
     references = examples.with_references if isinstance(examples, Prompts) else kinds.preferred(examples)
     measurement = Measurement(details={"tokens": int(references.trained_tokens.sum()), "examples": len(examples)})
     if isinstance(examples, PreferencePairs | LabelledCompletions):
         measurement.ratios, measurement.margins = preferences.measure(scoring, examples)
+    if isinstance(examples, PreferencePairs):
+        measurement.rows = _pair_outcomes(data, measurement.ratios["preference_accuracy"])
     if not len(references):
         return measurement
 
@@ -51,12 +52,15 @@ def _cross_entropy(scoring: Scoring, examples: Examples, known: KnownScores) -> 
     return scores
 
 
-def _scoring(runner: ModelRunner, examples: Examples, settings: EvalSettings) -> Scoring:
-    batcher = micro_batcher(
-        runner.forward_path,
-        runner.model.config,
-        longest=settings.max_length or examples.longest,
-        max_tokens=settings.micro_batch_tokens or strategy.MICRO_BATCH_TOKENS[runner.device.type].usual,
-        max_examples=settings.per_device_eval_batch_size,
-    )
-    return Scoring(runner, batcher, Ranks())
+def _pair_outcomes(data: EvalData, accuracy: Ratio) -> list[RowOutcome]:
+    outcomes = []
+    for position, is_right in enumerate(accuracy.numerators.tolist()):
+        prompt, place = data.dataset.shown(data.examples, position)
+        texts = {
+            "place": place,
+            "prompt": prompt,
+            "reference": "chosen",
+            "prediction": "chosen" if is_right else "rejected",
+        }
+        outcomes.append({"example": position + 1, **texts, "scores": {"preference_accuracy": is_right}})
+    return outcomes

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.reporting.intervals import Ratio
 
 Scores = dict[str, Any]  # What `eval --json` prints. The keys depend on the data, the metrics and the tasks.
+RowOutcome = dict[str, Any]  # A row's `place`, `prompt` and `reference`, and the model's `prediction` and `scores`.
 KnownScores = dict[int, tuple[float, float]]  # By position: an example's summed loss and correctly predicted tokens.
 
 
@@ -18,13 +19,19 @@ class Measurement:
     details: Scores = field(default_factory=dict)  # Counts, confusions and the harness's scores.
     margins: np.ndarray | None = None  # On preference data: see `preferences.measure`.
     predictions: list[dict[str, Any]] = field(default_factory=list)  # The lines of predictions.jsonl.
-    worst_first: list[dict[str, str]] = field(default_factory=list)  # Completions for the run's report.
+    rows: list[RowOutcome] = field(default_factory=list)
+    worst_first: list[RowOutcome] = field(default_factory=list)  # For the run's report.
 
-    def add(self, generated: "Measurement") -> None:
-        self.ratios |= generated.ratios
-        self.details |= generated.details
-        self.predictions = generated.predictions
-        self.worst_first = generated.worst_first
+    def add(self, other: "Measurement") -> None:
+        """A row keeps its first prediction, and gets the scores of both."""
+        self.ratios |= other.ratios
+        self.details |= other.details
+        self.predictions = self.predictions or other.predictions
+        self.worst_first = self.worst_first or other.worst_first
+        scores = {row["example"]: row["scores"] for row in other.rows}
+        self.rows = [
+            row | {"scores": row["scores"] | scores.get(row["example"], {})} for row in self.rows
+        ] or other.rows
 
     @property
     def values(self) -> dict[str, float]:

@@ -1,13 +1,17 @@
 """Write an evaluation to `--output_dir`, and add it to its run's report."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from trainer.data.readers import sources
 from trainer.errors import first_line
 from trainer.evaluation.folder import PREDICTIONS, SCORES, EvalFolder
 from trainer.evaluation.measurement import Measurement, Scores
-from trainer.evaluation.spec import EvalSpec
-from trainer.reporting import evaluations, intervals, report_file
+from trainer.evaluation.spec import EvalData, EvalSpec
+from trainer.inference.loaded_model import LoadedModel
+from trainer.reporting import evaluations, intervals, report_file, score_names
+from trainer.run.folder import RunFolder
+from trainer.run.record import Record
 from trainer.runtime import console
 from trainer.settings.commands.evaluate import EvalSettings
 from trainer.storage import files, paths
@@ -29,36 +33,53 @@ def save(settings: EvalSettings, scores: Scores, tuned: Measurement, base: Measu
     return scores
 
 
-def add_to_report(spec: EvalSpec, tuned: Measurement, base: Measurement | None) -> None:
-    """If the model is a local run, keep this as its evaluation on this data."""
-    stored = spec.model.stored
+def keep_in_run(model: LoadedModel, write: Callable[[RunFolder, Record], None]) -> None:
+    """If the model is a local run, write to its folder, and show that in its report."""
+    stored = model.stored
     if edited := stored.edited_files():
         console.notice(f"{', '.join(edited)} changed after the run, so these scores are not kept as the run's.")
         return
-    if not (stored.record and spec.data and tuned.ratios) or paths.is_in_bucket(stored.source.name):
+    if not stored.record or paths.is_in_bucket(stored.source.name):
         return
-    examples = spec.data.examples
-    evaluation = {
+    folder = model.run_folder
+    try:
+        write(folder, stored.record)
+        if report_file.is_ours(folder):
+            report_file.write(folder, stored.record)
+            console.say(f"The run's report now shows this: {folder.report}")
+    except OSError as error:
+        console.notice(f"The run's report can't be updated: {first_line(error)}.")
+
+
+def add_to_report(spec: EvalSpec, tuned: Measurement, base: Measurement | None) -> None:
+    def write(folder: RunFolder, record: Record) -> None:
+        if spec.data and tuned.ratios:
+            evaluations.write(folder, record, _for_the_run(spec, spec.data, tuned, base), tuned.worst_first)
+        if "forgetting" in tuned.details:
+            evaluations.write_finding(folder, record, "forgetting", tuned.details["forgetting"])
+
+    if tuned.ratios or "forgetting" in tuned.details:
+        keep_in_run(spec.model, write)
+
+
+def _for_the_run(spec: EvalSpec, data: EvalData, tuned: Measurement, base: Measurement | None) -> dict[str, object]:
+    examples = data.examples
+    of_classes = {name: tuned.details[name] for name in score_names.OF_CLASSES if name in tuned.details}
+    return {
         "data": _data_name(spec.settings, len(examples)),
         "source": [paths.origin_of(path) for path in sources.absolute(spec.settings.data)],
         "rows": examples.checksum(),
         "examples": len(examples),
-        "answered": tuned.details.get("answers"),
-        "scores": tuned.values,
+        "answered": len(tuned.rows) or None,
+        "scores": tuned.values | of_classes,
         "intervals": intervals.of_scores(tuned.ratios),
         "base": base.values if base else None,
+        "classes": tuned.details.get("classes"),
+        "confusion_matrix": tuned.details.get("confusion_matrix"),
         "confusions": tuned.details.get("confusions"),
         "confusions_left_out": tuned.details.get("confusions_left_out"),
         "fields_left_out": tuned.details.get("fields_left_out"),
     }
-    folder = spec.model.run_folder
-    try:
-        evaluations.write(folder, stored.record, evaluation, tuned.worst_first)
-        if report_file.is_ours(folder):
-            report_file.write(folder, stored.record)
-            console.say(f"The run's report now shows this evaluation: {folder.report}")
-    except OSError as error:
-        console.notice(f"The run's report can't be updated: {first_line(error)}.")
 
 
 def _data_name(settings: EvalSettings, examples: int) -> str:

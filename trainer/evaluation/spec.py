@@ -35,6 +35,7 @@ class EvalSpec:
     parent: LoadedModel | None  # On preference data, the rewards are against this adapter, or else against the base.
     beta: float  # It scales the reward margin.
     watches: list[ModelFileGuard]
+    general_format: PromptFormat | None  # For the questions of `--forgetting`.
 
 
 @dataclass(frozen=True)

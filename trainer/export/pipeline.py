@@ -54,10 +54,9 @@ def export(spec: ExportSpec, tools: LlamaCpp, folder: ExportFolder) -> ExportRec
     """If the folder already holds this very export, nothing is written."""
     settings = spec.settings
     model = spec.model
-    obstacle = modelfile.obstacle(spec.serving, model.config.model_type, [case.messages for case in spec.cases])
-    modelfile_text = None if obstacle else modelfile.text(spec.serving, GGUF, positions.longest_example(model))
+    modelfile_text, obstacle = _modelfile(spec)
     _refuse_secrets(spec.serving)
-    inputs = _fingerprints(spec, modelfile_text)
+    inputs = inputs_of(spec)
     if not settings.overwrite and (finished := _finished_export(folder)):
         _require_same_inputs(folder, finished, inputs, settings.check)
         console.notice(f"{folder.path} already holds this export.")
@@ -99,7 +98,15 @@ def _refuse_secrets(serving: ServingFormat) -> None:
         )
 
 
-def _fingerprints(spec: ExportSpec, modelfile_text: str | None) -> dict[str, str]:
+def _modelfile(spec: ExportSpec) -> tuple[str | None, str | None]:
+    """Its text, or else why there is none."""
+    obstacle = modelfile.obstacle(spec.serving, spec.model.config.model_type, [case.messages for case in spec.cases])
+    return None if obstacle else modelfile.text(spec.serving, GGUF, positions.longest_example(spec.model)), obstacle
+
+
+def inputs_of(spec: ExportSpec) -> dict[str, str]:
+    """A fingerprint of each thing that the export depends on."""
+    modelfile_text, _ = _modelfile(spec)
     inputs = {
         "model": [*map(merging.identity, spec.model.sources), spec.model.tokenizer.backend_tokenizer.to_str()],
         "template or system prompt": [gguf_template.text(spec.serving), modelfile_text],

@@ -11,7 +11,7 @@ def longest_example(model: LoadedModel) -> int:
 
 def metadata(model: LoadedModel) -> dict[str, float]:
     """GGUF entries."""
-    if context := _short_context(model):
+    if context := short_context(model):
         return {"phi3.context_length": context}
     config = model.config.get_text_config()
     if config.model_type != "ministral3":
@@ -26,12 +26,12 @@ def metadata(model: LoadedModel) -> dict[str, float]:
 
 
 def limits(model: LoadedModel) -> list[str]:
-    if context := _short_context(model):
+    if context := short_context(model):
         return [f"the context is {context:,} tokens: a larger one has other rotary angles than training"]
     return []
 
 
-def _short_context(model: LoadedModel) -> int | None:
+def short_context(model: LoadedModel) -> int | None:
     """Servers pick LongRoPE's angles by the size of their context, and transformers by the length of the text."""
     config = model.config
     if config.model_type != "phi3" or config.rope_parameters["rope_type"] != "longrope":

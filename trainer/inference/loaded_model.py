@@ -5,6 +5,8 @@ from pathlib import Path
 
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from trainer.data.answer_format import AnswerFormat
+from trainer.data.dataset_record import PromptColumns
 from trainer.distributed.machine import Machine
 from trainer.errors import UsageError
 from trainer.model.layers import fused, last_block
@@ -41,6 +43,13 @@ class LoadedModel:
     def run_folder(self) -> RunFolder:
         """It exists only if `stored` has a record."""
         return RunFolder(Path(self.stored.source.name).parent)
+
+    def answers(self, uses_classes: bool) -> AnswerFormat | None:
+        """The form that its answers had in training, if they had one."""
+        return self.stored.provenance.get("answers") if uses_classes else None
+
+    def prompt_columns(self) -> PromptColumns | None:
+        return self.stored.provenance.get("prompt_sources")
 
     def watch_files(self) -> list[ModelFileGuard]:
         """Call it before loading weights."""

@@ -14,8 +14,10 @@ from trainer.data.store.examples import Examples, Tokens
 from trainer.distributed.ranks import Ranks
 from trainer.errors import TrainingError
 from trainer.model import sharding, structure
+from trainer.model.generation import prefill
 from trainer.model.runner import PADDED, ForwardPath, ModelRunner
 from trainer.objectives.base import Reduce, Unit
+from trainer.settings.groups.model import ComputeSettings
 
 EXAMPLES_AT_ONCE = 256
 # With FSDP, the other ranks wait for this one's shards, so a rank without work runs this.
@@ -48,6 +50,17 @@ class Scoring:
     batcher: MicroBatcher
     ranks: Ranks
     check_stop: Callable[[], None] = lambda: None  # Runs before each micro-batch.
+
+    @classmethod
+    def alone(cls, runner: ModelRunner, settings: ComputeSettings, longest: int) -> "Scoring":
+        """In one process, outside a run."""
+        tokens = settings.micro_batch_tokens or prefill.TOKENS_AT_ONCE[runner.device.type]
+        path = runner.forward_path
+        return cls(
+            runner,
+            micro_batcher(path, runner.model.config, longest, tokens, settings.per_device_eval_batch_size),
+            Ranks(),
+        )
 
     def cross_entropy(self, examples: Examples) -> np.ndarray:
         """[examples, 3]: the summed loss, the correctly predicted tokens and the trained tokens."""

@@ -128,26 +128,38 @@ def logits(head: nn.Linear, rule: LogitRule, hidden: Tensor) -> Tensor:
 # Losses
 
 
-def summed_loss(head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
-    """The cross-entropy, summed over the labels. With `fused`, a GPU runs the Triton kernel."""
+def summed_loss(
+    head: nn.Linear,
+    rule: LogitRule,
+    hidden: Tensor,
+    targets: Tensor,
+    fused: bool = False,
+    label_losses: list[Tensor] | None = None,
+) -> Tensor:
+    """The cross-entropy, summed over the labels. With `fused`, a GPU runs the Triton kernel.
+
+    `label_losses` gets a tensor with each label's loss.
+    """
+    label_losses = [] if label_losses is None else label_losses
     layer = bare_linear(head)
     if layer is None:
-        return torch.stack(_checkpointed_losses(head, rule, hidden, targets, reduction="sum")).sum()
+        label_losses.append(torch.cat(_checkpointed_losses(head, rule, hidden, targets)))
+        return label_losses[-1].sum()
     weight = layer.weight
     hidden = hidden.to(weight.device)
     if not (hidden.is_cuda or _is_trained(head, layer)):
-        return _LossByVocabulary.apply(hidden, weight, layer.bias, targets.to(weight.device), rule)
+        return _LossByVocabulary.apply(hidden, weight, layer.bias, targets.to(weight.device), rule, label_losses)
     ids, rows = token_rows.trained_rows(head) or ([], None)
-    return _LossByRows.apply(hidden, weight, layer.bias, rows, ids, targets, rule, fused, True)
+    return _LossByRows.apply(hidden, weight, layer.bias, rows, ids, targets, rule, fused, label_losses)
 
 
 def token_losses(head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
     """Return each token's loss. A trained head recomputes its logits in backward, once token weights are known."""
     layer = bare_linear(head)
     if layer is None or _is_trained(head, layer):
-        return torch.cat(_checkpointed_losses(head, rule, hidden, targets, reduction="none"))
+        return torch.cat(_checkpointed_losses(head, rule, hidden, targets))
     weight = layer.weight
-    return _LossByRows.apply(hidden.to(weight.device), weight, layer.bias, None, [], targets, rule, fused, False)
+    return _LossByRows.apply(hidden.to(weight.device), weight, layer.bias, None, [], targets, rule, fused, None)
 
 
 @torch.no_grad()
@@ -170,13 +182,11 @@ def _is_trained(head: nn.Linear, layer: nn.Linear) -> bool:
     return bool(token_rows.trained_rows(head)) or any(parameter.requires_grad for parameter in layer.parameters())
 
 
-def _checkpointed_losses(
-    head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor, reduction: str
-) -> list[Tensor]:
-    """Each chunk's loss under autograd, which works for any head. The logits are recomputed in backward."""
+def _checkpointed_losses(head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor) -> list[Tensor]:
+    """Each chunk's losses under autograd, which works for any head. The logits are recomputed in backward."""
 
     def chunk_loss(hidden_chunk: Tensor, target_chunk: Tensor) -> Tensor:
-        return functional.cross_entropy(rule(_head_output(head, hidden_chunk)), target_chunk, reduction=reduction)
+        return functional.cross_entropy(rule(_head_output(head, hidden_chunk)), target_chunk, reduction="none")
 
     return [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in _chunks(_weight(head), hidden, targets)]
 
@@ -241,9 +251,13 @@ class _LossByRows(_LossWithGradient):
         targets: Tensor,
         rule: LogitRule,
         fused: bool,
-        summed: bool,
+        summed_from: list[Tensor] | None,
     ) -> Tensor:
-        """`rows` are trained in place of the rows `ids` of `weight`. Unless `summed`, only `hidden` may train."""
+        """`rows` are trained in place of the rows `ids` of `weight`.
+
+        If `summed_from` is a list, it gets the labels' losses, and their sum is returned. Otherwise they are returned,
+        and only `hidden` may train.
+        """
         dtype = compute_dtype(hidden)
         fused = fused and hidden.is_cuda
         gradient_scale = FP16_GRADIENT_SCALE if dtype == torch.float16 and hidden.is_cuda else 1.0
@@ -272,7 +286,10 @@ class _LossByRows(_LossWithGradient):
                 add_matmul(grad_weight, grad_output.T, hidden_chunk, factor)
             del grad_output  # Free now, or two chunks' logits would be in memory at once.
             start = end
-        return torch.cat(losses).sum() if summed else torch.cat(losses)
+        if summed_from is None:
+            return torch.cat(losses)
+        summed_from.append(torch.cat(losses))
+        return summed_from[-1].sum()
 
 
 def _backward_trained_rows(
@@ -298,7 +315,13 @@ class _LossByVocabulary(_LossWithGradient):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        summed_from: list[Tensor],
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         states = hidden.to(dtype)
@@ -333,4 +356,5 @@ class _LossByVocabulary(_LossWithGradient):
         target_share = sum_exp if cap_derivative is None else sum_exp * cap_derivative
         grad_hidden -= target_share * weight[targets].to(dtype)
         ctx.gradients = [grad_hidden.mul_(rule.scale / total_exp).to(hidden.dtype)]
-        return (total_exp.log() + (max_logit - target_logit)).sum()
+        summed_from.append((total_exp.log() + (max_logit - target_logit)).squeeze(1))
+        return summed_from[-1].sum()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,6 +75,11 @@ class ModelRunner(nn.Module):
         # Tokens that went through the model, when training or scoring, and when sampling.
         self.computed_tokens = 0
         self.sampled_tokens = 0
+        # If this is a list, `summed_loss` adds its examples and each of their labels' losses.
+        self.seen_losses: list[tuple[Sequence[Tokens], Tensor]] | None = None
+        # See `generation/stacking.py`.
+        self.is_stacked = False
+        self.stacked_head: Callable[[Tensor], Tensor] | None = None
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -98,11 +103,15 @@ class ModelRunner(nn.Module):
 
     def summed_loss(self, examples: Sequence[Tokens]) -> Tensor:
         """The cross-entropy, summed over all trained tokens."""
-        return self(examples, partial(self._cross_entropy, reduction="sum"))
+        label_losses: list[Tensor] = []
+        loss = self(examples, partial(self._summed_loss, label_losses=label_losses))
+        if self.seen_losses is not None:
+            self.seen_losses.append((examples, label_losses[0].detach().to(self.device)))
+        return loss
 
     def log_probs(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Sequence[Tensor]:
         """For each sequence, the log-probability of each of its trained tokens, with a gradient."""
-        losses = self(sequences, partial(self._cross_entropy, reduction="none", temperature=temperature))
+        losses = self(sequences, partial(self._label_losses, temperature=temperature))
         return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
 
     def example_scores(self, examples: Sequence[Tokens]) -> Tensor:
@@ -112,6 +121,20 @@ class ModelRunner(nn.Module):
     def hidden_states(self, examples: Sequence[Tokens]) -> Tensor:
         """[trained tokens, hidden]. This skips the head, and doesn't count towards `computed_tokens`."""
         return self(examples, self._hidden_states)
+
+    def label_logits(self, examples: Sequence[Tokens]) -> Tensor:
+        """[trained tokens, vocabulary], so for a few labels only."""
+        if self.forward_path.rule is None:
+            return self(examples, self._model_logits)
+        return self(examples, lambda batch: self.logits(self._hidden_states(batch)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], in fp32."""
+        rule = self.forward_path.rule
+        assert rule
+        if self.stacked_head:
+            return rule(self.stacked_head(hidden))
+        return head.logits(self.model.get_output_embeddings(), rule, hidden)
 
     def forward(self, examples: Sequence[Tokens], compute: Callable[[CollatedBatch], Tensor]) -> Tensor:
         batch = self.collate(examples)
@@ -125,20 +148,26 @@ class ModelRunner(nn.Module):
             return nullcontext()
         return self.routing.forward_pass(send(batch.uses, self.device, torch.float32))
 
-    def _cross_entropy(
-        self, batch: CollatedBatch, reduction: Literal["sum", "none"], temperature: float = 1.0
-    ) -> Tensor:
+    def _summed_loss(self, batch: CollatedBatch, label_losses: list[Tensor]) -> Tensor:
         self.computed_tokens += batch.inputs["input_ids"].numel()
-        if self.forward_path.rule is None:
-            logits = self._model_logits(batch).div(temperature)
-            return functional.cross_entropy(logits, batch.targets, reduction=reduction)
-        rule = self.forward_path.rule.at_temperature(temperature)
+        path = self.forward_path
+        if path.rule is None:
+            log_probs = self._model_logits(batch).log_softmax(-1)
+            label_losses.append(functional.nll_loss(log_probs.detach(), batch.targets, reduction="none"))
+            return functional.nll_loss(log_probs, batch.targets, reduction="sum")
         hidden = self._hidden_states(batch)
-        chunked_loss = head.summed_loss if reduction == "sum" else head.token_losses
-        loss = chunked_loss(
-            self.model.get_output_embeddings(), rule, hidden, batch.targets, self.forward_path.fused_loss
-        )
-        return loss.to(self.device)
+        layer = self.model.get_output_embeddings()
+        return head.summed_loss(layer, path.rule, hidden, batch.targets, path.fused_loss, label_losses).to(self.device)
+
+    def _label_losses(self, batch: CollatedBatch, temperature: float) -> Tensor:
+        self.computed_tokens += batch.inputs["input_ids"].numel()
+        path = self.forward_path
+        if path.rule is None:
+            return functional.cross_entropy(self._model_logits(batch).div(temperature), batch.targets, reduction="none")
+        hidden = self._hidden_states(batch)
+        rule = path.rule.at_temperature(temperature)
+        layer = self.model.get_output_embeddings()
+        return head.token_losses(layer, rule, hidden, batch.targets, path.fused_loss).to(self.device)
 
     def _example_scores(self, batch: CollatedBatch, examples: int) -> Tensor:
         self.computed_tokens += batch.inputs["input_ids"].numel()

@@ -62,6 +62,13 @@ def labels(runs: Sequence[ComparedRun]) -> list[str]:
     return [str(folder.relative_to(shared)) for folder in folders]
 
 
+def runs_named(name: str) -> list[str]:
+    """A sweep stands for its points. Anything else may be any model."""
+    path = local_folder(paths.fetched(name))
+    is_sweep = path and SweepFolder(Path(path)).read()
+    return [str(folder.path) for folder in _folders(name)] if is_sweep else [name]
+
+
 def _folders(name: str) -> list[RunFolder]:
     name = paths.fetched(name)
     path = Path(name) if Path(name).is_dir() else local_folder(name)

@@ -1,12 +1,13 @@
 """Show compared runs: the tables that `compare` prints, and compare.html."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer.reporting import charts, comparison, curves, intervals, pages
 from trainer.reporting.comparison import ComparedRun, Summary
 from trainer.reporting.curves import Curve
 from trainer.reporting.intervals import Interval
+from trainer.reporting.paired import Paired
 from trainer.run.scores import Metric
 from trainer.runtime import console
 from trainer.storage import run_files
@@ -29,11 +30,14 @@ class PageFolder(OutputFolder):
     markers = (run_files.COMPARISON,)
 
 
-def render(runs: Sequence[ComparedRun]) -> str:
+def render(runs: Sequence[ComparedRun], paired: Mapping[str, Paired]) -> str:
+    if not runs:
+        return pages.render("compare.html.jinja", runs=[], paired=console.fit_for_json(paired))
     summaries = console.fit_for_json([run.summary for run in runs])
     return pages.render(
         "compare.html.jinja",
         runs=[summary | {"label": label} for summary, label in zip(summaries, comparison.labels(runs), strict=True)],
+        paired=console.fit_for_json(paired),
         is_ranked=comparison.are_ranked_fairly(runs),
         tables=tables(summaries),
         warnings=comparison.warnings(runs),
@@ -69,7 +73,7 @@ def _table(scored: Sequence[Summary]) -> Table:
     names = dict.fromkeys(name for run in scored for name in run["scores"] if name not in MINOR_SCORES)
     return {
         name: [(run["scores"].get(name), run["intervals"].get(name)) for run in scored]
-        for name in sorted(names, key=lambda name: "/" in name)
+        for name in sorted(names, key=lambda name: ("/" in name, name not in ("accuracy", "macro_f1")))
     }
 
 

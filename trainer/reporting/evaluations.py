@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from trainer.reporting import intervals
 from trainer.reporting.intervals import Interval
@@ -84,7 +84,27 @@ def write(
             break
     else:
         evaluations.append(new)
-    files.write_json(folder.evaluation, {"weights_sha256": record["weights_sha256"], "evaluations": evaluations})
+    _store(folder, record, evaluations, findings(folder, record))
+
+
+def findings(folder: RunFolder, record: Record) -> dict[str, Any]:
+    """What `audit` and `eval --forgetting` last found, under "suspects" and "forgetting"."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = files.read_json(folder.evaluation)
+        if stored["weights_sha256"] == record.get("weights_sha256"):
+            return stored["findings"]
+    return {}
+
+
+def write_finding(folder: RunFolder, record: Record, name: str, finding: object) -> None:
+    fitted = console.fit_for_json(finding)
+    fitted = list(map(_clipped, fitted)) if isinstance(fitted, list) else fitted
+    _store(folder, record, read(folder, record), findings(folder, record) | {name: fitted})
+
+
+def _store(folder: RunFolder, record: Record, evaluations: list[StoredEvaluation], others: dict[str, Any]) -> None:
+    stored = {"weights_sha256": record["weights_sha256"], "evaluations": evaluations, "findings": others}
+    files.write_json(folder.evaluation, stored)
 
 
 def _clipped(answer: dict[str, object]) -> dict[str, object]:
@@ -95,7 +115,7 @@ def _clipped(answer: dict[str, object]) -> dict[str, object]:
 
 def _merged(old: StoredEvaluation, new: StoredEvaluation) -> StoredEvaluation:
     """On the very same rows, an evaluation without `--generate` keeps the earlier answers and their scores."""
-    if old["rows"] != new["rows"] or new["answers"] or not old["answers"]:
+    if old["rows"] != new["rows"] or "stop_rate" in new["scores"] or not old["answers"]:
         return new
     return old | {
         "scores": old["scores"] | new["scores"],

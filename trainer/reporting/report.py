@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer.data.tokenization import counts
-from trainer.reporting import charts, curves, evaluations, intervals, pages
+from trainer.reporting import charts, confusion, curves, evaluations, intervals, pages, score_names, verdict
 from trainer.reporting.evaluations import StoredEvaluation
 from trainer.run import reproduce
 from trainer.run.metrics import Line
@@ -17,7 +17,12 @@ MOST_GENERATIONS = 10
 SOURCE_TITLES = {"train": "Sources", "eval": "Evaluation sources"}
 
 
-def render(record: Record, lines: list[Line], stored_evaluations: Sequence[StoredEvaluation] = ()) -> str:
+def render(
+    record: Record,
+    lines: list[Line],
+    stored_evaluations: Sequence[StoredEvaluation] = (),
+    findings: Mapping[str, object] = {},
+) -> str:
     scores = HeldOutScores(record, lines)
     counts_by_split = record["data"]["counts"]
     sources = {SOURCE_TITLES[split]: counts.source_table(values) for split, values in counts_by_split.items()}
@@ -26,6 +31,10 @@ def render(record: Record, lines: list[Line], stored_evaluations: Sequence[Store
         "report.html.jinja",
         record=record,
         name=Path(record["settings"]["output_dir"]).name,
+        verdict=verdict.of(record, scores),
+        findings=findings,
+        picture_of=confusion.picture,
+        shown_scores=score_names.shown,
         figures=_headline_figures(record, scores, lines),
         charts=_charts(record, scores, lines),
         evaluations={names[evaluations.data_key(evaluation)]: evaluation for evaluation in stored_evaluations},

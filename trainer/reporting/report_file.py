@@ -19,7 +19,9 @@ def write(folder: RunFolder, record: Record) -> None:
     special = {value: name for value, name in console.secrets().items() if not re.fullmatch(r"[\w.-]+", value)}
     masked = console.fit_for_json({key: value for key, value in record.items() if key != redaction.KEY}, special)
     folder.require_held()
-    page = report.render(masked, metrics.read(folder.metrics), evaluations.read(folder, record))
+    page = report.render(
+        masked, metrics.read(folder.metrics), evaluations.read(folder, record), evaluations.findings(folder, record)
+    )
     files.write_text(folder.report, console.redact(page))
 
 

@@ -45,6 +45,7 @@ class RunFolder:
         self.evaluation = self.path / run_files.EVALUATION
         self.held_out = self.path / run_files.HELD_OUT
         self.prompt_hashes = self.path / run_files.PROMPT_HASHES
+        self.example_losses = self.path / run_files.EXAMPLE_LOSSES
         self.checkpoints = self.path / run_files.CHECKPOINTS
         self.model = self.path / run_files.MODEL
         self.merged = self.path / run_files.MERGED
@@ -159,7 +160,14 @@ class RunFolder:
         ownership.remove_named(self.reference, REFERENCE_FILES)
         ownership.remove_named(self.trackers / "tensorboard", TENSORBOARD_FILES)
         ownership.remove_named(self.trackers, TRACKER_FILES)
-        for path in (self.held_out, self.prompt_hashes, self.metrics, self.report, self.evaluation):
+        for path in (
+            self.held_out,
+            self.prompt_hashes,
+            self.example_losses,
+            self.metrics,
+            self.report,
+            self.evaluation,
+        ):
             path.unlink(missing_ok=True)
 
     def is_lost(self) -> bool:

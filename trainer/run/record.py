@@ -52,6 +52,8 @@ class Notes(TypedDict, total=False):
     samples: list[dict[str, str]]
     kept_data: dict[str, str]  # The checksums of the held-out rows' and the prompt hashes' files.
     saved_scores: dict[str, float]  # On the held-out rows, if saving rounded the weights.
+    classes: dict[str, dict[str, int]]  # See `AnswerFormat`.
+    class_scores: dict[str, Any]  # Of the result, on the held-out rows.
     rewarded_otherwise_until: int  # The last evaluation before a failed reward was fixed.
     best_step: int | None
     stopped_early: bool

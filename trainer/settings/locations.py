@@ -11,6 +11,7 @@ from trainer.settings.fields import Role, Values
 from trainer.storage import paths
 from trainer.storage.buckets import address
 
+OUTPUTS = ("output_dir", "output")
 MODELS = ("model", "tokenizer", "base_model", "adapter_base", "adapter", "run", "runs")
 FROM_BUCKETS = ("data", "eval_data", *MODELS)
 TEMPLATES = AnyTrainSettings.having(Role.TEMPLATE)
@@ -26,7 +27,7 @@ def checked(setting: str, value: object, origin: str) -> object:
         return tuple(checked(setting, item, origin) for item in value)
     if not isinstance(value, str) or (setting in TEMPLATES and "{" in value):
         return value
-    if setting in (*FROM_BUCKETS, "output_dir"):
+    if setting in (*FROM_BUCKETS, *OUTPUTS):
         if address.parse(value, origin):
             return value
         url = paths.URL.match(value)
@@ -38,9 +39,9 @@ def checked(setting: str, value: object, origin: str) -> object:
 def with_local_copies(values: Values) -> Values:
     """Replace each bucket's URL by the path of its local copy."""
     copies = {
-        setting: _mapped(partial(paths.local_copy, is_output=setting == "output_dir"), value)
+        setting: _mapped(partial(paths.local_copy, is_output=setting in OUTPUTS), value)
         for setting, value in values.items()
-        if setting in (*FROM_BUCKETS, "output_dir") and value
+        if setting in (*FROM_BUCKETS, *OUTPUTS) and value
     }
     return values | copies
 

@@ -6,13 +6,11 @@ from typing import TypeVar
 from trainer.errors import UsageError
 from trainer.runtime import console
 from trainer.settings import slurm
-from trainer.settings.commands.chat import ChatSettings
-from trainer.settings.commands.evaluate import EvalSettings
-from trainer.settings.commands.export import ExportSettings
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups.adapter import AdapterSettings
-from trainer.settings.groups.data import DataSettings
+from trainer.settings.groups.data import DataSettings, PromptSettings
+from trainer.settings.groups.model import ModelSettings
 from trainer.settings.groups.output import HubSettings
 from trainer.settings.request import Request
 from trainer.storage import paths
@@ -176,10 +174,10 @@ def _check_trackers(request: Request[TrainSettings]) -> Request[TrainSettings]:
     return request
 
 
-def check_model_flags(settings: EvalSettings | ChatSettings | ExportSettings) -> None:
+def check_model_flags(settings: ModelSettings) -> None:
     if not settings.model:
         raise UsageError("--model is missing. Give a hub id, a model folder, an adapter or a run folder.")
-    if settings.chat_template and settings.prompt_template:
+    if isinstance(settings, PromptSettings) and settings.chat_template and settings.prompt_template:
         raise UsageError("--chat_template and --prompt_template exclude each other. Give one of them.")
 
 

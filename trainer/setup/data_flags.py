@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from trainer.data import answer_format
 from trainer.data.dataset import Dataset
 from trainer.data.formats.messages import REASONING_KEYS
 from trainer.data.readers import file_rows
@@ -22,6 +23,10 @@ def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
     request = _check_reading(request, dataset)
     request = _check_composing_columns(request, dataset)
     _check_commits(request, dataset)
+    if not dataset.classes:
+        request = request.without(("similar_labels",), "the answers don't come from a short list")
+    elif dataset.spellings and not request.settings.similar_labels:
+        console.notice(answer_format.describe_spellings(dataset.spellings))
     _check_named_columns(request.settings, dataset)
     return _check_prompting(request, dataset)
 

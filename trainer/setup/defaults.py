@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
+from trainer.data.answer_format import Classes
 from trainer.data.batching.sampler import Sampler
 from trainer.objectives.base import Objective
 from trainer.settings.commands.finetune import TrainSettings
@@ -63,8 +64,12 @@ def schedule(settings: TrainSettings, sampler: Sampler) -> Schedule:
     return Schedule(settings.lr_scheduler_type, settings.learning_rate, warmup_steps, sampler.steps, cycles)
 
 
-def held_out(examples: int) -> int:
-    return min(MOST_HELD_OUT, round(HELD_OUT_SHARE * examples)) if examples >= FEWEST_TO_SPLIT else 0
+def held_out(examples: int, classes: Classes) -> int:
+    """At least a row for each class that can spare one."""
+    if examples < FEWEST_TO_SPLIT:
+        return 0
+    to_cover = (sum(rows > 1 for rows in known.values()) for known in classes.values())
+    return max([min(MOST_HELD_OUT, round(HELD_OUT_SHARE * examples)), *to_cover])
 
 
 def batch(examples: int) -> int:

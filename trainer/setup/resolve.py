@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedModel
 
+from trainer.data import answer_format
 from trainer.data.dataset import Dataset
 from trainer.data.tokenization.encoder import DEFAULT_BLOCK
 from trainer.distributed.machine import Machine, no_gpu
@@ -97,6 +98,7 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
         config=config,
         parent=parent,
         dataset=dataset,
+        answers=answer_format.with_parent(dataset.answers, parent.result.provenance.get("answers") if parent else None),
         sampler=sampler,
         schedule=defaults.schedule(settings, sampler),
         plan=plan,

@@ -6,6 +6,7 @@ METRICS = "metrics.jsonl"
 REPORT = "report.html"
 HELD_OUT = "held_out.rows"
 PROMPT_HASHES = "prompts.hashes"
+EXAMPLE_LOSSES = "examples.losses"
 EVALUATION = ".evaluation.json"
 STOP_MARKER = ".stopped"
 LOCK = ".lock"
@@ -19,7 +20,7 @@ MASTERS = "masters"
 TRACKERS = "trackers"
 
 # A new run refuses to start beside these if there is no record.
-RESERVED = (MODEL, MERGED, CHECKPOINTS, MASTERS, TRACKERS, HELD_OUT, PROMPT_HASHES, METRICS, REPORT)
+RESERVED = (MODEL, MERGED, CHECKPOINTS, MASTERS, TRACKERS, HELD_OUT, PROMPT_HASHES, EXAMPLE_LOSSES, METRICS, REPORT)
 ALL = (RECORD, *RESERVED, REFERENCE, EVALUATION, STOP_MARKER, LOCK)
 
 # Files in a checkpoint

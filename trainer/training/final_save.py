@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainer.data.templates import prompt_templates
@@ -34,6 +35,7 @@ def provenance(spec: RunSpec, record: Record) -> dict[str, Any]:
     template = spec.dataset.formatter.prompt_template
     has_pairs = not {"pair", "choice"}.isdisjoint(spec.dataset.formats)
     prompt_format["prompt_template"] = template if has_pairs and template is not prompt_templates.DEFAULT else None
+    index = spec.dataset.train.index
     has_grown = len(spec.tokenizer) > spec.config.get_text_config().vocab_size
     return {
         "base_model": spec.source.name,
@@ -53,6 +55,11 @@ def provenance(spec: RunSpec, record: Record) -> dict[str, Any]:
         "data": [Path(source.name).name for source in spec.dataset.train_sources],
         "plain_text": spec.dataset.is_plain_text,
         **prompt_format,
+        "columns": settings["columns"],
+        "ignore_columns": settings["ignore_columns"],
+        "prompt_sources": spec.dataset.prompt_columns,
+        "longest_answer": int(np.max(index["completion_end"] - index["completion_start"], initial=0)),
+        "answers": spec.answers,
         "parent": record.get("parent"),
     }
 

@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 from typing import Unpack
 
-from trainer.run import metrics
+from trainer.run import example_losses, metrics
 from trainer.run.folder import RunFolder
 from trainer.run.metrics import Line
 from trainer.run.record import Ending, Notes, Record, Status
@@ -44,16 +44,20 @@ class RunLogger:
         self.record.pop("result_files", None)
         self.record.pop("wrote_merged", None)
         self.record.pop("saved_scores", None)
+        self.record.pop("class_scores", None)
         self.write()
         if self.writes:
             metrics.rewind(self.folder.metrics, step, evaluated_step)
+            example_losses.rewind(self.folder.example_losses, step)
 
-    def count_step(self, line: Line) -> None:
+    def count_step(self, line: Line, losses: list[tuple[int, float]]) -> None:
         self.tokens += line["tokens"]
         self.computed_tokens += line["computed_tokens"]
         self.step_seconds += line["seconds"]
         if self.writes:
             self.folder.require_held()
+            if losses:
+                example_losses.append(self.folder.example_losses, line["step"], losses)
 
     def log(self, line: Line) -> None:
         if self.writes:

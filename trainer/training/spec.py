@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from trainer.data.answer_format import AnswerFormat
 from trainer.data.batching.micro_batches import MicroBatcher
 from trainer.data.batching.sampler import Sampler
 from trainer.data.dataset import Dataset
@@ -31,6 +32,7 @@ class RunSpec:
     config: PretrainedConfig
     parent: Parent | None
     dataset: Dataset
+    answers: AnswerFormat | None  # The data's, with the classes that a parent knows.
     sampler: Sampler
     schedule: Schedule
     plan: MemoryPlan

@@ -54,6 +54,7 @@ class Learner:
         max_examples = None if self.settings.packing else self.settings.per_device_train_batch_size
         self.batcher = spec.micro_batcher(runner.forward_path, max_examples)
         self._eval_batcher = spec.micro_batcher(runner.forward_path, self.settings.per_device_eval_batch_size)
+        self.example_losses: list[tuple[int, float]] = []  # Of the last step, by digest, if it has plain examples.
         self._noted_idle_ranks = False
         self._starting_weights = {}
         if self.objective.keeps_starting_weights:
@@ -80,7 +81,8 @@ class Learner:
         batch = self.objective.batch(step, self.policy(check_stop))
         try:
             balance = LoadBalancer(self.runner, self.settings, self.ranks)
-            sums = self._backward(step, batch, scale, balance, check_stop).tolist()
+            self.runner.seen_losses = []
+            sums = self._read_losses(self._backward(step, batch, scale, balance, check_stop))
             expert_metrics = balance.metrics()
             token_counts = self.runner.computed_tokens, self.runner.sampled_tokens
             *sums, computed_tokens, sampled_tokens = self.ranks.sum_numbers(*sums, *token_counts)
@@ -98,6 +100,7 @@ class Learner:
                 tensor_norms = self._tensor_norms(scale)
                 self.optimizer.update(step, grad_norm, scale)
         finally:
+            self.runner.seen_losses = None
             self.optimizer.clear_gradients()
         if self.settings.flush_allocator:
             self.spec.machine.flush()
@@ -150,6 +153,21 @@ class Learner:
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)  # As in TRL, the optimizer's momentum still acts.
         return sums
+
+    def _read_losses(self, sums: Tensor) -> list[float]:
+        """Fetch the sums and the examples' losses in one wait."""
+        seen = self.runner.seen_losses or []
+        values = torch.cat([sums, *(losses.to(sums.dtype) for _, losses in seen)]).cpu().numpy()
+        if self.objective.lowers_cross_entropy:
+            examples = [example for of_batch, _ in seen for example in of_batch]
+            edges = len(sums) + np.cumsum([0, *(int(example.trained.sum()) for example in examples)])
+            losses = [
+                (example.digest, float(values[start:end].sum()))
+                for example, start, end in zip(examples, edges, edges[1:], strict=False)
+                if example is not scoring.FILLER[0]
+            ]
+            self.example_losses = [entry for of_rank in self.ranks.gather(losses) for entry in of_rank]
+        return values[: len(sums)].tolist()
 
     def _seeded(self, step: int, micro_batches: list[list[Unit]], check_stop: CheckStop) -> Iterator[list[Unit]]:
         """Seed dropout by each micro-batch's place. In an elastic run, that place doesn't depend on the ranks."""

@@ -71,6 +71,8 @@ def show(spec: RunSpec, logger: RunLogger) -> None:
     scores = HeldOutScores(logger.record, metrics.read(logger.folder.metrics))
     if values := scores.values():
         rows.append((f"Held-out {scores.metric.title}", _as_change(values)))
+    if chosen := logger.record.get("class_scores"):
+        rows.append(("Held-out accuracy", f"{chosen['accuracy']:.1%}, and a macro-F1 of {chosen['macro_f1']:.3f}"))
     for name in spec.objective.shown_shares:
         if (share := scores.result.get(f"eval_{name}")) is not None:
             rows.append((name.replace("_", " ").capitalize(), f"{share:.0%} of the held-out examples"))

@@ -1,12 +1,15 @@
 """One attempt at a run, from loading the model to saving the result. `Trainer.run` is the program."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from trainer.distributed import machine as machines
 from trainer.distributed.ranks import Ranks
 from trainer.errors import CommandError, RewardError, Stopped, TrainingError, first_line
+from trainer.model.generation.generator import Generator
 from trainer.model.loading.file_guard import ModelFileGuard
 from trainer.run import kept_data, relay
 from trainer.run.folder import RunFolder
@@ -15,7 +18,7 @@ from trainer.run.record import Ending, Record, Status
 from trainer.run.scores import SOURCE_PREFIX
 from trainer.runtime import allocator, console, environment
 from trainer.runtime.signals import StopRequest
-from trainer.training import checks, final_save, summary
+from trainer.training import checks, class_scores, final_save, summary
 from trainer.training.build import build
 from trainer.training.callbacks.base import Callback, RunInfo
 from trainer.training.callbacks.progress import Progress
@@ -29,6 +32,7 @@ from trainer.training.spec import RunSpec
 from trainer.training.state import Checkpointer, TrainState
 
 EVAL_PROMPT_TOKENS = 100
+T = TypeVar("T")
 
 
 class Trainer:
@@ -131,6 +135,8 @@ class Trainer:
 
     def _prepare(self) -> None:
         self.logger.note(kept_data=self.ranks.on_rank_0(lambda: kept_data.write(self.folder, self.spec.dataset)))
+        if self.spec.answers and self.spec.answers["classes"]:
+            self.logger.note(classes=self.spec.answers["classes"])
         self.checkpointer.files.prune(self.settings.save_total_limit, self.state.best_step)
         run = RunInfo(self.folder.path, self.settings, self.first_step, self.steps)
         for callback in self.callbacks:
@@ -192,7 +198,7 @@ class Trainer:
         step = self.state.step
         may_be_last = step == self.steps or (self.settings.early_stopping_patience and self._evaluation_is_due())
         is_logged = may_be_last or step % self.settings.logging_steps == 0
-        self.logger.count_step(line)
+        self.logger.count_step(line, self.learner.example_losses)
         if is_logged:
             self.logger.log(line)
         for callback in self.callbacks:
@@ -270,18 +276,22 @@ class Trainer:
         return float(loss / tokens)
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
+        completions = self._with_generator(lambda generator: generator.greedy(prompts, max_new_tokens))
+        return [completion.text for completion in completions]
+
+    def _with_generator(self, work: Callable[[Generator], T]) -> T:
+        """Every rank does the same work, and a signal to any stops all."""
+
         def raise_if_stopping() -> None:
             if self.stop.reason:
                 raise Stopped
 
-        generator = replace(self.learner.generator, between_tokens=raise_if_stopping)
-        try:
-            completions = [completion.text for completion in generator.greedy(prompts, max_new_tokens)]
-        except Stopped:  # Ranks may be at different tokens, so they agree on it below.
-            completions = []
-        if self.ranks.any(not completions):
+        results = []
+        with suppress(Stopped):  # Ranks may be at different tokens, so they agree on it below.
+            results.append(work(replace(self.learner.generator, between_tokens=raise_if_stopping)))
+        if self.ranks.any(not results):
             self.check_stop()
-        return completions
+        return results[0]
 
     # Ending
 
@@ -300,6 +310,11 @@ class Trainer:
             self.check_inputs()
             checks.check_loss(self.record.get("base_losses", {}).get("trained"), loss, self.spec)
         self.ranks.on_rank_0(lambda: self.signal.require(self.record["step"], self.first_step))
+        if class_scores.are_measured(self.spec):
+            answers, chosen = self._with_generator(lambda generator: class_scores.measure(self.spec, generator))
+            self.check_inputs()
+            self.spec = replace(self.spec, answers=answers)
+            self.logger.note(class_scores=chosen)
         for callback in self.callbacks:
             callback.on_result()
         checksums = final_save.write_model(

@@ -27,16 +27,16 @@ def as_text(value: object, name: str) -> str:
 
 
 def as_text_or_json(value: object, name: str) -> str:
-    return _as_json(value, name) if isinstance(value, dict | list) else as_text(value, name)
+    return as_json(value, name) if isinstance(value, dict | list) else as_text(value, name)
 
 
-def _as_json(value: object, name: str) -> str:
+def as_json(value: object, name: str) -> str:
     """As `json.dumps`, but a number keeps its spelling."""
     if isinstance(value, dict):
-        entries = (f"{_as_json(str(key), name)}: {_as_json(item, name)}" for key, item in value.items())
+        entries = (f"{as_json(str(key), name)}: {as_json(item, name)}" for key, item in value.items())
         return "{" + ", ".join(entries) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(_as_json(item, name) for item in value) + "]"
+        return "[" + ", ".join(as_json(item, name) for item in value) + "]"
     if isinstance(value, int | float | Decimal) or value is None:
         return as_text(value, name) or "null"
     return json.dumps(as_text(value, name), ensure_ascii=False)

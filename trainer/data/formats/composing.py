@@ -41,6 +41,9 @@ class Composer:
             used += present.values()
         return sides, used
 
+    def prompt_spellings(self) -> list[str]:
+        return [self._spellings[key] for key in self._by_key.get("prompt", ()) if key in self._spellings]
+
     def is_used(self) -> bool:
         return bool(self._spellings)
 

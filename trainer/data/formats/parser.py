@@ -71,6 +71,8 @@ class RowParser:
         self.seen_columns: dict[str, None] = {}  # Column names, in order.
         self.unused_columns: set[str] = set()  # Column names.
         self.partly_blank = 0  # Completions with a blank cell among their completion_columns.
+        self.prompt_columns: dict[str, str] = {}  # Their meanings, by name. Those in prompt_columns have none.
+        self.required_columns: set[str] | None = None  # Those of them that every row has.
 
         self._reads_references = isinstance(screen, PromptScreen)
         self._named = self._named_columns()
@@ -223,6 +225,7 @@ class RowParser:
             return parsed
         if dataset_format:
             self.formats_found.add(dataset_format)
+            self._note_prompt_columns(cells, columns)
             return parsed
         if not format_is_known:
             self.composer.require_columns(cells)
@@ -232,6 +235,16 @@ class RowParser:
         if format_is_known or has_known_column:
             return ParsedRow(problem=BadRowError(problem))
         raise UsageError(f"{row.place(source)}: {problem}")
+
+    def _note_prompt_columns(self, cells: Cells, columns: Columns) -> None:
+        composed = self.composer.prompt_spellings()
+        meanings = dict.fromkeys(composed, "")
+        for meaning, name in columns.items():
+            is_composed = composed and meaning == "prompt" and name not in cells
+            if meaning not in ("output", "reasoning_content") and not is_composed:
+                meanings[name] = meaning
+        self.prompt_columns |= meanings
+        self.required_columns = meanings.keys() & (meanings if self.required_columns is None else self.required_columns)
 
     def _is_mapped(self, name: str) -> bool:
         return name.lower() in self.detector.mapped_meanings

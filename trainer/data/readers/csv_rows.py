@@ -37,8 +37,8 @@ def read_csv(
         lines = itertools.islice(_bounded_lines(file, path), header.lines_above, None)
         header_line = next(lines, "")  # The search may have seen only its start.
         header = header._replace(cells=_split(header_line, header.delimiter))
-        names = headers.column_names(header, path, f"line {header_number}", options.notes)
-        body = _Body(path, names, header.delimiter, header_line, options.first_reader)
+        names = headers.column_names(header, path, f"line {header_number}", options)
+        body = _Body(path, names, header.delimiter, header_line, options)
         yield from body.rows(lines, header_number)
 
 
@@ -60,17 +60,19 @@ def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
 class _Body:
     """Reads the lines below the header, in the style that the header is written in."""
 
-    def __init__(self, path: Path, names: list[str], delimiter: str, header_line: str, first_reader: bool) -> None:
+    def __init__(self, path: Path, names: list[str], delimiter: str, header_line: str, options: ReadOptions) -> None:
         self.path = path
         self.names = names
         self.lowered_names = {name.lower() for name in names}
         self.delimiter = delimiter
-        self.first_reader = first_reader
+        self.first_reader = options.first_reader
+        self.keeps_blank_rows = options.is_verbatim
         self.is_spaced = 0 < header_line.count(delimiter) == header_line.count(f"{delimiter} ")  # As in "a, b".
-        self.is_markdown = delimiter == "|" and header_line.startswith("|") and not first_reader
+        self.is_markdown = delimiter == "|" and header_line.startswith("|") and not self.first_reader
 
     def rows(self, lines: Iterator[str], header_number: int) -> Iterator[Row]:
         reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=self.is_spaced)
+        blank_lines: list[int] = []
         while True:
             first_line = header_number + reader.line_num + 1
             try:
@@ -85,7 +87,11 @@ class _Body:
                     continue
                 cells = [cell.strip() for cell in cells]
             if any(cell.strip() for cell in cells):
+                yield from (headers.make_row(self.names, [""] * len(self.names), line) for line in blank_lines)
+                blank_lines.clear()
                 yield self._row(cells, first_line, header_number + reader.line_num)
+            elif self.keeps_blank_rows and (cells or len(self.names) == 1):  # A spreadsheet's blank row has its commas.
+                blank_lines.append(first_line)
 
     def _row(self, cells: list[str], first_line: int, last_line: int) -> Row:
         if not self.first_reader:

@@ -16,7 +16,15 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from trainer.data.readers import headers
 from trainer.data.readers.excel_formats import UnknownFormatError, format_datetime, format_number
 from trainer.data.readers.headers import IsHeader
-from trainer.data.readers.rows import MAX_ROW_CHARACTERS, Cells, DroppedRowError, ReadOptions, Row, UnreadableCell
+from trainer.data.readers.rows import (
+    MAX_ROW_CHARACTERS,
+    Cells,
+    DroppedRowError,
+    ReadOptions,
+    Row,
+    TypedCell,
+    UnreadableCell,
+)
 from trainer.errors import UsageError, first_line, nearest
 from trainer.storage.decoding import open_bytes, refuse_non_text
 
@@ -64,7 +72,7 @@ def read_workbook(path: Path, is_header: IsHeader, options: ReadOptions) -> Iter
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions that it skips.
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, keep_links=False)
             sheet = _named_sheet(book, options.sheet, path) if options.sheet else _only_sheet(book, path, options.notes)
-            rows = _fill_merged_cells(_text_rows(sheet, path, options.first_reader), _merges(sheet))
+            rows = _fill_merged_cells(_text_rows(sheet, path, options), _merges(sheet))
             yield from _rows_below_header(rows, is_header, path, options)
     except UsageError:
         raise
@@ -154,10 +162,14 @@ def _rows_below_header(
     table = [texts_by_number.get(start + offset, []) for offset in range(headers.SEARCHED_LINES)]
     header = headers.find({"": table}, is_header)
     header_number = start + header.lines_above
-    names = headers.column_names(header, path, f"row {header_number}", options.notes)
+    names = headers.column_names(header, path, f"row {header_number}", options)
+    previous = header_number
     for number, texts, problem, is_hidden in itertools.chain(head, rows):
         if number <= header_number:
             continue
+        for blank in range(previous + 1, number) if options.is_verbatim else ():
+            yield headers.make_row(names, [""] * len(names), blank)._replace(unit="row")
+        previous = number
         if is_hidden and options.hidden_rows == "skip":
             yield Row(DroppedRowError("hidden"), number, "row")
             continue
@@ -169,7 +181,7 @@ def _rows_below_header(
         if len(texts) > len(names):
             problem = problem or "a cell is to the right of the last named column. Name its column"
         padded = texts + [""] * len(names)
-        row = headers.make_row(names, padded[: len(names)], number)
+        row = headers.make_row(names, padded[: max(len(names), len(texts))], number)
         yield row._replace(unit="row", problem=problem or row.problem)
 
 
@@ -185,7 +197,7 @@ def _stored_rows(sheet: ReadOnlyWorksheet, computed: bool) -> Iterator[_StoredRo
             yield _StoredRow(number, [cell for cell in cells if computed or cell["value"] is not None], is_hidden)
 
 
-def _text_rows(sheet: ReadOnlyWorksheet, path: Path, first_reader: bool) -> Iterator[_TextRow]:
+def _text_rows(sheet: ReadOnlyWorksheet, path: Path, options: ReadOptions) -> Iterator[_TextRow]:
     """Yield the rows that hold anything."""
     from openpyxl.cell.read_only import ReadOnlyCell
 
@@ -202,12 +214,14 @@ def _text_rows(sheet: ReadOnlyWorksheet, path: Path, first_reader: bool) -> Iter
         row_problem = None
         for stored in cells:
             cell = ReadOnlyCell(sheet, **results.get(stored["column"], stored))
-            texts[cell.column] = _cell_text(cell, sheet.parent, first_reader)
+            texts[cell.column] = _cell_text(cell, sheet.parent, options.first_reader)
             problem = _cell_problem(cell)
-            if first_reader:
+            if options.first_reader:
                 row_problem = row_problem or problem
             elif problem:
                 texts[cell.column] = UnreadableCell(cell.value or "#N/A", problem)
+            elif options.is_verbatim and type(texts[cell.column]) is str and not isinstance(cell.value, str | None):
+                texts[cell.column] = TypedCell(texts[cell.column], cell.value, cell.number_format)
         width = max((column for column, text in texts.items() if text.strip()), default=0)
         if width > MAX_COLUMNS:
             raise UsageError(f"{path}, row {number} is over the limit of {MAX_COLUMNS:,} columns. Remove the others.")

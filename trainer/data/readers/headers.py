@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer.data.readers.rows import Row
+from trainer.data.readers.rows import ReadOptions, Row
 from trainer.errors import UsageError
 from trainer.storage.decoding import encoding_problem
 
@@ -81,7 +81,7 @@ def are_column_names(cells: list[str]) -> bool:
     return all(map(COLUMN_NAME.fullmatch, cells))
 
 
-def column_names(header: Header, path: Path, position: str, notes: list[str]) -> list[str]:
+def column_names(header: Header, path: Path, position: str, options: ReadOptions) -> list[str]:
     """Check the header's names, and note any lines that it skips. `position` is such as "line 3"."""
     names = [cell.strip() for cell in header.cells]
     if problem := encoding_problem(" ".join(names)):
@@ -90,7 +90,10 @@ def column_names(header: Header, path: Path, position: str, notes: list[str]) ->
     if len(set(lowered)) < len(lowered):
         raise UsageError(f"{path}, {position}: a column name appears twice. Rename one.")
     if header.lines_above:
-        notes.append(f"{path}: {position} is taken for the header, and what is above it is left out.")
+        options.notes.append(f"{path}: {position} is taken for the header, and what is above it is left out.")
+    if options.is_verbatim:  # Such a column keeps its place even where it is blank.
+        named = max((number for number, name in enumerate(names, 1) if name), default=0)
+        names[:named] = [name or f"column {number}" for number, name in enumerate(names[:named], 1)]
     return names
 
 
@@ -104,9 +107,9 @@ def make_row(names: list[str], cells: list[str], number: int) -> Row:
     elif len(cells) > 1 and [cell.strip() for cell in cells] == names:
         problem = REPEATED_HEADER
     row = dict(zip(names, cells, strict=False))
-    if "" in row:
-        del row[""]
-        for column, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+    if "" in row or len(cells) > len(names):
+        row.pop("", None)
+        for column, (name, cell) in enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1):
             if not name and cell.strip():
                 row[f"column {column}"] = cell
     return Row(row, number, problem=problem)

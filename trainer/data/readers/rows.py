@@ -44,6 +44,7 @@ class ReadOptions:
     sheet: str | None = None
     hidden_rows: str | None = None
     first_reader: bool = False  # The run keeps `Legacy.FIRST_READER`.
+    is_verbatim: bool = False  # The rows are to be written again: blank ones count, and cells keep their types.
     notes: list[str] = field(default_factory=list)  # Readers add to these. They are kept with the cached tokens.
 
     @classmethod
@@ -77,6 +78,19 @@ class UnreadableCell(str):
     def __new__(cls, value: str, problem: str = "") -> "UnreadableCell":  # Pickle and copy pass only the value.
         cell = super().__new__(cls, value)
         cell.problem = problem
+        return cell
+
+
+class TypedCell(str):
+    """A workbook's cell that isn't text, as Excel shows it."""
+
+    value: object
+    number_format: str
+
+    def __new__(cls, shown: str, value: object = None, number_format: str = "") -> "TypedCell":
+        cell = super().__new__(cls, shown)
+        cell.value = value
+        cell.number_format = number_format
         return cell
 
 

@@ -77,6 +77,10 @@ def find(
         sources += _sources_named(paths.fetched(name), settings, choice, cache_dir)
     if not sources or settings.keeps(Legacy.FIRST_READER) or split == splits.EVERY_ROW:
         return sources
+    if default_splits == splits.EVERY_FILE:
+        if split and all(source.dataset is None for source in sources):
+            raise UsageError("--dataset_split can't take effect: every row of a file is answered. Name the files.")
+        return sources
     if is_held_out:
         sources = [_with_held_out_sheet(source, split) for source in sources]
     return _select_split(sources, choice, is_scored=is_held_out or isinstance(settings, EvalSettings))

@@ -15,6 +15,7 @@ TEST = "test"
 NOT_TRAINING = "not training"  # For testing, unless another column says more.
 PURPOSES = {TRAINING: "training", VALIDATION: "validation", TEST: "testing"}
 EVERY_ROW = "all"
+EVERY_FILE = ("test", "validation", "train")  # In place of default splits: no mark counts. A hub data set gives one.
 MARKS = {
     **dict.fromkeys(("train", "training", "trainval"), TRAINING),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "evaluation"), VALIDATION),

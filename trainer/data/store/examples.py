@@ -38,6 +38,11 @@ class Tokens(NamedTuple):
     def labels(self) -> list[int]:
         return np.where(self.trained, self.ids, IGNORED).tolist()
 
+    @property
+    def digest(self) -> int:
+        """As in the store's index."""
+        return xxhash.xxh3_64_intdigest(self.ids.astype("<i4").tobytes())
+
 
 class StoreWriter(ExitStack):
     """Appends examples to the files of a new store."""

@@ -22,6 +22,18 @@ class Original(NamedTuple):
     place: str
     reference: str
 
+    @property
+    def question(self) -> str:
+        """The user's own text: of a conversation, the last message that isn't the assistant's."""
+        if isinstance(self.prompt, list):
+            return next((message["content"] for message in self.prompt[::-1] if message["role"] != "assistant"), "")
+        return self.prompt or ""
+
+    @property
+    def short_place(self) -> str:
+        """Without the file's folders."""
+        return self.place.rpartition("/")[2]
+
 
 def line_for(row: object, example: object, place: str) -> bytes:
     columns = row if isinstance(row, dict) else {}

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from trainer.data import answer_format
+from trainer.data.answer_format import AnswerFormat, Classes, Spelling
 from trainer.data.dataset import DataError
-from trainer.data.dataset_record import SourceCounts, SplitCounts
+from trainer.data.dataset_record import PromptColumns, SourceCounts, SplitCounts
 from trainer.data.formats.screening import PreferenceDataError
 from trainer.data.readers import splits
 from trainer.data.readers.sources import Source, refuse_mixed_encodings
@@ -52,6 +54,9 @@ class CacheMeta:
     column_names: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # For the user, each time that the entry is opened.
     adopted_chatml: bool = False
+    answers: AnswerFormat | None = None  # Of the training rows, as are the next two.
+    spellings: list[Spelling] = field(default_factory=list)
+    prompt_columns: PromptColumns | None = None
 
 
 def build(folder: Path, spec: EntrySpec, tokenizer: "PreTrainedTokenizerBase") -> CacheMeta:
@@ -71,11 +76,23 @@ def _build(folder: Path, spec: EntrySpec, tokenizer: "PreTrainedTokenizerBase") 
     if settings.encoding and not settings.keeps(Legacy.FIRST_READER):
         refuse_mixed_encodings(spec.train_sources + spec.eval_sources, settings.encoding)
     with StoreWriter(folder) as writer:
-        return _Builder(folder, spec, encoder, writer).build()
+        meta = _Builder(folder, spec, encoder, writer, merged_classes={}).build()
+    if not (meta.answers and meta.spellings and settings.similar_labels == "merge"):
+        return meta
+    # Which spelling is the usual one shows only once all rows are read.
+    merged_classes = answer_format.without_spellings(meta.answers["classes"], meta.spellings)
+    with StoreWriter(folder) as writer:
+        merged = _Builder(folder, spec, encoder, writer, merged_classes).build()
+    changes = ", ".join(f"{each['label']!r} as {each['usual']!r}" for each in meta.spellings)
+    merged.notes.append(f"Labels are read in their commonest spelling: {console.excerpt(changes, 300)}.")
+    return merged
 
 
 class _Builder:
-    def __init__(self, folder: Path, spec: EntrySpec, encoder: Encoder, writer: StoreWriter) -> None:
+    def __init__(
+        self, folder: Path, spec: EntrySpec, encoder: Encoder, writer: StoreWriter, merged_classes: Classes
+    ) -> None:
+        self.merged_classes = merged_classes
         self.folder = folder
         self.spec = spec
         self.encoder = encoder
@@ -89,6 +106,7 @@ class _Builder:
         train = self._add_split("train", spec.train_sources)
         self.meta.formats = sorted(train.parser.formats_found)
         train.parser.require_mapped_columns()
+        self._describe_task(train)
         eval_sources = list(spec.eval_sources)
         if spec.uses_validation_rows:
             for source in spec.train_sources:
@@ -101,6 +119,19 @@ class _Builder:
             self.originals_file.write(b"\n" * self.writer.count)
         self._add_split("eval", eval_sources)
         return self.meta
+
+    def _describe_task(self, train: Tokenization) -> None:
+        settings = self.spec.settings
+        parser = train.parser
+        meanings = parser.prompt_columns
+        # In a mix of formats, two columns may have one meaning. Then their names must decide, as they did here.
+        single = list(filter(None, meanings.values()))
+        is_one_task = len(self.meta.formats) == 1 and len(set(single)) == len(single) and parser.required_columns
+        if is_one_task and self.meta.formats[0] in ("pair", "chat", "choice"):
+            self.meta.prompt_columns = {"meanings": meanings, "required": sorted(parser.required_columns or ())}
+        if self.spec.kind == "supervised" and settings.classes and not settings.keeps(Legacy.FIRST_READER):
+            self.meta.answers = train.survey.result()
+            self.meta.spellings = train.survey.spellings() if self.meta.answers else []
 
     def _open(self, name: str) -> BinaryIO:
         return self.writer.enter_context((self.folder / name).open("wb"))
@@ -125,6 +156,7 @@ class _Builder:
 
     def _tokenize(self, sources: list[Source]) -> Tokenization:
         tokenization = self._new_tokenization()
+        tokenization.merged_classes = self.merged_classes
         tokenization.parser.screen.wanted = {source.name: source.wanted for source in sources}
         try:
             tokenization.add_sources(sources)

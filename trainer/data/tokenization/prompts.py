@@ -28,10 +28,10 @@ class PromptTokenization(Tokenization):
     def _new_parser(self) -> RowParser:
         settings = self.settings
         screen = PromptScreen.of(settings)
-        return _PromptParser(settings.columns, settings.dataset_type, settings.answer_format, screen, self._composer())
+        return PromptParser(settings.columns, settings.dataset_type, settings.answer_format, screen, self._composer())
 
 
-class _PromptParser(RowParser):
+class PromptParser(RowParser):
     """Every example ends in one completion, which may be empty."""
 
     formats = (

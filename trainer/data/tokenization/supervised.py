@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
-from trainer.data import held_out
+from trainer.data import answer_format, held_out
+from trainer.data.answer_format import AnswerSurvey, Classes
 from trainer.data.dataset_record import SourceCounts
 from trainer.data.formats.composing import Composer
-from trainer.data.formats.examples import Example, Pretokenized
+from trainer.data.formats.examples import Example, Pretokenized, PromptCompletion
+from trainer.data.formats.messages import Chat
 from trainer.data.formats.parser import RowParser
 from trainer.data.formats.screening import Screen
 from trainer.data.readers.rows import BadRowError, DroppedRowError, ExcludedRowError, Passage, ReadOptions, Row
@@ -50,6 +52,8 @@ class Tokenization:
         self.counter = RowCounter()
         self.source_counts: list[SourceCounts] = []
         self.min_length_needed: int | None = None  # The shortest of the rows that `max_length` drops.
+        self.survey = AnswerSurvey()
+        self.merged_classes: Classes = {}  # Labels that differ from these only in case or spacing become these.
         self._originals_file = originals_file
         self._pending: deque[PendingRow] = deque()
         self._document = array("i")  # Tokens of plain text that are not yet in a block.
@@ -96,6 +100,10 @@ class Tokenization:
 
     def _parse(self, source: Source, source_counts: SourceCounts) -> Iterator[Example | BadRowError]:
         for row, example in self.parser.examples(self._rows(source), source.name):
+            if self.merged_classes and isinstance(example, Chat | PromptCompletion):
+                example = answer_format.respelled(example, self.merged_classes)
+            if not isinstance(example, BadRowError):
+                self.survey.add(example, row.place(source.name))
             self._add_pending(row, example, source, source_counts)
             yield example
 

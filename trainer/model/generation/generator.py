@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -16,9 +16,8 @@ from trainer.model.generation import draws, packed_decoder, stacking
 from trainer.model.generation.packed_decoder import PackedDecoder
 from trainer.model.generation.padded_decoder import ConversationDecoder, PaddedDecoder, needs_transformers_cache
 from trainer.model.generation.requests import DecodedCompletion, Prompt, SampledCompletion, SamplingParams
-from trainer.model.generation.scheduler import Decoder, Scheduler
+from trainer.model.generation.scheduler import Scheduler
 from trainer.model.layers import attention
-from trainer.model.layers.fused import Projection
 from trainer.model.runner import PADDED, ModelRunner
 
 MOST_SLOTS = {"cpu": 64, "cuda": 256}
@@ -85,14 +84,14 @@ class Generator:
         """One completion for each prompt. Prompts of similar lengths share a cache, which is as wide as the longest."""
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
         completions: dict[int, SampledCompletion] = {}
-        with self._generating() as stacked_head:
+        with self.prepared():
             while order:
                 width = len(prompts[order[0]].ids) + sampling.max_new_tokens
                 shortest = width / 2 - max(sampling.max_new_tokens, SIMILAR_LENGTHS)
                 batch = [index for index in order[:PROMPTS_PER_CACHE] if len(prompts[index].ids) >= shortest]
                 del order[: len(batch)]
                 chosen = [prompts[index] for index in batch]
-                sampled = self._sample(chosen, sampling, slots or self._slots_that_fit(width), stacked_head)
+                sampled = self._sample(chosen, sampling, slots or self._slots_that_fit(width))
                 completions.update(zip(batch, sampled, strict=True))
         return [completions[index] for index in range(len(prompts))]
 
@@ -104,31 +103,29 @@ class Generator:
         on_token: Callable[[list[SampledCompletion]], None] = lambda _: None,
     ) -> list[SampledCompletion]:
         """Each prompt's completions in turn. At most `slots` of them are sampled at once; by default, all."""
-        with self._generating() as stacked_head:
-            return self._sample(prompts, sampling, slots or len(prompts) * sampling.copies, stacked_head, on_token)
+        with self.prepared():
+            return self._sample(prompts, sampling, slots or len(prompts) * sampling.copies, on_token)
 
     @cached_property
-    def _is_packed(self) -> bool:
+    def is_packed(self) -> bool:
         runner = self.runner
         return not (self.decoder or runner.forward_path.backend == PADDED or needs_transformers_cache(runner.model))
 
     @contextmanager
-    def _generating(self) -> Iterator[Projection | None]:
+    def prepared(self) -> Iterator[None]:
+        """Set the model up for generating. To do that once for many calls, make them inside."""
         runner = self.runner
-        with torch.no_grad(), runner.evaluating():
-            if self._is_packed:
-                with stacking.stacked_weights(runner.model, runner.device, runner.dtype) as head, runner.autocast():
-                    yield head
-            else:
-                with attention.using(runner.model, runner.forward_path.reference_attention), runner.autocast():
-                    yield None
+        with torch.no_grad(), runner.evaluating(), ExitStack() as held:
+            if self.is_packed:
+                held.enter_context(stacking.stacked_weights(runner))
+            with runner.autocast():
+                yield
 
     def _sample(
         self,
         prompts: Sequence[Prompt],
         sampling: SamplingParams,
         slots: int,
-        stacked_head: Projection | None,
         on_token: Callable[[list[SampledCompletion]], None] = lambda _: None,
     ) -> list[SampledCompletion]:
         config = self.runner.model.config
@@ -139,24 +136,26 @@ class Generator:
         overrun = max(packed_decoder.TOKENS_PER_WAIT.values())
         # The longest prompt must not cut the others' completions short, or change their LongRoPE angles.
         if len(prompts) > 1 and (end + overrun > position_limit or end > (structure.rope_switch(config) or end)):
-            return [sample for prompt in prompts for sample in self._sample([prompt], sampling, slots, stacked_head)]
+            return [sample for prompt in prompts for sample in self._sample([prompt], sampling, slots)]
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, position_limit - longest))
         if sampling.max_new_tokens <= 0:
             return [SampledCompletion() for _ in range(sampling.copies)]
 
-        decoder: Decoder
-        if self._is_packed:
-            decoder = PackedDecoder(self.runner, prompts, sampling, slots, stacked_head)
-        else:
-            decoder = self.decoder or PaddedDecoder(self.runner, slots, sampling.copies)
-            decoder.rows = 0  # An interrupted completion has left its row.
-        return Scheduler(decoder, sampling, self.stop_ids, self.between_tokens, on_token).run(prompts)
+        schedule = partial(
+            Scheduler, sampling=sampling, stop_ids=self.stop_ids, between_tokens=self.between_tokens, on_token=on_token
+        )
+        if self.is_packed:
+            return schedule(PackedDecoder(self.runner, prompts, sampling, slots)).run(prompts)
+        decoder = self.decoder or PaddedDecoder(self.runner, slots, sampling.copies)
+        decoder.rows = 0  # An interrupted completion has left its row.
+        with attention.using(self.runner.model, self.runner.forward_path.reference_attention):
+            return schedule(decoder).run(prompts)
 
     def _slots_that_fit(self, tokens: int) -> int:
         """It follows from the machine's size, and not from what is free now, so that a second run has the same bits."""
         runner = self.runner
         path = runner.forward_path
-        if not self._is_packed:
+        if not self.is_packed:
             return PADDED_SLOTS
         budget = CPU_CACHE_BYTES
         if runner.device.type == "cuda":

@@ -4,7 +4,7 @@ It stores each token once, in one of three parts: the prefix that all prompts sh
 several completions, and a completion's own slot. A prompt with one completion is kept in that completion's slot.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +14,8 @@ from torch import Tensor
 
 from trainer.model.generation import cached_attention
 from trainer.model.generation.cached_attention import CachedLayer, KeysAndValues, Occupancy
-from trainer.model.layers.packed_layout import Options
+from trainer.model.layers.packed_layout import Options, ThroughCache
 from trainer.model.transfer import send
-
-ThroughCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class KeyValueCache:
 
     def storing_prefix(self) -> ThroughCache:
         tokens = np.arange(self.shape.prefix_length)
-        return self._storing(_Destination(0, tokens, np.zeros_like(tokens), tokens), appends_prefix=False)
+        return self._storing(_Destination(0, tokens, np.zeros_like(tokens), tokens), adds_prefix=False)
 
     def storing_prompts(self, paths: Sequence[np.ndarray]) -> ThroughCache:
         """Give these prompts' completions the next slots. `paths` has each one's indices in a packed sequence."""
@@ -99,9 +97,9 @@ class KeyValueCache:
         self._state_is_stale = True
         places = np.concatenate([np.arange(length) for length in lengths])
         destination = _Destination(part, np.concatenate(paths), slots.repeat(lengths), places)
-        return self._storing(destination, appends_prefix=self.shape.prefix_length > 0)
+        return self._storing(destination, adds_prefix=self.shape.prefix_length > 0)
 
-    def _storing(self, destination: _Destination, appends_prefix: bool) -> ThroughCache:
+    def _storing(self, destination: _Destination, adds_prefix: bool) -> ThroughCache:
         self._next_layer = 0
         tokens, slots, places = send(np.stack(destination[1:]), self.device)
 
@@ -109,10 +107,10 @@ class KeyValueCache:
             layer = self._take_layer(key, value)
             for stored, states in zip(layer[destination.part], (key, value), strict=True):
                 stored[slots, :, places] = states.index_select(0, tokens).to(stored.dtype)
-            if not appends_prefix:
+            if not adds_prefix:
                 return key, value
             keys, values = (stored[0].transpose(0, 1).to(value.dtype) for stored in layer.prefix)
-            return torch.cat([key, keys]), torch.cat([value, values])
+            return torch.cat([keys, key]), torch.cat([values, value])
 
         return through_cache
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.errors import TrainingError
-from trainer.model.generation import draws
-from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
+from trainer.model.generation import draws, prefill
+from trainer.model.generation.requests import Matcher, Prompt, SampledCompletion, SamplingParams
 from trainer.model.transfer import send
 
 
@@ -41,6 +41,7 @@ class Decoder(Protocol):
 class _Row(NamedTuple):
     completion: SampledCompletion
     uniforms: np.ndarray  # One for each token.
+    matcher: Matcher | None
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ class Scheduler:
                 tokens = tokens.index_select(0, send(kept, tokens.device))
             if rows:
                 self.decoder.step(tokens)
-        _add_reference_scores(completions[::copies], references)
+        for completion, scores in zip(completions[::copies], references, strict=True):
+            completion.reference_scores = prefill.summed(scores)
         return completions
 
     def _row(self, completion: SampledCompletion, seed: Sequence[int]) -> _Row:
         count = self.sampling.max_new_tokens + self.decoder.tokens_per_wait
-        return _Row(completion, draws.uniforms(seed, count) if self.sampling.temperature else np.zeros(count))
+        uniforms = draws.uniforms(seed, count) if self.sampling.temperature else np.zeros(count)
+        return _Row(completion, uniforms, self.sampling.grammar.start() if self.sampling.grammar else None)
 
     def _is_unfinished(self, completion: SampledCompletion) -> bool:
         return not completion.stopped and len(completion.ids) < self.sampling.max_new_tokens
@@ -90,6 +93,8 @@ class Scheduler:
             self.decoder.tokens_per_wait, sampling.max_new_tokens - min(len(row.completion.ids) for row in rows)
         )
         logits = self.decoder.logits()
+        if sampling.grammar:
+            logits = _without_forbidden(logits, [row.matcher for row in rows if row.matcher])
         uniforms = np.stack([row.uniforms[len(row.completion.ids) :][:count] for row in rows], 1)  # [count, rows]
         drawn: list[tuple[Tensor, Tensor]] = []
         for uniform in send(uniforms, logits.device):
@@ -102,6 +107,8 @@ class Scheduler:
             for token, entropy in of_row:
                 if self._is_unfinished(row.completion):
                     self._append(row.completion, int(token), entropy)
+        if sampling.grammar:
+            _advance_matchers(rows, logits.log_softmax(-1).gather(1, drawn[-1][0][:, None]))
         return drawn[-1][0]
 
     def _append(self, completion: SampledCompletion, token: int, entropy: float) -> None:
@@ -122,8 +129,16 @@ def _filling_gaps(is_kept: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _add_reference_scores(completions: list[SampledCompletion], references: list[Tensor | None]) -> None:
-    for completion, scores in zip(completions, references, strict=True):
-        if scores is not None:
-            loss, correct = scores.to("cpu", torch.float64).sum(0).tolist()
-            completion.reference_scores = loss, correct
+def _without_forbidden(logits: Tensor, matchers: list[Matcher]) -> Tensor:
+    is_allowed = np.zeros(logits.shape, dtype=bool)  # The head may have more rows than the tokenizer has tokens.
+    for of_row, matcher in zip(is_allowed, matchers, strict=True):
+        allowed = matcher.allowed()[: len(of_row)]
+        of_row[: len(allowed)] = allowed
+    return logits.where(send(is_allowed, logits.device), -torch.inf)
+
+
+def _advance_matchers(rows: list[_Row], log_probs: Tensor) -> None:
+    for row, (log_prob,) in zip(rows, log_probs.tolist(), strict=True):
+        assert row.matcher
+        row.matcher.take(row.completion.ids[-1])
+        row.completion.log_probs.append(log_prob)

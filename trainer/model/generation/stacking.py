@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
 
 from trainer.model import structure
 from trainer.model.layers import fused, onednn
 from trainer.model.layers.fused import FusedAttention, FusedMLP, FusedRMSNorm, Projection, Stacked
 from trainer.model.layers.matmul import cast
 from trainer.model.lora.fused_layers import ADAPTER, FusedLora
+from trainer.model.runner import ModelRunner
 from trainer.runtime.numbers import round_up
 
 MOST_COPIED_ON_CPU = 1 << 29  # Parameters. A larger model does without the copy.
@@ -33,11 +33,15 @@ def copied_bytes(parameters: int, on_gpu: bool) -> int:
 
 
 @contextmanager
-def stacked_weights(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> Iterator[Projection | None]:
-    """Inside, the weights must not change. Yields the head, if it was prepared too."""
+def stacked_weights(runner: ModelRunner) -> Iterator[None]:
+    """Inside, the weights must not change."""
+    model = runner.model
+    device = runner.device
+    dtype = runner.dtype
     can_pack = dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if device.type == "cpu" and not (can_pack and copied_bytes(structure.parameter_count(model), on_gpu=False)):
-        yield None
+    fits = device.type == "cuda" or (can_pack and copied_bytes(structure.parameter_count(model), on_gpu=False))
+    if runner.is_stacked or not fits:
+        yield
         return
     with ExitStack() as undo, torch.no_grad():
         prepare = _folded if device.type == "cpu" else partial(_stacked, dtype=dtype, undo=undo)
@@ -47,8 +51,11 @@ def stacked_weights(model: PreTrainedModel, device: torch.device, dtype: torch.d
                 layer.stacked = Stacked(prepare(inputs), prepare([output]), _head_scales(layer))
                 undo.callback(setattr, layer, "stacked", None)
         head = model.get_output_embeddings()
-        needs_copy = _is_plain(head) and (device.type == "cpu" or head.weight.dtype != dtype)
-        yield prepare([head]) if needs_copy else None
+        if _is_plain(head) and (device.type == "cpu" or head.weight.dtype != dtype):
+            runner.stacked_head = prepare([head])
+        runner.is_stacked = True
+        undo.callback(vars(runner).update, stacked_head=None, is_stacked=False)
+        yield
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -17,6 +17,8 @@ from trainer.runtime.numbers import round_up
 
 MASK_ALIGNMENT = 16  # CUDA's kernel copies a mask, in every layer, unless its rows start at multiples of this.
 FEWEST_UNREAD = 1 / 8  # The share of tokens from which it pays to leave them out of the last block.
+# For generation: it stores a layer's keys and values, and returns them after any cached ones.
+ThroughCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,7 @@ class PackedLayout:
         # For the self-test:
         self.layers_seen = 0
         self.distinct_calls: dict[AttentionCall, list[int]] = {}  # The layers that make each.
-        # For generation: it stores a layer's keys and values, and returns them with any cached ones appended.
-        self.through_cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        self.through_cache: ThroughCache | None = None
         self._cache: dict[Hashable, Tensor] = {}
         self._chunked: dict[int, PackedLayout] = {}
 

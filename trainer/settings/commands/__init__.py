@@ -13,8 +13,10 @@ from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.commands.grpo import GrpoSettings, RewardSettings
 from trainer.settings.commands.kto import KtoSettings
 from trainer.settings.commands.merge import MergeSettings
+from trainer.settings.commands.predict import AuditSettings, PredictSettings
 from trainer.settings.commands.preference import ReferenceSettings
 from trainer.settings.commands.recipes import RecipesSettings
+from trainer.settings.commands.serve import ServeSettings
 from trainer.settings.commands.sft import Int8Settings, LoraSettings, SftSettings
 from trainer.settings.commands.train import CHOICES, AnyTrainSettings, AutoSettings, PreviewSettings
 from trainer.settings.commands.verify import VerifySettings
@@ -110,6 +112,27 @@ COMMANDS = {
         "model",
         "outputs/lora --data test.jsonl --generate --compare",
     ),
+    "predict": Command(
+        "Answer every row of a file.",
+        PredictSettings,
+        "predict",
+        "model",
+        "outputs/lora --data new.xlsx --output answered.xlsx",
+    ),
+    "audit": Command(
+        "List a run's rows, those most likely to be wrong first.",
+        AuditSettings,
+        "audit",
+        "model",
+        "outputs/lora --output suspects.csv",
+    ),
+    "serve": Command(
+        "Start an OpenAI-compatible server, by llama.cpp or vLLM.",
+        ServeSettings,
+        "serve",
+        "model",
+        "outputs/lora --port 8000",
+    ),
     "chat": Command("Talk to anything that eval takes.", ChatSettings, "chat", "model", "outputs/lora --compare"),
     "export": Command(
         "Write a checked model.gguf and Modelfile, for llama.cpp and Ollama.",
@@ -119,11 +142,11 @@ COMMANDS = {
         "outputs/lora --quantization q4_k_m --output_dir outputs/gguf",
     ),
     "compare": Command(
-        "Show runs side by side, as a table and a page.",
+        "Show runs side by side. With --data, score them on the same rows.",
         CompareSettings,
         "compare",
         "runs",
-        "outputs/first outputs/second",
+        "outputs/first outputs/second --data test.csv",
     ),
     "preview": Command(
         "Show the tokens that a run would train on.",

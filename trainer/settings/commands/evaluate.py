@@ -20,6 +20,9 @@ class EvalSettings(ModelSettings, DataSettings, ComputeSettings, OutputSettings)
         roles=Role.COMMON,
     )
     compare: bool = flag(False, "Score the base model too, side by side.", roles=Role.COMMON)
+    forgetting: bool = flag(
+        False, "Also ask general questions, and show which the training has lost.", roles=Role.COMMON
+    )
     base_model: str | None = flag(
         None, "The base of an adapter or a comparison, if not the recorded one.", spelled="base", roles=Role.PATH
     )

@@ -119,6 +119,10 @@ class DataSettings(PromptSettings):
     answer_format: Literal["letter", "text", "index", "number"] | None = flag(
         None, "How multiple-choice answers name their option; index counts from 0, number from 1."
     )
+    classes: bool = flag(True, "Notice answers that come from a short list or are JSON objects, and answer only so.")
+    similar_labels: Literal["merge", "keep"] | None = flag(
+        None, "Whether labels that differ only in case or spacing are one class."
+    )
     max_length: int | None = flag(
         None,
         "Cut examples to this many tokens (unset: they stay whole, up to the model's limit).",

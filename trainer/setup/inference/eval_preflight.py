@@ -4,8 +4,8 @@ from pathlib import Path
 
 from trainer.data.readers import sources
 from trainer.errors import UsageError
-from trainer.evaluation import score_names
 from trainer.evaluation.folder import EvalFolder
+from trainer.reporting import score_names
 from trainer.rewards import functions
 from trainer.settings import rules
 from trainer.settings.commands.evaluate import EvalSettings
@@ -16,7 +16,7 @@ from trainer.storage import files, paths
 from trainer.user_code import loading
 
 FOR_READING_ROWS = [name for name in DataSettings.model_fields if name not in DataSettings.having(Role.SHAPES_PROMPT)]
-FOR_SCORING = (*FOR_READING_ROWS, "limit", "metric", "tasks", "fail_under", "fail_over", "output_dir")
+FOR_SCORING = (*FOR_READING_ROWS, "limit", "forgetting", "metric", "tasks", "fail_under", "fail_over", "output_dir")
 
 
 def check(request: Request[EvalSettings]) -> Request[EvalSettings]:

@@ -52,11 +52,12 @@ def resolve(request: Request[EvalSettings], stored: StoredModel, beta: float) ->
         request, model = _compare_by_default(request, model)
         parent = _find_parent(request.settings, model)
         watches += (parent or model).watch_files()  # The base or the parent may be new.
-    return EvalSpec(request.settings, machine, model, data, tasks, parent, beta, watches)
+    general = models.prompt_format(shared, model) if request.settings.forgetting else None
+    return EvalSpec(request.settings, machine, model, data, tasks, parent, beta, watches, general)
 
 
 def _require_only_tasks(request: Request[EvalSettings], stored: StoredModel) -> None:
-    if not request.settings.tasks:
+    if not (request.settings.tasks or request.settings.forgetting):
         cause = "This run has no held-out data" if stored.record else "There is nothing to score the model on"
         raise UsageError(f"{cause}. Give --data, --tasks or --prompt.")
     request.without(sorted(request.typed & {"generate", *DataSettings.model_fields}), "there is no --data")
@@ -64,7 +65,7 @@ def _require_only_tasks(request: Request[EvalSettings], stored: StoredModel) -> 
 
 def _read(settings: EvalSettings, shared: Request[InferenceSettings], model: LoadedModel) -> EvalData:
     has_metrics = bool(settings.metric)  # They get the rows as the data has them, and may need no reference.
-    examples, dataset = rows.read(shared, model, keeps_originals=has_metrics, allows_prompts=has_metrics)
+    examples, dataset = rows.read(shared, model, needs_originals=has_metrics, allows_prompts=has_metrics)
     data = EvalData(examples.select(slice(settings.limit or None)), dataset)
     if settings.data:
         _note_trained_rows(model, data)

@@ -35,7 +35,7 @@ def _cases(
     request: Request[InferenceSettings], model: LoadedModel, prompt_format: PromptFormat, limit: int
 ) -> list[Case]:
     def from_rows() -> list[Case]:
-        examples, dataset = rows.read(request, model, keeps_originals=True)
+        examples, dataset = rows.read(request, model, needs_originals=True)
         return cases.from_rows(examples, dataset, limit)
 
     if request.settings.data:

@@ -41,7 +41,7 @@ def find(request: Request[M]) -> StoredModel:
 def find_base(request: Request[C], stored: StoredModel) -> ModelSource | None:
     """An adapter's base, or the one for `--compare`."""
     settings = request.settings
-    if stored.is_adapter or settings.compare:
+    if stored.is_adapter or settings.compare or getattr(settings, "forgetting", False):
         return stored.base(settings, settings.base_model)
     request.without(("base_model",), "the model is not an adapter, and there is no --compare")
     return None
@@ -93,9 +93,14 @@ def refuse_format_for_plain_text(request: Request[InferenceSettings], model: Loa
         request.without(("system_prompt", "prompt_template", "chat_template"), "the model was trained on plain text")
 
 
-def prompt_format(request: Request[InferenceSettings], model: LoadedModel) -> PromptFormat:
-    """For prompts that the user types. Rows of data come with their own formatter."""
-    formatter = Formatter(model.tokenizer, request.settings)
+def prompt_format(
+    request: Request[InferenceSettings], model: LoadedModel, takes_text_as_is: bool = False
+) -> PromptFormat:
+    """For the user's prompts. With `takes_text_as_is`, the formatter itself knows that the model continues text."""
+    settings = request.settings
+    if takes_text_as_is and model.continues_text:
+        settings = settings.model_copy(update={"dataset_type": "s2s"})
+    formatter = Formatter(model.tokenizer, settings)
     data_flags.check_template_kwargs(request, formatter)
     return PromptFormat(formatter, model.continues_text)
 

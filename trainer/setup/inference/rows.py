@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from trainer.data import preparation
@@ -31,21 +32,30 @@ def exist(settings: InferenceSettings, model: LoadedModel) -> bool:
 
 
 def read(
-    request: Request[InferenceSettings], model: LoadedModel, keeps_originals: bool, allows_prompts: bool = False
+    request: Request[InferenceSettings], model: LoadedModel, needs_originals: bool, allows_prompts: bool = False
 ) -> tuple[Examples, Dataset]:
     """Return the examples, and the data set that they are from. With `allows_prompts`, rows need no completion."""
     if not request.settings.data:
-        return _held_out(request, model, keeps_originals)
-    dataset = _prepare(request, model, keeps_originals, allows_prompts)
+        return _held_out(request, model, needs_originals)
+    dataset = _as_trained(request, model) or _prepare(request, model, allows_prompts)
+    dataset.spellings = []  # A label is matched to the model's classes, however it is spelled.
     data_flags.check_use(request, dataset)
     inputs.check_positions(dataset.train.longest, model.config)
-    console.say(dataset.summary())
+    console.say(replace(dataset, answers=None).summary())
     return dataset.train, dataset
 
 
-def _prepare(
-    request: Request[InferenceSettings], model: LoadedModel, keeps_originals: bool, allows_prompts: bool
-) -> Dataset:
+def _as_trained(request: Request[InferenceSettings], model: LoadedModel) -> Dataset | None:
+    """With the run's `--columns` and `--ignore_columns`, if no flag names columns and these rows have them."""
+    provenance = model.stored.provenance
+    trained = {name: tuple(provenance.get(name) or ()) for name in ("columns", "ignore_columns")}
+    if any(trained.values()) and request.typed.isdisjoint((*trained, "prompt_columns", "completion_columns")):
+        with suppress(UsageError):
+            return _prepare(request.changed(**trained), model, allows_prompts=False)
+    return None
+
+
+def _prepare(request: Request[InferenceSettings], model: LoadedModel, allows_prompts: bool) -> Dataset:
     settings = request.settings
     trained_on_prompts = model.stored.provenance.get("data_kind") == "prompts"
     limit = structure.position_limit(model.config)
@@ -54,7 +64,7 @@ def _prepare(
     )
     try:
         dataset = preparation.prepare_any(
-            model.tokenizer, settings, settings.cache_dir, keeps_originals=keeps_originals, position_limit=limit
+            model.tokenizer, settings, settings.cache_dir, keeps_originals=True, position_limit=limit
         )
     except UsageError as error:
         if not (allows_prompts or trained_on_prompts):
@@ -82,15 +92,38 @@ def _held_out(
         raise UsageError(
             f"--{min(typed)} can't take effect: the run's held-out rows are read as the run read them. Give --data."
         )
-    # The run's settings name a template file, which may be gone. Its result has the template itself.
-    template = model.stored.provenance.get("prompt_template")
-    run = settings_of(record).model_copy(update={"prompt_template": json.dumps(template) if template else None})
+    run = _run_settings(model, record)
     kept_file = model.run_folder.held_out
     if kept_data.is_intact(kept_file, record) and not settings.tokenizer:
         dataset = held_out_rows.read(kept_file, record["data"], Formatter(model.tokenizer, run), settings.cache_dir)
         if dataset.originals or not keeps_originals:
             return dataset.held_out, dataset
     return _read_again(model, record, run, settings.cache_dir, keeps_originals)
+
+
+def _run_settings(model: LoadedModel, record: Record) -> TrainSettings:
+    """They name a template file, which may be gone. The run's result has the template itself."""
+    template = model.stored.provenance.get("prompt_template")
+    return settings_of(record).model_copy(update={"prompt_template": json.dumps(template) if template else None})
+
+
+def of_training(
+    model: LoadedModel, record: Record, moved: tuple[str, ...], cache_dir: str | None
+) -> tuple[Dataset, Examples]:
+    """The rows of the run's data, with any that it held out of them."""
+    run = _run_settings(model, record)
+    run = run.model_copy(update={"data": moved or run.data})
+    try:
+        sources.require_present(run.data)
+    except UsageError as error:
+        raise UsageError(f"The run's data is needed. {error} If it has moved, give --data.") from None
+    limit = structure.position_limit(model.config)
+    dataset = preparation.prepare(model.tokenizer, run, cache_dir, keeps_originals=True, position_limit=limit)
+    if [source.checksum for source in dataset.train_sources] != [
+        each["checksum"] for each in record["data"]["sources"]
+    ]:
+        console.notice(f"{', '.join(run.data)} has changed since the run. Its rows are judged as they are now.")
+    return dataset, dataset.train
 
 
 def _read_again(

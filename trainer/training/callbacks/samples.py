@@ -34,26 +34,31 @@ class Samples(Callback):
         held_out = kinds.preferred(self._spec.dataset.held_out)
         prompts = []
         references = []
+        shown = []
         for index in np.flatnonzero(held_out.index["completion_start"])[: self._spec.settings.eval_samples]:
             ids = held_out[index].ids.tolist()
             entry = held_out.index[index]
+            shown.append(self._spec.dataset.shown(held_out, index))
             prompts.append(ids[: entry["completion_start"]])
             references.append(ids[entry["completion_start"] : entry["completion_end"]])
         if not prompts:
             return
         completions = self._generate(prompts, self._most_tokens(references))
-        by_prompt = {console.redact(sample["prompt"]): sample for sample in known}
         stop_ids = formatter.stop_ids()
         samples = []
-        for prompt_ids, reference_ids, completion in zip(prompts, references, completions, strict=True):
-            prompt = formatter.tokenizer.decode(prompt_ids, skip_special_tokens=True).strip()
+        for number, ((prompt, place), reference_ids, completion) in enumerate(
+            zip(shown, references, completions, strict=True)
+        ):
             reference = formatter.tokenizer.decode([token for token in reference_ids if token not in stop_ids])
             sample = {
+                "place": place,
                 "prompt": prompt,
                 "reference": formatter.normalize_completion(reference).strip(),
                 moment: completion,
             }
-            samples.append(by_prompt.get(console.redact(prompt), {}) | sample)
+            # A run of an earlier release noted the prompt inside its template.
+            is_known = number < len(known) and console.redact(prompt) in console.redact(known[number]["prompt"])
+            samples.append(known[number] | sample if is_known else sample)
         self._logger.note(samples=samples)
 
     def _most_tokens(self, references: list[list[int]]) -> int:

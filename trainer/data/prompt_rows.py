@@ -1,0 +1,128 @@
+"""Read rows that are to be answered. None is dropped: each has its prompt, or the reason that it has none."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+from trainer.data.dataset_record import PromptColumns
+from trainer.data.formats import examples
+from trainer.data.formats.cell_text import as_text
+from trainer.data.formats.composing import Composer
+from trainer.data.formats.detection import CHAT_EXTRAS, listing
+from trainer.data.formats.examples import Example, PromptCompletion
+from trainer.data.formats.messages import Chat
+from trainer.data.formats.parser import ParsedRow
+from trainer.data.formats.screening import PromptScreen
+from trainer.data.readers import nested
+from trainer.data.readers.rows import BadRowError, Cells, DroppedRowError, Passage, ReadOptions, Row, column_key
+from trainer.data.readers.sources import Source
+from trainer.data.tokenization.prompts import PromptParser
+from trainer.errors import UsageError
+from trainer.settings.groups.data import DataSettings
+
+NO_PROMPT = "its prompt is empty"
+
+
+class PromptRow(NamedTuple):
+    cells: Cells
+    place: str
+    example: Chat | PromptCompletion | BadRowError
+
+
+class _EveryRow(PromptScreen):
+    """A row's split doesn't keep it from being answered."""
+
+    def check_split(self, unused: Cells, source: str) -> None:
+        pass
+
+
+class _Parser(PromptParser):
+    formats = (
+        ("choice", ("question", "options"), (*CHAT_EXTRAS, "input")),
+        *(entry for entry in PromptParser.formats if entry[0] in ("chat", "pair")),
+        ("text", ("text",), ()),
+    )
+
+    def _make(self, dataset_format: str, parts: Cells) -> Example:
+        if dataset_format == "text":
+            return PromptCompletion(as_text(parts["text"], "text"), "", "")
+        if dataset_format == "choice":
+            return examples.make(dataset_format, parts | {"output": "0"}, "index", {})
+        if dataset_format == "pair":
+            parts = parts | {"output": ""}
+        return super()._make(dataset_format, parts)
+
+    def _account_for_unused(self, parsed: ParsedRow, example: Example, place: str) -> None:
+        """Every column goes into the output."""
+
+
+class PromptReader:
+    def __init__(self, sources: list[Source], settings: DataSettings, trained_with: PromptColumns | None) -> None:
+        """Without `trained_with`, or in a source that has none of its columns, the settings and the names decide."""
+        self.sources = sources
+        self.settings = settings
+        self.trained_with = trained_with
+        self.options = replace(ReadOptions.of(settings), is_verbatim=True, hidden_rows="read")
+
+    def rows(self) -> Iterator[PromptRow]:
+        for source in self.sources:
+            yield from self._rows_of(source)
+
+    def _rows_of(self, source: Source) -> Iterator[PromptRow]:
+        settings = self.settings
+        by_settings = self._parser(settings.columns, settings.prompt_columns)
+        as_trained = by_settings
+        spellings: dict[str, str] = {}  # Of the run's columns, by key.
+        if self.trained_with:
+            meanings = self.trained_with["meanings"]
+            mappings = tuple(f"{meaning}={name}" for name, meaning in meanings.items() if meaning)
+            as_trained = self._parser(mappings, tuple(name for name, meaning in meanings.items() if not meaning))
+            spellings = {column_key(name): name for name in meanings}
+        wanted = {*spellings, *map(nested.root_of, spellings.values())}
+
+        def is_header(names: list[str]) -> bool:
+            return not wanted.isdisjoint(map(column_key, names)) or by_settings.is_header(names)
+
+        rows = source.rows(is_header, False, self.options)
+        first = next(rows, None)
+        if first is None:
+            raise UsageError(f"{source.name} has no rows. Fill it, or leave it out.")
+        if isinstance(first.value, Passage):
+            raise UsageError(f"{source.name} is plain text. Save it as a table with a `prompt` column, a prompt a row.")
+        for row in chain([first], rows):
+            cells = row.value if isinstance(row.value, dict) else {"messages": row.value} if row.value else {}
+            known = {spellings.get(column_key(name), name): cell for name, cell in cells.items()}
+            known = {name: cell for name, cell in known.items() if column_key(name) in wanted}
+            if known and not row.problem:
+                example = self._lacking(known) or _example(as_trained, row._replace(value=known), source)
+            else:
+                example = _example(by_settings, row, source)
+            yield PromptRow(cells, row.place(source.name), example)
+
+    def _parser(self, columns: tuple[str, ...], prompt_columns: tuple[str, ...]) -> _Parser:
+        screen = _EveryRow((), self.settings.ignore_columns, first_reader=False)
+        return _Parser(columns, None, None, screen, Composer(prompt_columns, ()))
+
+    def _lacking(self, known: Cells) -> BadRowError | None:
+        assert self.trained_with
+        present = set(map(column_key, known))
+        required = self.trained_with["required"]
+        missing = [name for name in required if not {column_key(name), nested.root_of(name)} & present]
+        if not missing:
+            return None
+        return BadRowError(
+            f"it lacks `{missing[0]}`, and the model was trained with the columns {listing(required)}. "
+            "Add it, or name others with --prompt_columns"
+        )
+
+
+def _example(parser: _Parser, row: Row, source: Source) -> Chat | PromptCompletion | BadRowError:
+    try:
+        ((_, example),) = parser.examples([row], source.name)
+    except UsageError as error:  # No format fits, which a later row may yet do.
+        return BadRowError(str(error).removeprefix(f"{row.place(source.name)}: "))
+    if isinstance(example, DroppedRowError):
+        return BadRowError(NO_PROMPT if str(example) == "no_prompt" else "its logged request had failed")
+    assert isinstance(example, Chat | PromptCompletion | BadRowError)
+    return example

@@ -1,0 +1,1 @@
+"""Commands that write a table: `predict` and `audit`."""

@@ -1,0 +1,1 @@
+"""Start llama.cpp's or vLLM's server for a model."""
