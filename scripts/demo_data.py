@@ -74,7 +74,8 @@ CLOSINGS = {
     "high": ("I need this fixed today.", "Please hurry!", "This can't wait.", "Call me right away."),
     "low": ("No rush.", "Whenever you have time.", "Thanks.", "Next week is fine."),
 }
-TICKETS = 200
+TICKETS = range(1, 201)
+NEW_TICKETS = range(201, 261)
 PAIRS = {"train": 128, "held_out": 32}
 
 
@@ -121,13 +122,18 @@ def ticket(rng: random.Random, number: int) -> dict[str, object]:
     return {"ticket": number, "message": message, "team": team, "urgency": urgency}
 
 
+def write_tickets(name: str, rng: random.Random, numbers: range) -> None:
+    with (FOLDER / name).open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["ticket", "message", "team", "urgency"], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(ticket(rng, number) for number in numbers)
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
     for part, count in ROWS.items():
         (FOLDER / f"{part}.jsonl").write_text("".join(json.dumps(booking(rng, part)) + "\n" for _ in range(count)))
-    with (FOLDER / "tickets.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, ["ticket", "message", "team", "urgency"], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(ticket(rng, number) for number in range(1, TICKETS + 1))
+    write_tickets("tickets.csv", rng, TICKETS)
     for part, count in PAIRS.items():
         (FOLDER / f"{part}_pairs.jsonl").write_text("".join(json.dumps(pair(rng, part)) + "\n" for _ in range(count)))
+    write_tickets("new-tickets.csv", rng, NEW_TICKETS)

@@ -21,6 +21,7 @@ from hypothesis import settings
 
 from benchmarks import families, tiny
 from tests import simulated_gpu
+from tests.support import tickets
 from tests.support.helpers import Outcome, Run, words
 from trainer import cli
 
@@ -105,6 +106,25 @@ def model(model_of):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(13))
+
+
+@pytest.fixture(scope="session")
+def sorter_of(model, tmp_path_factory):
+    """A run that has learned the tickets' teams. Three of its rows, on the lines 12, 22 and 32, have a wrong one."""
+
+    @functools.cache
+    def make(answers="team", steps=90, base=model):
+        folder = tmp_path_factory.mktemp("sorter")
+        rows = tickets.rows(120)
+        for index in (10, 20, 30):
+            rows[index]["team"] = rows[index + 1]["team"]
+        rows = [row | {"urgent": "yes" if "red" in row["message"] else "no"} for row in rows]
+        flags = {"model": base, "data": tickets.write(folder / "tickets.csv", rows), "output_dir": folder / "sorter"}
+        flags |= {"prompt_columns": "message", "completion_columns": answers, "val_set_size": 12, "seed": 1}
+        assert cli.main(words("sft", max_steps=steps, learning_rate=1e-2, global_batch_size=8, **flags)) == 0
+        return Run(folder / "sorter")
+
+    return make
 
 
 @pytest.fixture

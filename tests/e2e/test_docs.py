@@ -42,8 +42,10 @@ def follow(tunecrate, model, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_tutorial(follow, tmp_path):
     done = follow("tutorial.md")
-    assert [words[0] for words, _ in done] == ["preview", "train", "eval", "eval", "train", "compare", "train", "merge"]
-    assert "field/team" in done[2][1].out and done[5][1].out.count("finished") == 3
+    commands = ["preview", "train", "eval", "audit", "train", "compare", "predict", "train", "merge"]
+    assert [words[0] for words, _ in done] == commands
+    assert "accuracy/team" in done[2][1].out and done[5][1].out.count("fixed and") == 2
+    assert "60 of 60" in done[6][1].out
     assert Run(tmp_path / "outputs/both").series("eval_loss/tickets")
     for path in ("tickets/report.html", "compare/compare.html", "merged/model.safetensors"):
         assert (tmp_path / "outputs" / path).exists()

@@ -125,6 +125,7 @@ def next_steps(model: str) -> list[tuple[str, str]]:
     return [
         ("", f"tunecrate predict {quoted} --data NEW_ROWS --output answers.csv"),
         ("", f"tunecrate chat {quoted}"),
+        ("", f"tunecrate serve {quoted}"),
         ("", f"tunecrate export {quoted}  # docs/serving.md"),
     ]
 

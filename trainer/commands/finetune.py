@@ -147,6 +147,8 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
     if "hub_url" in result:
         rows.append(("Hub", result.hub_url))
     rows.append(("Next", f"tunecrate eval --model {quoted} {_eval_flags(folder.require(), rewards)}"))
+    if folder.require().get("class_scores"):
+        rows.append(("", f"tunecrate audit {quoted} --output suspects.csv"))
     if (folder.model / "adapter_config.json").exists() and not settings.adapter.save_merged_model:
         rows.append(("", f"tunecrate merge --adapter {quoted} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
     return console.table(rows + next_steps(result.output_dir))
@@ -159,7 +161,7 @@ def _eval_flags(record: Record, rewards: Sequence[str]) -> str:
         return "--compare"
     if any(map(loading.names_user_code, rewards)):  # `eval` runs a run's own code only when it is asked to.
         return f"--generate --compare --metric {shlex.join(rewards)}"
-    return "--generate --compare"
+    return "--forgetting" if record.get("class_scores") else "--generate --compare"
 
 
 run = calling.printing(execute, as_text)

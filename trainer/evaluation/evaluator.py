@@ -12,7 +12,8 @@ from trainer.inference.answering import Answerer
 from trainer.model.generation.generator import Generator
 from trainer.model.generation.requests import DecodedCompletion, Prompt, SamplingParams
 from trainer.model.runner import ModelRunner
-from trainer.reporting import intervals
+from trainer.reporting import intervals, score_names
+from trainer.rewards import functions
 from trainer.runtime import console
 
 
@@ -71,7 +72,8 @@ def _answer(spec: EvalSpec, data: EvalData, runner: ModelRunner) -> tuple[Measur
     """Choose among the model's classes, if it has any, and with `--generate` let it write as a server would."""
     settings = spec.settings
     answers = spec.model.answers(settings.classes)
-    chooses = answers and answers["classes"] and data.dataset.kind == "supervised"
+    has_free_names = set(functions.names(settings.metric)).isdisjoint(score_names.OF_CLASSES)
+    chooses = answers and answers["classes"] and data.dataset.kind == "supervised" and has_free_names
     generator = Generator.of(runner, data.dataset.formatter)
     asked = (
         questions.of(generator, data.dataset, kinds.preferred(data.examples)) if chooses or settings.generate else []

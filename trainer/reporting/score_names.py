@@ -21,16 +21,16 @@ COUNTS = ("tokens", "examples", "answers", "fields_left_out")
 DETAILS = ("base", "comparison", "computed_tokens", "predictions", "intervals", "confusions", "confusions_left_out")
 CLASS_DETAILS = ("classes", "confusion_matrix", "threshold_at_95", "threshold_at_99", "forgetting")
 IN_PREDICTIONS = ("example", "prompt", "reference", "prediction")
-RESERVED = {*BUILT_IN, *COUNTS, *DETAILS, *IN_PREDICTIONS}  # No `--metric` may have these names.
+RESERVED = {*BUILT_IN, *COUNTS, *DETAILS, *CLASS_DETAILS, *IN_PREDICTIONS}  # No `--metric` may have these names.
 
 
 def shown(scores: Mapping[str, object]) -> list[str]:
     """The names of the scores that mean something for the task, the most telling first."""
     hidden = {*DETAILS, *CLASS_DETAILS}
     has_fields = any(name.startswith(FIELD_PREFIX) for name in scores)
-    if "macro_f1" in scores:
+    if "classes" in scores:
         hidden |= {"perplexity", "token_accuracy", "tokens", "rouge_l"}
-    if not has_fields and ("macro_f1" in scores or not scores.get("json_valid")):
+    if not has_fields and ("classes" in scores or not scores.get("json_valid")):
         hidden.add("json_valid")
     names = [name for name in scores if name not in hidden]
     leading = [name for name in OF_CLASSES if name in names]
