@@ -115,7 +115,8 @@ def audit(groups: list[Rows], work: Path) -> None:
     common.show([header, (len(rows), len(right), len(caught), mended)])
 
 
-def _workbook(path: Path, texts: list[str]) -> Path:
+def _workbook(path: Path, groups: list[Rows], count: int) -> Path:
+    texts = [text for text, _ in _shuffled(groups, slice(None))[:count]]
     book = openpyxl.Workbook()
     for row in [("id", "text"), *enumerate(texts)]:
         book.worksheets[0].append(row)
@@ -166,24 +167,29 @@ def _predict(run: Path, workbook: Path, output: Path, kills: int = 0) -> tuple[f
 
 def speed(groups: list[Rows], work: Path) -> None:
     run = _train(work / "all", _shuffled(groups, slice(TRAINED)))
-    texts = [text for text, _ in _shuffled(groups, slice(None))]
-    workbook = _workbook(work / "new.xlsx", texts[:PREDICTED])
-    seconds, peak, rows = _predict(run, workbook, work / "labelled.xlsx")
-    table = [(f"{PREDICTED:,} rows, from the start of the process", "Seconds", "Same answers", "Peak memory")]
-    table.append(("predict", f"{seconds:.1f}", "", f"{peak / 1e6:,.0f} MB"))
+    workbook = _workbook(work / "new.xlsx", groups, PREDICTED)
+    seconds, _, rows = _predict(run, workbook, work / "labelled.xlsx")
+    table = [(f"{PREDICTED:,} rows, from the start of the process", "Seconds", "Same answers")]
+    table.append(("predict", f"{seconds:.1f}", ""))
     started = time.perf_counter()
     answers = common.isolated(_generate, run, workbook, 64)
     same = sum(answer == row[2] for answer, row in zip(answers, rows, strict=True))
-    table.append(("generate, batches of 64", f"{time.perf_counter() - started:.1f}", str(same), ""))
-    *_, resumed = _predict(run, workbook, work / "killed.xlsx", kills=2)
-    table.append(("predict, killed twice", "", str(sum(map(tuple.__eq__, rows, resumed))), ""))
-    seconds, peak, _ = _predict(run, _workbook(work / "many.xlsx", texts[: 10 * PREDICTED]), work / "many-out.xlsx")
-    table.append(("predict, ten times the rows", f"{seconds:.1f}", "", f"{peak / 1e6:,.0f} MB"))
+    table.append(("generate, batches of 64", f"{time.perf_counter() - started:.1f}", str(same)))
     common.show(table)
 
 
+def streaming(groups: list[Rows], work: Path) -> None:
+    run = _train(work / "all", _shuffled(groups, slice(TRAINED)))
+    workbook = _workbook(work / "new.xlsx", groups, PREDICTED)
+    _, peak, rows = _predict(run, workbook, work / "labelled.xlsx")
+    *_, resumed = _predict(run, workbook, work / "killed.xlsx", kills=2)
+    print(f"Killed twice, {sum(map(tuple.__eq__, rows, resumed)):,} of {len(rows):,} rows are the same.", flush=True)
+    _, larger, _ = _predict(run, _workbook(work / "many.xlsx", groups, 10 * PREDICTED), work / "many-labelled.xlsx")
+    print(f"Peak memory: {peak / 1e6:,.0f} MB, and {larger / 1e6:,.0f} MB with ten times the rows.")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (quality, audit, speed)}
+    parts = {part.__name__: part for part in (quality, audit, speed, streaming)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, default=Path("outputs/classes"))

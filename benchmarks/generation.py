@@ -17,6 +17,7 @@ from trainer.runtime import processes
 
 Ids = list[int]
 LONGEST_PROMPT = 200  # Characters.
+LONGEST_REFERENCE = 400  # Such questions get answers of mixed lengths. The others would all be cut.
 
 
 class Job(NamedTuple):
@@ -108,7 +109,7 @@ def _to_gguf(model: str, folder: Path) -> Path:
 
 
 def llama_server(job: Job, gguf: Path, slots: int) -> Outcome:
-    """Its key-value cache is in 16 bits, its default."""
+    """Its key-value cache is in 16 bits, its default, and unified, so that all slots share one batch."""
     port = servers.free_port()
     context = slots * (max(map(len, job.prompts)) + job.max_new_tokens + 8)
     flags = {"model": gguf, "port": port, "parallel": slots, "ctx-size": context, "threads": processes.usable_cores()}
@@ -125,7 +126,7 @@ def llama_server(job: Job, gguf: Path, slots: int) -> Outcome:
             return True
         return False
 
-    server = llama_cpp.start([llama_cpp.locate().server, "--host", "127.0.0.1", *words], subprocess.DEVNULL)
+    server = llama_cpp.start([llama_cpp.locate().server, "--host", "127.0.0.1", "-kvu", *words], subprocess.DEVNULL)
     with processes.killed_on_exit(server), ThreadPoolExecutor(slots) as pool:
         processes.wait_until(is_ready)
         started = time.perf_counter()
@@ -145,7 +146,8 @@ def _job(options: argparse.Namespace, shares_prompt: bool) -> Job:
         )
         content = tokenizer.decode(tokenizer(f"Answer like this.\n\n{worked}")["input_ids"][: workloads.SHARED_TOKENS])
         system = [{"role": "system", "content": content}]
-    chats = [[*system, {"role": "user", "content": text}] for text in texts if len(text) <= LONGEST_PROMPT]
+    short = [text for text, row in zip(texts, rows, strict=True) if len(row["output"]) <= LONGEST_REFERENCE]
+    chats = [[*system, {"role": "user", "content": text}] for text in short if len(text) <= LONGEST_PROMPT]
     prompts = tokenizer.apply_chat_template(chats[: options.prompts], add_generation_prompt=True, return_dict=False)
     return Job(options.model, prompts, options.tokens, tokenizer.eos_token_id)
 

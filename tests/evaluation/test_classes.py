@@ -21,7 +21,7 @@ COLUMNS = {"prompt_columns": "message", "completion_columns": "team"}
 def surveyed(answers):
     survey = AnswerSurvey()
     for answer in answers:
-        survey.add(PromptCompletion("?", "", answer), "")
+        survey.add(PromptCompletion("?", "", answer), "", "")
     return survey.result()
 
 
@@ -52,6 +52,28 @@ def test_labels_that_differ_in_case_or_spacing_need_a_flag(train, tmp_path):
     assert all(part in message for part in ("'sales", "line 4", "--similar_labels merge"))
     assert "4 classes" in train("train", similar_labels="merge", **flags).err
     assert "5 classes" in train("train", similar_labels="keep", **flags).err
+
+
+def classes_of(run):
+    answers = json.loads((run.path / "model/tunecrate.json").read_text())["answers"]
+    return answers and set(answers["classes"][""])
+
+
+@pytest.mark.parametrize("teams", [["New", "Newer"] * 4, ["New"] * 4, ["Sales", "Other"]])
+def test_a_continued_run_keeps_its_parents_classes(train, sorter_of, tmp_path, teams):
+    rows = [{"message": f"message {number}", "team": team} for number, team in enumerate(teams)]
+    run = train(model=sorter_of().path, data=tickets.write(tmp_path / "more.csv", rows), max_steps=1)
+    assert classes_of(run) == {*teams, *tickets.TEAMS.values()}
+
+
+def test_a_few_general_rows_in_a_mix_are_no_classes(train, sorter_of, tmp_path):
+    general = tiny.write_rows(
+        tmp_path / "general.jsonl", [{"prompt": word, "completion": f"A {word}."} for word in "abc"]
+    )
+    data = json.dumps([str(tickets.write(tmp_path / "rows.csv", tickets.rows(80))), str(general)])
+    run = train(model=sorter_of().path, data=data, max_steps=1)
+    assert not classes_of(run)
+    assert "writes freely" in run.err
 
 
 def likeliest(folder, message, labels):

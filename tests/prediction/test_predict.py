@@ -68,6 +68,25 @@ def test_formulas_stay_text_and_typed_cells_keep_their_types(predict, tmp_path):
     assert (row["amount"], row["note"]) == ("-2.5", "'=1+1")
 
 
+def test_a_workbooks_cells_are_not_rounded_and_none_is_made_up(predict, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["message", "phone", "day", "zip", "sum"])
+    book.active.append(["old boat", 4915112345678, datetime.datetime(2024, 3, 15, 10, 30), 123, "=1+1", "aside"])
+    for cell, number_format in {"B2": "0.00E+00", "C2": "mmm-yy", "D2": "00000"}.items():
+        book.active[cell].number_format = number_format
+    book.save(tmp_path / "new.xlsx")
+    for output in ("out.jsonl", "out.parquet"):
+        predict(tmp_path / "new.xlsx", output)
+        cells = list(read(tmp_path / output)[0].values())
+        assert cells[1:7] == [4915112345678, "2024-03-15 10:30:00", "00123", "=1+1", "aside", "Ships"]
+
+
+def test_a_chat_without_a_question_is_marked(predict, tmp_path):
+    chats = [{"messages": [{"role": role, "content": "old boat"}]} for role in ("system", "user")]
+    predict(tiny.write_rows(tmp_path / "new.jsonl", chats))
+    assert [row["error"] for row in read(tmp_path / "out.csv")] == ["its prompt is empty", ""]
+
+
 def test_parquet_keeps_its_schema(predict, tmp_path):
     table = pyarrow.table({"message": ["a red boat"], "n": pyarrow.array([3], "int8"), "tags": [["a", "b"]]})
     parquet.write_table(table, tmp_path / "new.parquet")
@@ -94,7 +113,8 @@ def test_it_replaces_neither_its_input_nor_a_file_of_the_user(predict, tmp_path)
 
 
 def test_a_file_without_the_runs_columns_is_refused(predict, tmp_path):
-    assert "message" in predict(tickets.write(tmp_path / "new.csv", [{"a": "x", "b": "y"}]), exits=2).err
+    message = predict(tickets.write(tmp_path / "new.csv", [{"a": "x", "b": "y"}]), exits=2).err
+    assert "lacks `message`" in message and "--prompt_columns" in message
     assert not (tmp_path / "out.csv").exists()
 
 

@@ -8,7 +8,6 @@ import openai
 import psutil
 import pytest
 
-from benchmarks import tiny
 from benchmarks.servers import free_port
 from tests.support import tickets
 from tests.support.helpers import ROOT, words
@@ -17,10 +16,11 @@ pytestmark = pytest.mark.service
 KEY = "a-long-made-up-key"
 
 
-def test_the_openai_client_gets_chats_answers(tunecrate, sorter_of, tmp_path):
-    run = sorter_of(base=tiny.save_model(tmp_path / "base", for_gguf=True))
+@pytest.mark.parametrize("key", [KEY, ""])
+def test_the_openai_client_gets_chats_answers(tunecrate, sorter_of, model_of, key):
+    run = sorter_of(base=model_of(for_gguf=True))
     command = [sys.executable, ROOT / "entrypoint.py", *words("serve", run.path, port=free_port(), json=True)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TUNECRATE_API_KEY": KEY})
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TUNECRATE_API_KEY": key})
     try:
         served = json.loads(process.stdout.readline())
         children = psutil.Process(process.pid).children(recursive=True)
@@ -33,8 +33,9 @@ def test_the_openai_client_gets_chats_answers(tunecrate, sorter_of, tmp_path):
             chunks = client.chat.completions.create(**request, stream=True)
             streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
             assert (choice.message.content, choice.finish_reason, streamed) == (expected, "stop", expected)
-        with pytest.raises(openai.AuthenticationError):
-            client.with_options(api_key="another").chat.completions.create(**request)
+        stranger = client.with_options(api_key="another", default_headers={"Origin": "https://page.invalid"})
+        with pytest.raises(openai.AuthenticationError if key else openai.PermissionDeniedError):
+            stranger.chat.completions.create(**request)
     finally:
         process.send_signal(signal.SIGTERM)
         code = process.wait(30)

@@ -8,7 +8,7 @@ from trainer.commands import calling
 from trainer.commands.results import Predicted
 from trainer.data.readers import sources, splits
 from trainer.distributed import launcher
-from trainer.errors import CommandError, UsageError
+from trainer.errors import UsageError
 from trainer.prediction.journal import Journal, require_same
 from trainer.prediction.output_file import OutputFile
 from trainer.runtime import console, processes, rank_env
@@ -55,7 +55,6 @@ def execute(request: Request[PredictSettings], stop: StopRequest) -> Predicted |
     record = None if settings.overwrite else output.record()
     if record:
         require_same(record["inputs"], spec.inputs, f"{output.file} was made")
-    if record and not record["counts"].get("failed_requests"):
         console.notice(f"{output.file} already holds these answers.")
         journal.remove()
         return Predicted(output=str(output.file), **record["counts"])
@@ -95,10 +94,6 @@ def _predict(request: Request[PredictSettings], spec: "PredictSpec", stop: StopR
         else:
             predictor.answer_rows(spec, table.rows)
         result = Predicted(output=str(spec.output.file), **predictor.write(spec, table))
-        if failed := result.get("failed_requests"):
-            raise CommandError(
-                f"{failed:,} request(s) failed, and their rows are marked. The same command asks again for only those."
-            ).carrying(result)
         journal.remove()
     return result
 
@@ -113,8 +108,6 @@ def _as_text(result: Predicted, _settings: PredictSettings) -> str:
     rows = [("Output", result.output), ("Answered", f"{result.rows - result.errors:,} of {result.rows:,} rows")]
     if result.errors:
         rows.append(("Errors", f"{result.errors:,}, in the column `error`. The first is {result.first_error}"))
-    if usage := result.get("usage"):
-        rows.append(("Tokens", f"{usage['prompt_tokens']:,} in prompts, {usage['completion_tokens']:,} in answers"))
     return console.table(rows)
 
 

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import replace
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from trainer.data.formats.cell_text import as_text_or_json
 from trainer.data.formats.examples import PromptCompletion
@@ -81,6 +81,12 @@ def labels_in(answer: str, classes: Classes) -> dict[str, str]:
     return labels
 
 
+class _FirstRow(NamedTuple):
+    value: object
+    source: str
+    place: str
+
+
 class _Values:
     """Of the whole answers, or of one field."""
 
@@ -89,24 +95,29 @@ class _Values:
         self.longest = 0
         self.types: set[str] = set()
         self.counts: Counter[str] | None = Counter()  # None once they can't be classes.
-        self.first: dict[str, tuple[object, str]] = {}  # By label: its value and its place.
+        self.first: dict[str, _FirstRow] = {}  # By label.
+        self.rows_by_source: Counter[str] = Counter()
 
-    def add(self, value: object, place: str) -> None:
+    def add(self, value: object, source: str, place: str) -> None:
         label = label_of(value)
         self.rows += 1
+        self.rows_by_source[source] += 1
         self.longest = max(self.longest, len(label))
         self.types.add(JSON_TYPES.get(type(value), "null"))
         if self.counts is None:
             return
         self.counts[label] += 1
-        self.first.setdefault(label, (value, place))
+        self.first.setdefault(label, _FirstRow(value, source, place))
         is_label = len(label) <= LONGEST_LABEL and "\n" not in label.strip() and not isinstance(value, list | dict)
         if not is_label or len(self.counts) > 4 * MOST_CLASSES:
             self.counts = None
             self.first.clear()
 
+    def labels(self) -> dict[str, int]:
+        return dict(self.counts.most_common()) if self.counts else {}
+
     def classes(self) -> dict[str, int]:
-        if self.counts is None:
+        if self.counts is None or self._has_source_of_free_text():
             return {}
         distinct: Counter[str] = Counter()
         for label, rows in self.counts.items():
@@ -114,7 +125,12 @@ class _Values:
         most = MOST_NUMBERS if all(map(NUMBER.fullmatch, filter(None, distinct))) else MOST_CLASSES
         seen_once = sum(rows == 1 for rows in distinct.values())
         is_short_list = 2 <= len(distinct) <= min(most, self.rows / FEWEST_ROWS_PER_CLASS)
-        return dict(self.counts.most_common()) if is_short_list and seen_once <= MOST_UNSEEN * self.rows else {}
+        return self.labels() if is_short_list and seen_once <= MOST_UNSEEN * self.rows else {}
+
+    def _has_source_of_free_text(self) -> bool:
+        """However small it is in the mix."""
+        seen_once = Counter(self.first[label].source for label, rows in self.labels().items() if rows == 1)
+        return any(rows > max(1, self.rows_by_source[source] / 2) for source, rows in seen_once.items())
 
 
 class AnswerSurvey:
@@ -125,32 +141,33 @@ class AnswerSurvey:
         self._fields: dict[str, _Values] | None = {}  # None once an answer is no JSON object.
         self._are_plain = True
 
-    def add(self, example: object, place: str) -> None:
+    def add(self, example: object, source: str, place: str) -> None:
         self._are_plain = self._are_plain and _has_plain_answer(example)
         if not self._are_plain:
             return
         answer = originals.reference_of(example)
         if not answer.strip():  # The row is dropped.
             return
-        self._whole.add(answer, place)
+        self._whole.add(answer, source, place)
         values = None if self._fields is None else as_object(answer)
         if not values or self._fields is None or len(self._fields.keys() | values.keys()) > MOST_FIELDS:
             self._fields = None
             return
         for name, value in values.items():
-            self._fields.setdefault(name, _Values()).add(value, place)
+            self._fields.setdefault(name, _Values()).add(value, source, place)
 
-    def result(self) -> AnswerFormat | None:
-        """None for free text."""
+    def result(self, takes_any_labels: bool = False) -> AnswerFormat | None:
+        """None for free text. With `takes_any_labels`, a list counts even if these rows are too few to show one."""
         if not self._are_plain:
             return None
-        classes = {name: known for name, values in self._surveyed.items() if (known := values.classes())}
+        listed = _Values.labels if takes_any_labels else _Values.classes
+        classes = {name: known for name, values in self._surveyed.items() if (known := listed(values))}
         fields: dict[str, FieldRecord] = {}
         for name, values in (self._fields or {}).items():
             fields[name] = {"types": sorted(values.types), "required": values.rows == self._whole.rows, "longest": 0}
             fields[name]["longest"] = values.longest
             if name in classes:
-                fields[name]["values"] = [values.first[label][0] for label in classes[name]]
+                fields[name]["values"] = [values.first[label].value for label in classes[name]]
         # Where the keys are the content, as in a map from names to counts, there is no fixed form to hold to.
         has_form = any(field["required"] for field in fields.values()) and WHOLE not in fields
         if self._fields and not has_form:
@@ -164,7 +181,7 @@ class AnswerSurvey:
             usual: dict[str, str] = {}
             for label in values.classes():
                 if usual.setdefault(folded(label), label) != label:
-                    place = values.first[label][1]
+                    place = values.first[label].place
                     spellings.append(Spelling(field=field, label=label, usual=usual[folded(label)], place=place))
         return spellings
 
@@ -215,23 +232,6 @@ def describe_spellings(spellings: list[Spelling]) -> str:
         f"Some labels differ only in case or spacing: {'; '.join(shown)}{more}. If they are one class, give "
         "--similar_labels merge. If they are not, give --similar_labels keep."
     )
-
-
-def with_parent(answers: AnswerFormat | None, parent: AnswerFormat | None) -> AnswerFormat | None:
-    """A model that goes on with the same task still knows the classes that the new rows lack."""
-    if not (answers and parent) or answers["fields"].keys() != parent["fields"].keys():
-        return answers
-    classes = dict(answers["classes"])
-    fields = {name: field.copy() for name, field in answers["fields"].items()}
-    for name in classes.keys() & parent["classes"].keys():
-        if classes[name].keys().isdisjoint(parent["classes"][name]):
-            continue
-        missing = [label for label in parent["classes"][name] if label not in classes[name]]
-        classes[name] = classes[name] | dict.fromkeys(missing, 0)
-        if name in fields:
-            inherited = [value for value in parent["fields"][name]["values"] if label_of(value) in missing]
-            fields[name]["values"] = [*fields[name]["values"], *inherited]
-    return AnswerFormat(classes=classes, fields=fields)
 
 
 def summary(classes: Classes) -> str:

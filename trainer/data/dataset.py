@@ -54,6 +54,7 @@ class Dataset:
     shares: list[Fraction] = field(default_factory=list)  # Of the training sources, in a mix.
     position_limit: int | None = None  # The model's.
     answers: AnswerFormat | None = None
+    labels: AnswerFormat | None = None  # The same, even if the rows are too few to show a list.
     spellings: list[Spelling] = field(default_factory=list)
     prompt_columns: PromptColumns | None = None
     seen_prompts: np.ndarray = field(

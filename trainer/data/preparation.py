@@ -85,6 +85,7 @@ def prepare(
         shares=shares,
         position_limit=position_limit,
         answers=meta.answers,
+        labels=meta.labels,
         spellings=meta.spellings,
         prompt_columns=meta.prompt_columns,
     )

@@ -97,7 +97,7 @@ class PromptReader:
             if known and not row.problem:
                 example = self._lacking(known) or _example(as_trained, row._replace(value=known), source)
             else:
-                example = _example(by_settings, row, source)
+                example = _example(by_settings, row, source, self._lacking({}) if self.trained_with else None)
             yield PromptRow(cells, row.place(source.name), example)
 
     def _parser(self, columns: tuple[str, ...], prompt_columns: tuple[str, ...]) -> _Parser:
@@ -117,12 +117,16 @@ class PromptReader:
         )
 
 
-def _example(parser: _Parser, row: Row, source: Source) -> Chat | PromptCompletion | BadRowError:
+def _example(
+    parser: _Parser, row: Row, source: Source, if_unknown: BadRowError | None = None
+) -> Chat | PromptCompletion | BadRowError:
     try:
         ((_, example),) = parser.examples([row], source.name)
     except UsageError as error:  # No format fits, which a later row may yet do.
-        return BadRowError(str(error).removeprefix(f"{row.place(source.name)}: "))
+        return if_unknown or BadRowError(str(error).removeprefix(f"{row.place(source.name)}: "))
     if isinstance(example, DroppedRowError):
         return BadRowError(NO_PROMPT if str(example) == "no_prompt" else "its logged request had failed")
+    if isinstance(example, Chat) and all(message["role"] == "system" for message in example.messages[:-1]):
+        return BadRowError(NO_PROMPT)
     assert isinstance(example, Chat | PromptCompletion | BadRowError)
     return example

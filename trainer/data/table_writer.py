@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class Table:
         self.rows += 1
         is_workbook = self.path.suffix.lower() == ".xlsx"
         for name, cell in cells.items():
-            self._types.setdefault(name, set()).add(_kind(cell))
+            self._types.setdefault(name, set()).add(_kind(_unrounded(cell)))
             if is_workbook and len(_text(cell)) > LONGEST_EXCEL_CELL:
                 raise UsageError(f"{place}: `{name}` is too long for a workbook's cell. Write .csv or .jsonl instead.")
         if is_workbook and self.rows >= MAX_ROWS:
@@ -72,8 +73,11 @@ class Table:
             if renamed != name:
                 console.notice(f"The data has a column `{name}` too. In {self.path} it is `{renamed}`.")
         columns = [*names.values(), *self.added]
-        merged = ({names[name]: cell for name, cell in cells.items()} | added for cells, added in rows)
         suffix = self.path.suffix.lower()
+        merged = (
+            {names[name]: cell if suffix == ".xlsx" else _unrounded(cell) for name, cell in cells.items()} | added
+            for cells, added in rows
+        )
         if suffix == ".xlsx":
             _write_workbook(target, columns, merged)
         elif suffix == ".parquet":
@@ -122,6 +126,17 @@ class Table:
                 for row in batch:
                     row |= {name: _encodable(_text(row[name])) for name in texts if row.get(name) is not None}
                 writer.write_table(pyarrow.Table.from_pylist(batch, schema))
+
+
+def _unrounded(cell: Cell) -> Cell:
+    """A workbook's cell as its value, since what Excel shows may be rounded. Leading zeros stay."""
+    if not isinstance(cell, TypedCell):
+        return cell
+    if isinstance(cell.value, datetime) and cell.value.time() == time():
+        return str(cell.value.date())
+    if cell.startswith("0") and cell.isdigit() and len(cell) > 1 and int(cell) == cell.value:
+        return str(cell)
+    return cell.value if isinstance(cell.value, int | float) else str(cell.value)
 
 
 def _kind(cell: Cell) -> type:

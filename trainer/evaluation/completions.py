@@ -103,11 +103,10 @@ def _note_unscored(predictions: list[_Prediction], by_field: fields.FieldScores,
         console.notice(f"The {fields.MAX_FIELDS} commonest fields are scored, and {by_field.fields_left_out} are not.")
     total = len(predictions)
     cut = sum(not prediction.stopped for prediction in predictions)
+    is_at_flag = all(len(each.completion.ids) >= max_new_tokens for each in predictions if not each.stopped)
     if cut:
-        console.notice(
-            f"{cut:,} of {total:,} answers didn't end within --max_new_tokens {max_new_tokens}, "
-            "and earn no built-in score."
-        )
+        limit = f"--max_new_tokens {max_new_tokens}" if is_at_flag else "the model's positions"
+        console.notice(f"{cut:,} of {total:,} answers didn't end within {limit}, and earn no built-in score.")
     in_reasoning = sum(prediction.stopped and not prediction.finished for prediction in predictions)
     if in_reasoning:
         console.notice(f"{in_reasoning:,} of {total:,} answers ended inside a thought, and earn no built-in score.")

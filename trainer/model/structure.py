@@ -55,6 +55,14 @@ def rope_switch(config: PretrainedConfig) -> int | None:
     return rope.get("original_max_position_embeddings")
 
 
+def longest_batched(config: PretrainedConfig) -> int | None:
+    """Past this, a batch changes a row's result: by LongRoPE, or as Llama 4 counts padding into a query's scale."""
+    text_config = config.get_text_config()
+    if getattr(text_config, "attn_temperature_tuning", False):
+        return text_config.floor_scale - 1
+    return rope_switch(config)
+
+
 # Blocks and linear layers
 
 

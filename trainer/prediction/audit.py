@@ -7,6 +7,7 @@ it, each time that it was trained on, and at the end. The end alone would miss t
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ COLUMNS: dict[str, type] = {"source": str, "row": int, "reason": str, "suggestio
 NEIGHBOURS = 64  # Entries of the training losses that share one baseline.
 EXPLAINED_SHARE = 0.1
 MOST_GENERATED = 200
+CLEAR_SUSPICION = 0.5  # In loss. Below this, a label that the model agrees with gets no suggestion.
 RARE_SHARE = 0.2  # Of the rows of the class that a label resembles.
 DISAGREES = "the model disagrees"
 SLOW = "the model was slow to learn this answer"
@@ -65,7 +67,7 @@ class Audit:
         order = np.argsort(-suspicion, kind="stable").tolist()
         explained = max(10, ceil_div(len(order), round(1 / EXPLAINED_SHARE)))
         chosen = [position for position in order[:explained] if position not in findings]
-        findings |= self._disagreements(chosen if WHOLE in self.classes else chosen[:MOST_GENERATED])
+        findings |= self._disagreements(chosen if WHOLE in self.classes else chosen[:MOST_GENERATED], suspicion)
         order.sort(key=lambda position: not (position in findings and findings[position].is_certain))
         return [(position, findings.get(position)) for position in order]
 
@@ -105,13 +107,17 @@ class Audit:
                     findings[position] = Finding(reason, originals[best].reference, is_certain=bool(self.classes))
         return findings
 
-    def _misspellings(self) -> dict[int, Finding]:
-        corrections = {
+    @cached_property
+    def _corrections(self) -> dict[tuple[str, str], str]:
+        return {
             (field, label): usual
             for field, known in self.classes.items()
             for label in known
             if (usual := _usual_spelling(label, known))
         }
+
+    def _misspellings(self) -> dict[int, Finding]:
+        corrections = self._corrections
         findings = {}
         for position in range(len(self.examples)) if corrections else ():
             for field, label in answer_format.labels_in(self.original(position).reference, self.classes).items():
@@ -119,7 +125,7 @@ class Audit:
                     findings[position] = Finding(f"the label {label!r} looks misspelt", usual, is_certain=True)
         return findings
 
-    def _disagreements(self, positions: list[int]) -> dict[int, Finding]:
+    def _disagreements(self, positions: list[int], suspicion: np.ndarray) -> dict[int, Finding]:
         asked = questions.of(
             self.answerer.generator, self.dataset, self.examples.select(np.array(positions, dtype=int))
         )
@@ -127,16 +133,20 @@ class Audit:
         findings = dict.fromkeys(positions, Finding(SURPRISING, ""))
         agreeing = []
         for question, answer in zip(asked, self.answerer.answer(prompts), strict=True):
-            if answer.text.strip() == question.label.strip():
-                findings[positions[question.position]] = Finding(SLOW, "")
-                agreeing.append(question)
+            position = positions[question.position]
+            text = self._corrections.get((WHOLE, answer.text), answer.text)
+            if text.strip() == question.label.strip():
+                findings[position] = Finding(SLOW, "")
+                if suspicion[position] >= CLEAR_SUSPICION:
+                    agreeing.append(question)
             elif not answer.problem:
-                findings[positions[question.position]] = Finding(DISAGREES if self.classes else SURPRISING, answer.text)
+                findings[position] = Finding(DISAGREES if self.classes else SURPRISING, text)
         if WHOLE in self.classes and agreeing:
             prompts = [question.prompt._replace(reference=None) for question in agreeing]
             others = self.answerer.classes(prompts, excluded=[question.label for question in agreeing])
             for question, other in zip(agreeing, others, strict=True):
-                findings[positions[question.position]] = Finding(SLOW, other.text)
+                if (WHOLE, other.text) not in self._corrections:
+                    findings[positions[question.position]] = Finding(SLOW, other.text)
         return findings
 
     def rows(self, ranked: list[tuple[int, Finding | None]]) -> Iterator[tuple[Cells, Cells]]:

@@ -1,6 +1,5 @@
 """Answers from a model on this machine."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.data.tokenization.encoder import Encoded
@@ -19,7 +18,7 @@ class LocalResponder:
     encoder: PromptEncoder
     seed: int
 
-    def respond(self, first_row: int, examples: Examples, earlier: dict[int, Entry]) -> Iterator[dict[int, Entry]]:
+    def respond(self, first_row: int, examples: Examples) -> dict[int, Entry]:
         """The whole chunk at once, so that each row has the same neighbours after a stop."""
         entries: dict[int, Entry] = {}
         prompts = {}
@@ -32,4 +31,4 @@ class LocalResponder:
                 entries[number] = {"text": "", "problem": str(outcome).split(". ")[0]}
         for number, answer in zip(prompts, self.answerer.answer(list(prompts.values())), strict=True):
             entries[number] = {"text": answer.text, "problem": answer.problem, "confidences": answer.confidences}
-        yield entries
+        return entries

@@ -29,11 +29,8 @@ Examples = dict[int, Chat | PromptCompletion]  # By the row's number in its chun
 
 
 class Responder(Protocol):
-    def respond(self, first_row: int, examples: Examples, earlier: dict[int, Entry]) -> Iterator[dict[int, Entry]]:
-        """Yield answers, in any order, until each example has one. `earlier` has those from before a stop.
-
-        An entry has `text` and `problem`, and may have `confidences`, `usage` and `may_retry`.
-        """
+    def respond(self, first_row: int, examples: Examples) -> dict[int, Entry]:
+        """An entry has `text` and `problem`, and may have `confidences`."""
 
 
 @dataclass(frozen=True)
@@ -91,16 +88,13 @@ def answer_rows(spec: PredictSpec, rows: int | None, worker: int = 0, workers: i
     """Answer this worker's chunks, as far as the journal lacks them."""
     progress = _Progress(rows, workers)
 
-    def unfinished() -> Iterator[tuple[int, Examples, dict[int, Entry]]]:
+    def unfinished() -> Iterator[tuple[int, Examples]]:
         for index, chunk in itertools.islice(enumerate(spec.chunks()), worker, None, workers):
             examples = _examples(chunk)
-            earlier = {
-                number: entry for number, entry in spec.journal.read(index).items() if not entry.get("may_retry")
-            }
-            if examples.keys() <= earlier.keys():
+            if examples.keys() <= spec.journal.read(index).keys():
                 progress.skip(len(chunk))
             else:
-                yield index, examples, earlier
+                yield index, examples
 
     chunks = unfinished()
     first = next(chunks, None)
@@ -108,11 +102,11 @@ def answer_rows(spec: PredictSpec, rows: int | None, worker: int = 0, workers: i
         return
     with spec.responder() as responder:
         progress.begin()
-        for index, examples, earlier in itertools.chain([first], chunks):
-            for entries in responder.respond(index * spec.chunk_rows, examples, earlier):
-                spec.require_unchanged()
-                spec.journal.append(index, entries)
-                progress.add(len(entries))
+        for index, examples in itertools.chain([first], chunks):
+            entries = responder.respond(index * spec.chunk_rows, examples)
+            spec.require_unchanged()
+            spec.journal.append(index, entries)
+            progress.add(len(entries))
 
 
 class _Progress:
@@ -148,7 +142,6 @@ class _Progress:
 def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
     """Return the counts."""
     counts: dict[str, Any] = {"rows": table.rows, "errors": 0, "first_error": None}
-    usage: Counter[str] = Counter()
     full_fields: Counter[str] = Counter()
 
     def rows() -> Iterator[tuple[Cells, Cells]]:
@@ -158,19 +151,14 @@ def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
                 raise CommandError(f"Answers are missing from {spec.journal.folder}. Run the same command again.")
             for number, row in enumerate(chunk):
                 entry = entries.get(number) or {"text": "", "problem": str(row.example)}
-                usage.update(entry.get("usage", {}))
                 full_fields.update(answering.full_fields(entry["text"], spec.answers) if spec.answers else ())
                 if entry["problem"]:
                     counts["errors"] += 1
                     counts["first_error"] = counts["first_error"] or f"{row.place}: {entry['problem']}"
-                if entry.get("may_retry"):
-                    counts["failed_requests"] = counts.get("failed_requests", 0) + 1
                 yield row.cells, _added_cells(entry, spec.added_columns)
         spec.require_unchanged()
         for source in spec.reader.sources:
             source.require_unchanged()
-        if usage:
-            counts["usage"] = dict(usage)
 
     with spec.output.writing({"inputs": spec.inputs, "counts": counts}) as target:
         table.write(target, rows())

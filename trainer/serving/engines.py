@@ -21,9 +21,8 @@ MIDDLEWARE = Path(__file__).with_name("middleware")
 def llama_server(gguf: Path, name: str, listener: Listener, context: int | None, stops: Sequence[str]) -> Server:
     """The GGUF has the template and the stop tokens. `stops` are texts of several tokens."""
     command = [str(llama_cpp.locate().server), "--model", str(gguf), "--alias", name]
-    command += ["--host", listener.host, "--port", str(listener.port), "--threads", str(processes.usable_cores())]
     command += ["--parallel", str(SLOTS), "--temp", "0", "--jinja", "--offline", "--no-webui", "--no-slots"]
-    command += ["--log-verbosity", "1"]
+    command += ["--log-verbosity", "1", "--threads", str(processes.usable_cores())]
     if context:  # Each slot has its own, so that a long request can't starve the others.
         command += ["--ctx-size", str(SLOTS * context), "--no-kv-unified"]
     for stop in stops:
@@ -31,7 +30,7 @@ def llama_server(gguf: Path, name: str, listener: Listener, context: int | None,
     environment = _environment("LLAMA_")
     if listener.api_key:
         environment["LLAMA_API_KEY"] = listener.api_key
-    return Server("llama.cpp", command, environment)
+    return Server("llama.cpp", command, environment, needs_origin_guard=not listener.api_key)
 
 
 def vllm_loads_adapter(stored: StoredModel) -> bool:
@@ -61,7 +60,7 @@ def vllm(
         raise UsageError(
             "There is no vllm on PATH. Install it in an environment of its own, or give --engine llama.cpp."
         )
-    command = [program, "serve", model, "--host", listener.host, "--port", str(listener.port), *options]
+    command = [program, "serve", model, *options]
     command += ["--revision", revision] if revision else []
     greedy = {"temperature": 0, "repetition_penalty": 1.0}
     command += ["--override-generation-config", json.dumps(greedy)]
@@ -78,6 +77,8 @@ def vllm(
     if listener.api_key:
         command += ["--middleware", "tunecrate_api_key.RequireKey"]
         environment |= {"VLLM_API_KEY": listener.api_key, "PYTHONPATH": str(MIDDLEWARE)}
+    else:
+        command += ["--allowed-origins", "[]"]  # Or any web page could read its answers.
     return Server("vLLM", command, environment)
 
 

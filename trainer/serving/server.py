@@ -7,14 +7,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from trainer.errors import CommandError, UsageError
 from trainer.runtime import processes
 from trainer.runtime.signals import StopRequest
+from trainer.serving import origin_guard
 
 API_KEY = "TUNECRATE_API_KEY"
 GRACE_SECONDS = 10
@@ -66,13 +69,23 @@ class Listener:
 @dataclass(frozen=True)
 class Server:
     engine: str
-    command: list[str]
+    command: list[str]  # Without `--host` and `--port`.
     environment: dict[str, str]  # The key is here, where other users can't read it.
+    needs_origin_guard: bool = False
 
     def run(self, listener: Listener, stop: StopRequest, on_ready: Callable[[], None]) -> None:
         stop.defer()
+        if not self.needs_origin_guard:
+            self._run_at(listener.host, listener, stop, on_ready)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            address = Path(folder, "s.sock")
+            with origin_guard.forwarding(listener.host, listener.port, address):
+                self._run_at(str(address), listener, stop, on_ready)
+
+    def _run_at(self, address: str, listener: Listener, stop: StopRequest, on_ready: Callable[[], None]) -> None:
         process = subprocess.Popen(
-            self.command,
+            [*self.command, "--host", address, "--port", str(listener.port)],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,

@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from trainer.data import answer_format
 from trainer.data.dataset import Dataset
 from trainer.data.tokenization.encoder import DEFAULT_BLOCK
 from trainer.distributed.machine import Machine, no_gpu
@@ -24,7 +23,7 @@ from trainer.settings import redaction, remarks
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.legacy import Legacy
 from trainer.settings.request import Request
-from trainer.setup import batch, defaults, device, inputs, new_tokens, parents
+from trainer.setup import batch, defaults, device, inherited_classes, inputs, new_tokens, parents
 from trainer.training.callbacks import user
 from trainer.training.spec import RunSpec
 
@@ -90,6 +89,7 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
         request = request.changed(warmup_ratio=defaults.warmup_ratio(request.settings, sampler.steps))
 
     settings = request.settings
+    parent_answers = parent.result.provenance.get("answers") if parent else None
     return RunSpec(
         command=request.command,
         settings=settings,
@@ -98,7 +98,7 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
         config=config,
         parent=parent,
         dataset=dataset,
-        answers=answer_format.with_parent(dataset.answers, parent.result.provenance.get("answers") if parent else None),
+        answers=inherited_classes.answers_of(dataset, parent_answers, settings.classes),
         sampler=sampler,
         schedule=defaults.schedule(settings, sampler),
         plan=plan,

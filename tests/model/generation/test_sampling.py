@@ -120,6 +120,11 @@ def test_a_gpu_samples_as_plain_passes_do_and_leaves_the_weights_alone(model_of,
         assert value.untyped_storage().nbytes() == value.nbytes
 
 
+def test_padding_does_not_move_llama_4s_positions(base_of, chats):
+    folder = base_of("Llama 4")
+    check_against_plain_passes(generator_of(folder, chats, range(100, 115)), served(folder), [START[:3], START[:30]])
+
+
 def test_an_answer_that_crosses_longropes_switch(base_of, chats):
     folder = base_of("Phi-4")
     ids = list(PROMPTS[0])

@@ -178,10 +178,11 @@ def _rows_below_header(
                 f"{path}, row {number} is hidden or filtered out. Give --hidden_rows skip to leave such rows out, "
                 "or --hidden_rows read to use them."
             )
-        if len(texts) > len(names):
+        if len(texts) > len(names) and not options.is_verbatim:
             problem = problem or "a cell is to the right of the last named column. Name its column"
         padded = texts + [""] * len(names)
-        row = headers.make_row(names, padded[: max(len(names), len(texts))], number)
+        unnamed = [""] * (len(texts) - len(names)) if options.is_verbatim else []
+        row = headers.make_row(names + unnamed, padded[: max(len(names), len(texts))], number)
         yield row._replace(unit="row", problem=problem or row.problem)
 
 
@@ -218,10 +219,12 @@ def _text_rows(sheet: ReadOnlyWorksheet, path: Path, options: ReadOptions) -> It
             problem = _cell_problem(cell)
             if options.first_reader:
                 row_problem = row_problem or problem
+            elif problem and options.is_verbatim and isinstance(stored["value"], str):
+                texts[cell.column] = UnreadableCell(cell.value or stored["value"], problem)  # A formula, as text.
             elif problem:
                 texts[cell.column] = UnreadableCell(cell.value or "#N/A", problem)
             elif options.is_verbatim and type(texts[cell.column]) is str and not isinstance(cell.value, str | None):
-                texts[cell.column] = TypedCell(texts[cell.column], cell.value, cell.number_format)
+                texts[cell.column] = TypedCell(texts[cell.column], _exact_value(cell, sheet.parent), cell.number_format)
         width = max((column for column, text in texts.items() if text.strip()), default=0)
         if width > MAX_COLUMNS:
             raise UsageError(f"{path}, row {number} is over the limit of {MAX_COLUMNS:,} columns. Remove the others.")
@@ -267,6 +270,14 @@ def _cell_problem(cell: ReadOnlyCell) -> str | None:
     if cell.value is None and cell.data_type == "n":
         return f"the formula in {cell.coordinate} has no saved result. Save the file in Excel"
     return None
+
+
+def _exact_value(cell: ReadOnlyCell, book: Workbook) -> object:
+    from openpyxl.utils.datetime import from_excel
+
+    if type(cell.value) in (int, float) and cell._style_id in book._date_formats:
+        return from_excel(cell.value, book.epoch, timedelta=cell._style_id in book._timedelta_formats)
+    return cell.value
 
 
 def _cell_text(cell: ReadOnlyCell, book: Workbook, first_reader: bool) -> str:

@@ -103,7 +103,8 @@ def make_row(names: list[str], cells: list[str], number: int) -> Row:
     if cells == ["```"] and len(names) > 1:
         problem = "this is the end of a Markdown fence. Remove the fence"
     elif any(cells[len(names) :]) or any(names[len(cells) :]):
-        problem = f"the row has {len(cells)} cells and the header {len(names)}; {QUOTING_ADVICE}"
+        missing = "add the missing separators, or " if len(cells) < len(names) else ""
+        problem = f"the row has {len(cells)} cells and the header {len(names)}; {missing}{QUOTING_ADVICE}"
     elif len(cells) > 1 and [cell.strip() for cell in cells] == names:
         problem = REPEATED_HEADER
     row = dict(zip(names, cells, strict=False))

@@ -54,7 +54,8 @@ class CacheMeta:
     column_names: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # For the user, each time that the entry is opened.
     adopted_chatml: bool = False
-    answers: AnswerFormat | None = None  # Of the training rows, as are the next two.
+    answers: AnswerFormat | None = None  # Of the training rows, as are the next three.
+    labels: AnswerFormat | None = None
     spellings: list[Spelling] = field(default_factory=list)
     prompt_columns: PromptColumns | None = None
 
@@ -131,6 +132,7 @@ class _Builder:
             self.meta.prompt_columns = {"meanings": meanings, "required": sorted(parser.required_columns or ())}
         if self.spec.kind == "supervised" and settings.classes and not settings.keeps(Legacy.FIRST_READER):
             self.meta.answers = train.survey.result()
+            self.meta.labels = train.survey.result(takes_any_labels=True)
             self.meta.spellings = train.survey.spellings() if self.meta.answers else []
 
     def _open(self, name: str) -> BinaryIO:

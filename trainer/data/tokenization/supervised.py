@@ -103,7 +103,7 @@ class Tokenization:
             if self.merged_classes and isinstance(example, Chat | PromptCompletion):
                 example = answer_format.respelled(example, self.merged_classes)
             if not isinstance(example, BadRowError):
-                self.survey.add(example, row.place(source.name))
+                self.survey.add(example, source.name, row.place(source.name))
             self._add_pending(row, example, source, source_counts)
             yield example
 

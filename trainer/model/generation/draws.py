@@ -9,6 +9,7 @@ from torch.nn import functional
 
 BLOCK = 256  # Tokens of the vocabulary.
 BYTES_PER_LOGIT = 16  # In fp32: the logits, their log-softmax, the probabilities and a padded copy.
+LEAST_TEMPERATURE = 1e-20  # A lower one overflows, and draws the same.
 RESOLUTION = 2.0**48  # Probabilities are summed as integers, which is exact, and deterministic on a GPU.
 
 
@@ -22,7 +23,7 @@ def draw(logits: Tensor, temperature: float, top_p: float, uniform: Tensor) -> t
     if not temperature:
         largest, tokens = logits.max(-1)
         return tokens, largest * 0  # NaN, if the model's output is.
-    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    log_probs = (logits if temperature == 1 else logits / max(temperature, LEAST_TEMPERATURE)).log_softmax(-1)
     probs = log_probs.exp()
     entropy = -log_probs.clamp_(min=-1e30).mul_(probs).sum(-1)
     if top_p < 1:

@@ -134,8 +134,8 @@ class Generator:
         position_limit = (None if structure.is_rotary(config) else structure.position_limit(config)) or sys.maxsize
         end = longest + sampling.max_new_tokens
         overrun = max(packed_decoder.TOKENS_PER_WAIT.values())
-        # The longest prompt must not cut the others' completions short, or change their LongRoPE angles.
-        if len(prompts) > 1 and (end + overrun > position_limit or end > (structure.rope_switch(config) or end)):
+        # The longest prompt must not cut the others' completions short, or change them.
+        if len(prompts) > 1 and (end + overrun > position_limit or end > (structure.longest_batched(config) or end)):
             return [sample for prompt in prompts for sample in self._sample([prompt], sampling, slots)]
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, position_limit - longest))
         if sampling.max_new_tokens <= 0:
