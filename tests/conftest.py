@@ -121,6 +121,7 @@ def sorter_of(model, tmp_path_factory):
         rows = [row | {"urgent": "yes" if "red" in row["message"] else "no"} for row in rows]
         flags = {"model": base, "data": tickets.write(folder / "tickets.csv", rows), "output_dir": folder / "sorter"}
         flags |= {"prompt_columns": "message", "completion_columns": answers, "val_set_size": 12, "seed": 1}
+        flags["eval_samples"] = 2
         assert cli.main(words("sft", max_steps=steps, learning_rate=1e-2, global_batch_size=8, **flags)) == 0
         return Run(folder / "sorter")
 

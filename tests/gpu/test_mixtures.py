@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import common
 from trainer.model import structure
-from trainer.model.generation.requests import SamplingParams
+from trainer.model.generation.requests import Prompt, SamplingParams
 from trainer.model.layers import compressed, grouped_matmul
 from trainer.model.layers.grouped_matmul import Backend
 from trainer.model.loading import load
@@ -160,7 +160,7 @@ def test_sampling_uses_the_kernel(cards, simulated, model_of, chats, tmp_path):
         launches.clear()
         waits.clear()
         with learner.method.accumulating():
-            replace(learner.generator, stop_ids=[]).sample([[11, 12, 13]], SamplingParams(3, 1, copies=2), [(0,)])
+            replace(learner.generator, stop_ids=[]).sample([Prompt([11, 12, 13], (0,))], SamplingParams(3, 1, copies=2))
         return launches.total(), waits.total()
 
     assert sampling_cost(8) == sampling_cost(32)

@@ -28,7 +28,7 @@ def test_the_command_names_the_defaults_and_gives_the_same_bits(
 ):
     run = train(command, learning_rate=None, max_steps=None, global_batch_size=16, **flags)
     page = unescape((run.path / "report.html").read_text())
-    words = shlex.split(page.split("<pre>")[1].split("</pre>")[0].replace("\\\n", ""))
+    words = shlex.split(page.split("<pre>")[-1].split("</pre>")[0].replace("\\\n", ""))
     everywhere = [
         f"--learning_rate={run.record['settings']['learning_rate']}",
         "--num_train_epochs=3",

@@ -120,7 +120,7 @@ def test_the_report_escapes_text_marks_stops_and_reproduces_the_run(train, tunec
     assert "<script" not in page
     assert "http" not in page.replace("http-equiv", "")
     assert page.count("<svg") == page.count('class="stop"') == 5
-    command = shlex.split(unescape(page.split("<pre>")[1].split("</pre>")[0]).replace("\\\n", ""))
+    command = shlex.split(unescape(page.split("<pre>")[-1].split("</pre>")[0]).replace("\\\n", ""))
     assert tunecrate(*command[1:], output_dir=tmp_path / "again", json=True).json["weights_sha256"] == run.sha
 
 

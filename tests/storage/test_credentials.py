@@ -184,7 +184,7 @@ def test_compose_passes_on_the_documented_variables():
     names = re.findall(r"`((?:AWS|GOOGLE|AZURE|TUNECRATE)_\w+)", (ROOT / "docs/anywhere.md").read_text())
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     assert len(names) > 10
-    assert [set(names) - service["environment"].keys() for service in services.values()] == [set(), set()]
+    assert [set(names) - service["environment"].keys() for service in services.values()] == [set()] * 3
 
 
 def test_the_lease_can_be_renewed_between_the_parts_of_an_upload(monkeypatch):

@@ -101,6 +101,10 @@ class Dataset:
         else:
             prompts = self.train.prompt_hashes[row_starts]
             is_held_out = held_out.by_prompt(prompts, count, seed, sources, self.seen_prompts)
+            if self.classes and len(self.seen_prompts) and not self.shares:  # Some classes may have no new row.
+                taken = np.union1d(self.seen_prompts, prompts[is_held_out])
+                missing = count - int(is_held_out.sum())
+                is_held_out |= held_out.by_prompt(prompts, missing, seed, [np.arange(len(prompts))], taken)
         self.held_out = self.train.select(is_held_out[row_of])
         self.train = self.train.select(~is_held_out[row_of])
         self.counts["train"]["held_out"] = len(self.held_out)

@@ -47,7 +47,7 @@ def build(spec: RunSpec, ranks: Ranks, masters_folder: Path) -> Learner:
     if settings.keeps(Legacy.FIRST_ARITHMETIC):
         path = replace(path, legacy_arithmetic=True, rereads_prefixes=bool(recurrent.layers_of(model)))
     else:
-        last_block.skip_unread_tokens(model)
+        last_block.skip_unread_tokens(model, settings.tile_above)
     if kernels is not None and spec.objective.rollouts:
         kernels += kernel_choice.choose_decoding(path, settings.kernels, machine, spec.requires_kernels, ranks.gather)
         path = replace(path, fused_decoding="decode" in kernels)

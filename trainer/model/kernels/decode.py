@@ -43,7 +43,7 @@ def _attend_part(
     """Add the tokens from `start` to `end` to a running softmax."""
     key_column = tl.arange(0, KEY_COLUMNS)[:, None]
     value_column = tl.arange(0, VALUE_COLUMNS)[None, :]
-    for first in range(start, end, TOKENS):
+    for first in tl.range(start, end, TOKENS, num_stages=2):  # A third stage is too much for wide heads in fp32.
         token = first + tl.arange(0, TOKENS)
         is_key = (token[None, :] < end) & (key_column < KEY_SIZE)
         keys = tl.load(keys_ptr + token[None, :] * KEY_SIZE + key_column, is_key, other=0.0)

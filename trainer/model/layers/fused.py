@@ -96,7 +96,7 @@ class FusedAttention(FusedLayer):
 
     kernel = "rope"
     stacked: Stacked | None = None
-    is_last = False  # See last_block.py.
+    skips_up_to = 0  # In the last block, the most tokens of which it skips some. See last_block.py.
     read_rows: Rows | None = None  # Of its latest call, if it is the last.
     # From the original layer, where it has them:
     config: PretrainedConfig
@@ -132,8 +132,10 @@ class FusedAttention(FusedLayer):
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         layout = kwargs.get("packed_layout")
-        if self.is_last:
-            self.read_rows = layout.read_rows(hidden_states.device) if isinstance(layout, PackedLayout) else None
+        if self.skips_up_to:
+            self.read_rows = None
+            if isinstance(layout, PackedLayout) and hidden_states.shape[1] <= self.skips_up_to:
+                self.read_rows = layout.read_rows(hidden_states.device)
         if layout is None:
             return self.original_class.forward(self, hidden_states, position_embeddings, **kwargs)
         queries = None
