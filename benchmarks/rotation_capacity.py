@@ -1,7 +1,7 @@
 """`dyntrain` against `lora` on more made-up facts than the adapter can hold, in equal memory and equal time.
 
-The base is a tiny Llama that has first learned other facts of the same form. Both methods keep it in fp32, and have
-gradients and optimizer state for about as many parameters.
+The base is a tiny Llama that has first learned other facts of the same form. Both methods have gradients and optimizer
+state for about as many parameters.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def main() -> None:
         folder = Path(name)
         old, new = _write_facts(folder, options.facts)
         start = tiny.save_model(folder / "random", template=TEMPLATE, num_key_value_heads=4, **SIZES)
-        shared = {"global_batch_size": BATCH, "micro_batch_tokens": 2048, "save_dtype": "float32"}
+        shared = {"global_batch_size": BATCH, "micro_batch_tokens": 2048}
         pretraining = {"model": start, "data": old, "learning_rate": 5e-3, "max_steps": options.steps}
         common.tunecrate("sft", output_dir=folder / "base", **shared | pretraining)
         shared |= {"model": folder / "base" / "model", "data": new}

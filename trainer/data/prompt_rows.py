@@ -91,7 +91,9 @@ class PromptReader:
         if isinstance(first.value, Passage):
             raise UsageError(f"{source.name} is plain text. Save it as a table with a `prompt` column, a prompt a row.")
         for row in chain([first], rows):
-            cells = row.value if isinstance(row.value, dict) else {"messages": row.value} if row.value else {}
+            cells = row.value or {}
+            if not isinstance(cells, dict):
+                cells = {"messages": cells}
             known = {spellings.get(column_key(name), name): cell for name, cell in cells.items()}
             known = {name: cell for name, cell in known.items() if column_key(name) in wanted}
             if known and not row.problem:

@@ -107,12 +107,13 @@ class ClassSearch:
                 break
             generator.between_tokens()
             logits, paths = reader.extend([(entry.path, entry.branch.tokens) for _, entry in followed])
-        return [
-            Choice(heap[0].option, float(np.exp(-heap[0].cost)), prefill.summed(scores))
-            if heap
-            else Choice(0, 1.0, None)
-            for heap, scores in zip(heaps, references, strict=True)
-        ]
+        return list(map(_best, heaps, references))
+
+
+def _best(heap: list[_Open], reference_scores: Tensor | None) -> Choice:
+    if not heap:  # There is only one class.
+        return Choice(0, 1.0, None)
+    return Choice(heap[0].option, float(np.exp(-heap[0].cost)), prefill.summed(reference_scores))
 
 
 def _forks(branch: _Branch, logits: Tensor) -> list[tuple[_Branch, float]]:

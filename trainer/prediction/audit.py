@@ -118,8 +118,10 @@ class Audit:
 
     def _misspellings(self) -> dict[int, Finding]:
         corrections = self._corrections
+        if not corrections:
+            return {}
         findings = {}
-        for position in range(len(self.examples)) if corrections else ():
+        for position in range(len(self.examples)):
             for field, label in answer_format.labels_in(self.original(position).reference, self.classes).items():
                 if usual := corrections.get((field, label)):
                     findings[position] = Finding(f"the label {label!r} looks misspelt", usual, is_certain=True)

@@ -51,11 +51,12 @@ class PredictSpec:
 
     @property
     def added_columns(self) -> dict[str, type]:
-        classes = self.answers["classes"] if self.answers else {}
+        answers = self.answers or AnswerFormat(classes={}, fields={})
+        classes = answers["classes"]
         columns: dict[str, type] = {"prediction": str}
         if classes:
             columns["confidence"] = float
-        for name in self.answers["fields"] if self.answers else ():
+        for name in answers["fields"]:
             columns[f"prediction/{name}"] = str
             if name in classes:
                 columns[f"confidence/{name}"] = float

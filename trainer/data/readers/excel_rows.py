@@ -167,8 +167,9 @@ def _rows_below_header(
     for number, texts, problem, is_hidden in itertools.chain(head, rows):
         if number <= header_number:
             continue
-        for blank in range(previous + 1, number) if options.is_verbatim else ():
-            yield headers.make_row(names, [""] * len(names), blank)._replace(unit="row")
+        if options.is_verbatim:
+            for blank in range(previous + 1, number):
+                yield headers.make_row(names, [""] * len(names), blank)._replace(unit="row")
         previous = number
         if is_hidden and options.hidden_rows == "skip":
             yield Row(DroppedRowError("hidden"), number, "row")

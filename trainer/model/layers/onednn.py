@@ -1,5 +1,6 @@
 """Send a CPU's large fp32 matmuls to oneDNN. torch gives them to MKL, which uses AVX-512 only on Intel's processors."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,10 @@ from torch import Tensor
 from trainer.distributed import machine
 
 FEWEST_PRODUCTS = 1 << 22  # Below this, oneDNN's longer call costs more than it saves.
+
+# oneDNN and torch each keep the code for the last 1,024 shapes, at 0.6 MB a shape. One pass needs a few dozen.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "96")
 
 _routings: list[torch.library.Library] = []  # At most one.
 
