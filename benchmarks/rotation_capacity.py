@@ -21,7 +21,7 @@ SIZES: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidde
 TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
 BATCH = 128
 FLAGS: dict[str, dict[str, Any]] = {"dyntrain": {"max_instant_params": 0.025}, "lora": {"lora_r": 6, "lora_dropout": 0}}
-RATES = {"dyntrain": [5e-3, 1e-2, 2e-2], "lora": [2e-3, 5e-3, 1e-2]}
+RATES = {"dyntrain": [2.5e-3, 5e-3, 1e-2], "lora": [2e-3, 5e-3, 1e-2]}
 SEEDS = (1, 2, 3)
 
 
@@ -61,7 +61,7 @@ def main() -> None:
         folder = Path(name)
         old, new = _write_facts(folder, options.facts)
         start = tiny.save_model(folder / "random", template=TEMPLATE, num_key_value_heads=4, **SIZES)
-        shared = {"global_batch_size": BATCH, "micro_batch_tokens": 2048}
+        shared: dict[str, Any] = {"global_batch_size": BATCH, "micro_batch_tokens": 2048}
         pretraining = {"model": start, "data": old, "learning_rate": 5e-3, "max_steps": options.steps}
         common.tunecrate("sft", output_dir=folder / "base", **shared | pretraining)
         shared |= {"model": folder / "base" / "model", "data": new}

@@ -110,7 +110,7 @@ def test_an_empty_machine_resumes_and_a_copy_is_a_run_folder(
     assert (place.json("run.json")["status"], place.steps[-1]) == ("stopped", 3)
     resumed = anywhere(command, **flags)
     assert "Resuming from step 3" in resumed.err
-    assert f"Result  {place.url}/model" in resumed.outcome.out
+    assert f"Result   {place.url}/model" in resumed.outcome.out
     place.downloaded(tmp_path / "copy").assert_same_as(unbroken)
     assert place.steps[-1] == 6 and len(place.steps) <= 3
     tunecrate("verify", tmp_path / "copy")

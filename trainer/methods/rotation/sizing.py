@@ -18,7 +18,7 @@ from trainer.settings.commands.dyntrain import DyntrainSettings
 from trainer.settings.legacy import Legacy
 
 DEFAULT_SHARE = 0.1
-DEFAULT_INTERVAL = 50
+DEFAULT_INTERVAL = 10
 MAX_SIMULATED_INTERVALS = 50  # For longer runs, the plan assumes a full budget and backward through every layer.
 MAX_TRAINED_SHARE = 0.999  # The plan takes a share of 1 to mean that norms and embeddings train too.
 

@@ -42,7 +42,8 @@ class RecurrentLayout:
         paths = np.split(sequence.keys, sequence.key_edges[1:-1])
         prefixes = (np.diff(sequence.key_edges) - np.diff(sequence.query_edges)).tolist()
         is_fork = np.zeros(len(sequence.ids), dtype=bool)  # The state after this token is kept.
-        for segment in np.argsort(prefixes, kind="stable") if shares_states else ():
+        sharing = np.argsort(prefixes, kind="stable") if shares_states else ()
+        for segment in sharing:
             prefix = paths[segment][: prefixes[segment]]
             if len(prefix) - _after_last_fork(is_fork[prefix]) >= SHORTEST_SHARED:
                 is_fork[prefix[-1]] = True

@@ -12,7 +12,7 @@ class RotationSettings(SettingsGroup):
     )
     reshuffle_steps: int | None = flag(
         None,
-        "Steps between rotations (unset: 50, or fewer to fit a cycle).",
+        "Steps between rotations (unset: 10, or fewer to fit a cycle).",
         "reshufle_steps",
         ge=1,
         roles=Role.CHOSEN | Role.COMMON,
