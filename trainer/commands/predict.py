@@ -45,9 +45,10 @@ def execute(request: Request[PredictSettings], stop: StopRequest) -> Predicted |
     journal = Journal(_journal_folder(output.file, settings.cache_dir))
 
     from trainer.prediction import predictor
+    from trainer.setup import data_flags
     from trainer.setup.inference import predict
 
-    predict.check_reading(request, data)
+    data_flags.check_file_types(request, data)
     spec = predict.resolve(request, data, output, journal)
     if os.environ.pop(launcher.LAUNCHED, None):
         predictor.answer_rows(spec, int(os.environ[ROWS]), rank_env.rank(), rank_env.world_size())

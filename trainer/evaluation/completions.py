@@ -19,6 +19,7 @@ from trainer.settings.commands.evaluate import EvalSettings
 @dataclass
 class _Prediction:
     question: Question
+    prompt_text: str
     completion: SampledCompletion
     text: str
     stopped: bool
@@ -50,7 +51,7 @@ def measure(generator: Generator, asked: list[Question], settings: EvalSettings)
     measurement.details["answers"] = len(predictions)
     if any(question.reference for question in asked):
         measurement.details |= by_field.details
-    measurement.predictions = [_line(generator, prediction) for prediction in predictions]
+    measurement.predictions = [_line(prediction) for prediction in predictions]
     measurement.rows = [questions.outcome(each.question, each.text, each.scores) for each in predictions]
     names = [function.name for function in functions]
     measurement.worst_first = sorted(measurement.rows, key=lambda row: _quality(row["scores"], names))
@@ -59,7 +60,8 @@ def measure(generator: Generator, asked: list[Question], settings: EvalSettings)
 
 def _score(generator: Generator, question: Question, completion: SampledCompletion) -> _Prediction:
     text, stopped = generator.decode(completion.ids)
-    opened = rewards.open_reasoning_marker(generator.tokenizer.decode(question.prompt.ids), question.row)
+    prompt_text = generator.tokenizer.decode(question.prompt.ids)
+    opened = rewards.open_reasoning_marker(prompt_text, question.row)
     # A reference continues its prompt, and so any reasoning that the prompt opens. A bare result doesn't.
     whole_reference = question.reference if question.is_prompt_only else opened + question.reference
     finished = stopped and not parsing.ends_in_reasoning(opened + text, whole_reference)
@@ -67,7 +69,7 @@ def _score(generator: Generator, question: Question, completion: SampledCompleti
     if question.reference or not question.is_prompt_only:
         scores = metrics.score(text, question.reference, finished, question.options)
     scores["stop_rate"] = float(stopped)
-    return _Prediction(question, completion, text, stopped, finished, scores)
+    return _Prediction(question, prompt_text, completion, text, stopped, finished, scores)
 
 
 def _add_field_scores(predictions: list[_Prediction]) -> fields.FieldScores:
@@ -121,10 +123,10 @@ def _means(predictions: list[_Prediction]) -> dict[str, Ratio]:
     return {name: Ratio.mean(values[name]) for name in values}
 
 
-def _line(generator: Generator, prediction: _Prediction) -> dict[str, str | float]:
+def _line(prediction: _Prediction) -> dict[str, str | float]:
     return {
         "example": prediction.question.position + 1,
-        "prompt": generator.tokenizer.decode(prediction.question.prompt.ids),
+        "prompt": prediction.prompt_text,
         "reference": prediction.question.reference,
         "prediction": prediction.text,
         **prediction.scores,

@@ -56,7 +56,7 @@ def export(spec: ExportSpec, tools: LlamaCpp, folder: ExportFolder) -> ExportRec
     model = spec.model
     modelfile_text, obstacle = _modelfile(spec)
     _refuse_secrets(spec.serving)
-    inputs = inputs_of(spec)
+    inputs = _fingerprints(spec, modelfile_text)
     if not settings.overwrite and (finished := _finished_export(folder)):
         _require_same_inputs(folder, finished, inputs, settings.check)
         console.notice(f"{folder.path} already holds this export.")
@@ -107,6 +107,10 @@ def _modelfile(spec: ExportSpec) -> tuple[str | None, str | None]:
 def inputs_of(spec: ExportSpec) -> dict[str, str]:
     """A fingerprint of each thing that the export depends on."""
     modelfile_text, _ = _modelfile(spec)
+    return _fingerprints(spec, modelfile_text)
+
+
+def _fingerprints(spec: ExportSpec, modelfile_text: str | None) -> dict[str, str]:
     inputs = {
         "model": [*map(merging.identity, spec.model.sources), spec.model.tokenizer.backend_tokenizer.to_str()],
         "template or system prompt": [gguf_template.text(spec.serving), modelfile_text],

@@ -8,6 +8,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.formats.messages import REASONING_KEYS
 from trainer.data.readers import file_rows
 from trainer.data.readers.rows import column_key
+from trainer.data.readers.sources import Source
 from trainer.data.templates.formatter import Formatter
 from trainer.errors import UsageError, nearest
 from trainer.runtime import console
@@ -31,12 +32,17 @@ def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
     return _check_prompting(request, dataset)
 
 
-def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
-    kinds = {source.kind for source in dataset.train_sources + dataset.eval_sources}
+def check_file_types(request: Request[D], sources: Sequence[Source]) -> Request[D]:
+    kinds = {source.kind for source in sources}
     if kinds <= {"dataset", *file_rows.BINARY_FORMATS}:
         request = request.without(("encoding",), "the data has no text file")
     if "xlsx" not in kinds:
         request = request.without(("sheet", "hidden_rows"), "the data has no Excel workbook")
+    return request
+
+
+def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
+    request = check_file_types(request, dataset.train_sources + dataset.eval_sources)
     if "choice" not in dataset.formats:
         request = request.without(("answer_format",), "the data has no multiple-choice rows")
     return request

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainer.data.prompt_rows import PromptReader
-from trainer.data.readers import file_rows
 from trainer.data.readers.sources import Source
 from trainer.data.templates import tokenizer_setup
 from trainer.data.tokenization.prompts import PromptEncoder
@@ -92,11 +91,3 @@ def fingerprints(settings: PredictSettings, sources: list[Source]) -> dict[str, 
         "data": files.fingerprint([source.checksum for source in sources]),
         "settings": files.fingerprint(settings.model_dump(mode="json", exclude=NOT_FINGERPRINTED)),
     }
-
-
-def check_reading(request: Request[PredictSettings], sources: list[Source]) -> None:
-    kinds = {source.kind for source in sources}
-    if kinds <= {"dataset", *file_rows.BINARY_FORMATS}:
-        request.without(("encoding",), "the data has no text file")
-    if "xlsx" not in kinds:
-        request.without(("sheet",), "the data has no Excel workbook")
