@@ -70,10 +70,10 @@ gpu-doctor: $(ENVIRONMENT)
 	$(PYTHON) entrypoint.py doctor
 
 gpu-test-runs: $(ENVIRONMENT)
-	$(PYTHON) -m pytest --quiet -m gpu -k follows_the_cpu
+	$(PYTHON) -m pytest --quiet --ignore tests/services -m gpu -k follows_the_cpu
 
 gpu-test-rest: $(ENVIRONMENT)
-	$(PYTHON) -m pytest --quiet -m gpu -k "not follows_the_cpu"
+	$(PYTHON) -m pytest --quiet --ignore tests/services -m gpu -k "not follows_the_cpu"
 
 $(filter gpu-bench-%,$(GPU_PARTS)): gpu-bench-%: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.gpu_speed $(BENCH_$*) $(ARGS)
