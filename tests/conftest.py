@@ -19,7 +19,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from benchmarks import families, tiny
+from benchmarks import families, tiny, vision_families
 from tests import simulated_gpu
 from tests.support import tickets
 from tests.support.helpers import Outcome, Run, words
@@ -94,6 +94,15 @@ def base_of(tmp_path_factory):
     @functools.cache
     def make(family, **changes):
         return families.save(tmp_path_factory.mktemp("family"), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    @functools.cache
+    def make(family="SmolVLM"):
+        return vision_families.save(tmp_path_factory.mktemp("sighted"), family)
 
     return make
 

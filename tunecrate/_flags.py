@@ -59,6 +59,8 @@ class SharedFlags(TypedDict, total=False):
     hub_model_id: str | None
     hub_private_repo: bool | None
     ignore_columns: str | Sequence[str] | None
+    image_columns: str | Sequence[str] | None
+    image_folder: StrPath | None
     kernels: str | Sequence[str] | None
     learning_rate: float | None
     load_best_model_at_end: bool | None
@@ -70,6 +72,7 @@ class SharedFlags(TypedDict, total=False):
     master_port: int | None
     max_grad_norm: float | None
     max_length: int | None
+    max_pixels: int | None
     max_runtime: float | str | None
     max_steps: int | None
     method: Class | None
@@ -124,6 +127,7 @@ class SharedFlags(TypedDict, total=False):
     train_dir: StrPath | None
     train_in_8bit: bool | None
     train_on_inputs: bool | None
+    train_vision: bool | None
     trust_remote_code: bool | None
     use_cpu: bool | None
     use_wandb: bool | None
@@ -240,10 +244,13 @@ class EvalFlags(TypedDict, total=False):
     generate: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
+    image_columns: str | Sequence[str] | None
+    image_folder: StrPath | None
     include_path: StrPath | None
     limit: int | None
     max_length: int | None
     max_new_tokens: int | None
+    max_pixels: int | None
     metric: Functions | None
     micro_batch_tokens: int | None
     noresize: bool | None
@@ -298,8 +305,11 @@ class PredictFlags(TypedDict, total=False):
     fp16: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
+    image_columns: str | Sequence[str] | None
+    image_folder: StrPath | None
     max_length: int | None
     max_new_tokens: int | None
+    max_pixels: int | None
     micro_batch_tokens: int | None
     noresize: bool | None
     nproc: int | None
@@ -376,6 +386,7 @@ class ChatFlags(TypedDict, total=False):
     deterministic: bool | None
     fp16: bool | None
     max_new_tokens: int | None
+    max_pixels: int | None
     micro_batch_tokens: int | None
     noresize: bool | None
     per_device_eval_batch_size: int | None
@@ -407,6 +418,7 @@ class ExportFlags(TypedDict, total=False):
     hub_private_repo: bool | None
     limit: int | None
     max_new_tokens: int | None
+    max_pixels: int | None
     noresize: bool | None
     output_dir: StrPath | None
     overwrite: bool | None
@@ -442,9 +454,12 @@ class CompareFlags(TypedDict, total=False):
     fp16: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
+    image_columns: str | Sequence[str] | None
+    image_folder: StrPath | None
     limit: int | None
     max_length: int | None
     max_new_tokens: int | None
+    max_pixels: int | None
     metric: Functions | None
     micro_batch_tokens: int | None
     noresize: bool | None

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.commands.results import Conversation
@@ -13,6 +14,7 @@ from trainer.runtime.signals import StopRequest
 from trainer.settings import rules
 from trainer.settings.commands.chat import ChatSettings
 from trainer.settings.request import Request
+from trainer.storage import paths
 
 if TYPE_CHECKING:
     from trainer.inference.chat import ChatSession
@@ -25,7 +27,8 @@ Sessions = dict[str, "ChatSession"]  # "tuned", and with `--compare` also "base"
 def execute(request: Request[ChatSettings], _stop: StopRequest) -> Conversation:
     user_turns = turns.from_json(request.settings.turns or "[]")
     sessions = _open(request)
-    return Conversation(_reply(sessions, text, threading.Event(), prints=False) for text in user_turns)
+    questions = (text for text in user_turns if not _attaches_image(sessions, text))
+    return Conversation(_reply(sessions, text, threading.Event(), prints=False) for text in questions)
 
 
 def run(request: Request[ChatSettings], _stop: StopRequest) -> None:
@@ -36,10 +39,11 @@ def run(request: Request[ChatSettings], _stop: StopRequest) -> None:
     for text in user_turns:
         if at_terminal and text == turns.CLEAR:
             for session in sessions.values():
-                session.history.clear()
+                session.clear()
             continue
         try:
-            _print_reply(sessions, text, settings.as_json)
+            if not _attaches_image(sessions, text):
+                _print_reply(sessions, text, settings.as_json)
         except UsageError as error:
             if not at_terminal:
                 raise
@@ -63,6 +67,16 @@ def _open(request: Request[ChatSettings]) -> Sessions:
     from trainer.setup.inference import chat
 
     return chat.open_sessions(request)
+
+
+def _attaches_image(sessions: Sessions, text: str) -> bool:
+    """If this turn is the command for that, carry it out."""
+    if not text.startswith(turns.IMAGE):
+        return False
+    name = text.removeprefix(turns.IMAGE).strip().strip("'\"")
+    for session in sessions.values():
+        session.attach(paths.find_input(name) or Path(name))
+    return True
 
 
 def _print_reply(sessions: Sessions, text: str, as_json: bool) -> None:

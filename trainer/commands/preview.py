@@ -14,7 +14,7 @@ from trainer.setup import batch, inputs, parents
 def execute(request: Request[PreviewSettings], _stop: StopRequest) -> Preview:
     dataset, count = _prepare(request)
     console.say(dataset.summary())
-    return Preview(examples=[preview.json_row(dataset.train, index) for index in range(count)], counts=dataset.counts)
+    return Preview(examples=[preview.json_row(dataset, index) for index in range(count)], counts=dataset.counts)
 
 
 def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from trainer.commands import calling
 from trainer.commands.results import Verification
+from trainer.data.dataset_record import data_kind
 from trainer.data.readers import sources
 from trainer.distributed.ranks import Ranks
-from trainer.errors import CheckError, UsageError
+from trainer.errors import CheckError, UsageError, first_line
 from trainer.model.loading.source import ModelSource, local_folder
 from trainer.model.saving import weight_files
 from trainer.run import kept_data, metrics, replay
@@ -18,7 +19,7 @@ from trainer.runtime.signals import StopRequest
 from trainer.settings import redaction
 from trainer.settings.commands.verify import VerifySettings
 from trainer.settings.request import Request
-from trainer.setup import parents, resume
+from trainer.setup import inputs, parents, resume
 from trainer.storage import files, paths
 from trainer.user_code import loading
 
@@ -81,6 +82,8 @@ def _check_files(folder: RunFolder, record: Record) -> dict[str, list[str]]:
         "data": _data(record),
         "base": _base(record),
     }
+    if "images_checksum" in record["data"]:
+        checks["images"] = _images(record)
     if "code" in record:
         checks["code"] = _code(record)
     if "parent" in record:
@@ -177,6 +180,16 @@ def _data(record: Record) -> list[str]:
                 recorded, [{"name": source.name, "checksum": source.checksum} for source in located]
             )
     return problems
+
+
+def _images(record: Record) -> list[str]:
+    try:
+        with console.muted():
+            request, source, parent = parents.find(Request(record["command"], settings_of(record)))
+            _, dataset, _ = inputs.prepare_data(request, source, parent, data_kind(record["data"]), record)
+    except UsageError as error:
+        return [first_line(error).rstrip(".")]
+    return [] if dataset.record().get("images_checksum") == record["data"]["images_checksum"] else ["one has changed"]
 
 
 def _base(record: Record) -> list[str]:

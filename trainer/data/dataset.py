@@ -1,5 +1,6 @@
 """A run's tokenized training and held-out examples, with their sources and the counts of rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from trainer.data import answer_format, held_out
 from trainer.data.answer_format import AnswerFormat, Classes, Spelling
 from trainer.data.dataset_record import READER_VERSION, DataRecord, PromptColumns, SourceRecord, SplitCounts
 from trainer.data.held_out import NO_PROMPTS
+from trainer.data.images.image import Image
 from trainer.data.readers.sources import Source
 from trainer.data.store import cache
 from trainer.data.store.examples import Examples
@@ -60,6 +62,22 @@ class Dataset:
     seen_prompts: np.ndarray = field(
         default_factory=NO_PROMPTS.copy
     )  # Hashes of the prompts that the model trained on.
+
+    def __post_init__(self) -> None:
+        if self.has_images and self.formatter.images:
+            self.formatter.images.library.tables[self.cache_entry.folder] = self.cache_entry.images
+
+    @property
+    def has_images(self) -> bool:
+        return len(self.cache_entry.images) > 0
+
+    def image(self, image_id: int) -> Image:
+        assert self.formatter.images
+        return self.formatter.images.library[image_id]
+
+    def thumbnails(self, ids: Sequence[int] | np.ndarray) -> list[str]:
+        """Of the first images among these tokens, as data: URLs."""
+        return self.formatter.images.thumbnails(ids) if self.formatter.images else []
 
     @property
     def longest(self) -> int:
@@ -127,7 +145,7 @@ class Dataset:
         if original and original.question:
             return original.question, original.short_place
         prompt = examples[position].ids[: examples.index["completion_start"][position]].tolist()
-        return self.formatter.tokenizer.decode(prompt, skip_special_tokens=True).strip(), f"example {position + 1}"
+        return self.formatter.decode(prompt, skip_special_tokens=True).strip(), f"example {position + 1}"
 
     def count_overlap(self) -> None:
         is_shared = np.isin(self.held_out.digests, self.train.digests)
@@ -152,7 +170,7 @@ class Dataset:
         return "\n".join([*tables, answer_format.summary(self.classes)]).rstrip()
 
     def record(self) -> DataRecord:
-        return {
+        record: DataRecord = {
             "reader": READER_VERSION,
             "sources": _source_records(self.train_sources),
             "eval_sources": _source_records(self.eval_sources),
@@ -162,6 +180,9 @@ class Dataset:
             "counts": self.counts,
             "feedback": None if self.kind == "supervised" else self.kind,
         }
+        if self.has_images:
+            record["images_checksum"] = self.cache_entry.images.checksum()
+        return record
 
 
 def _source_records(sources: list[Source]) -> list[SourceRecord]:

@@ -50,6 +50,7 @@ class DataRecord(TypedDict):
     shapes: list[str]  # The dataset formats.
     feedback: NotRequired["DataKind | None"]  # None or absent: "supervised".
     counts: dict[str, SplitCounts]  # By split: "train", and perhaps "eval".
+    images_checksum: NotRequired[str]  # Of their contents, if the data has any.
 
 
 def data_kind(record: DataRecord) -> "DataKind":
@@ -59,5 +60,5 @@ def data_kind(record: DataRecord) -> "DataKind":
 class PromptColumns(TypedDict):
     """The columns that made a run's prompts, as its data spelled them."""
 
-    meanings: dict[str, str]  # By column. The meaning of one in `--prompt_columns` is empty.
+    meanings: dict[str, str]  # By column. That of one in `--prompt_columns` is empty, and of images "image".
     required: list[str]  # Those that every row had.

@@ -30,6 +30,9 @@ def prompt_hash(example: object) -> int | None:
         return None
     if not (system or question):
         return None
+    if example.images:  # Then the rows about one image are neighbours in the split's order, and stay together.
+        system += question
+        question = "".join(image.mark for image in example.images)
     high_bits = _hash(question or system) >> SYSTEM_BITS << SYSTEM_BITS
     low_bits = _hash(system) >> (64 - SYSTEM_BITS)
     return high_bits | low_bits

@@ -14,6 +14,7 @@ from trainer.data.batching import mix
 from trainer.data.dataset import DataError, Dataset, SourceSpan
 from trainer.data.dataset_record import SourceCounts, SplitCounts
 from trainer.data.formats.preferences import PREFERENCE_COLUMNS
+from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers import sources, splits
 from trainer.data.readers.sources import Source
 from trainer.data.store import cache, kinds, originals
@@ -44,6 +45,7 @@ def prepare(
     keeps_originals: bool = False,
     kind: DataKind = "supervised",
     position_limit: int | None = None,
+    images: ImageProcessor | None = None,
 ) -> Dataset:
     """Tokenize the data, or load it from the cache. Sets ChatML on `tokenizer` if chats need a template."""
     data_sources = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
@@ -65,6 +67,7 @@ def prepare(
         uses_validation_rows=reads_training_rows and not eval_sources,
         keeps_originals=keeps_originals or kind == "prompts",
         position_limit=position_limit,
+        images=images,
     )
     entry, meta = _open_entry(spec, tokenizer, cache_dir, data_sources + eval_sources)
     examples = kinds.view(kind, entry.examples, entry.folder)
@@ -74,7 +77,7 @@ def prepare(
         kind=kind,
         train=examples.select(slice(train_count)),
         held_out=examples.select(slice(train_count, None)),
-        formatter=Formatter(tokenizer, spec.settings),
+        formatter=Formatter(tokenizer, spec.settings, images),
         formats=meta.formats,
         cache_entry=entry,
         originals=Originals(entry.folder, entry.examples) if has_originals else None,

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+import xxhash
+
 from trainer.data.dataset_record import PromptColumns
 from trainer.data.formats import examples
 from trainer.data.formats.cell_text import as_text
@@ -14,6 +16,7 @@ from trainer.data.formats.examples import Example, PromptCompletion
 from trainer.data.formats.messages import Chat
 from trainer.data.formats.parser import ParsedRow
 from trainer.data.formats.screening import PromptScreen
+from trainer.data.images.locating import Locator
 from trainer.data.readers import nested
 from trainer.data.readers.rows import BadRowError, Cells, DroppedRowError, Passage, ReadOptions, Row, column_key
 from trainer.data.readers.sources import Source
@@ -58,11 +61,14 @@ class _Parser(PromptParser):
 
 
 class PromptReader:
-    def __init__(self, sources: list[Source], settings: DataSettings, trained_with: PromptColumns | None) -> None:
+    def __init__(
+        self, sources: list[Source], settings: DataSettings, trained_with: PromptColumns | None, takes_images: bool
+    ) -> None:
         """Without `trained_with`, or in a source that has none of its columns, the settings and the names decide."""
         self.sources = sources
         self.settings = settings
         self.trained_with = trained_with
+        self.takes_images = takes_images
         self.options = replace(ReadOptions.of(settings), is_verbatim=True, hidden_rows="read")
 
     def rows(self) -> Iterator[PromptRow]:
@@ -71,13 +77,15 @@ class PromptReader:
 
     def _rows_of(self, source: Source) -> Iterator[PromptRow]:
         settings = self.settings
-        by_settings = self._parser(settings.columns, settings.prompt_columns)
+        by_settings = self._parser(source, settings.columns, settings.prompt_columns, settings.image_columns)
         as_trained = by_settings
         spellings: dict[str, str] = {}  # Of the run's columns, by key.
         if self.trained_with:
             meanings = self.trained_with["meanings"]
-            mappings = tuple(f"{meaning}={name}" for name, meaning in meanings.items() if meaning)
-            as_trained = self._parser(mappings, tuple(name for name, meaning in meanings.items() if not meaning))
+            mappings = tuple(f"{meaning}={name}" for name, meaning in meanings.items() if meaning not in ("", "image"))
+            composed = tuple(name for name, meaning in meanings.items() if not meaning)
+            images = tuple(name for name, meaning in meanings.items() if meaning == "image")
+            as_trained = self._parser(source, mappings, composed, images)
             spellings = {column_key(name): name for name in meanings}
         wanted = {*spellings, *map(nested.root_of, spellings.values())}
 
@@ -97,14 +105,28 @@ class PromptReader:
             known = {spellings.get(column_key(name), name): cell for name, cell in cells.items()}
             known = {name: cell for name, cell in known.items() if column_key(name) in wanted}
             if known and not row.problem:
+                if self.takes_images:  # An image is never left out, whatever training had.
+                    known |= {name: cells[name] for name in by_settings.images.columns(cells.keys() - known.keys())}
                 example = self._lacking(known) or _example(as_trained, row._replace(value=known), source)
             else:
                 example = _example(by_settings, row, source, self._lacking({}) if self.trained_with else None)
             yield PromptRow(cells, row.place(source.name), example)
 
-    def _parser(self, columns: tuple[str, ...], prompt_columns: tuple[str, ...]) -> _Parser:
+    def _parser(
+        self, source: Source, columns: tuple[str, ...], prompt_columns: tuple[str, ...], image_columns: tuple[str, ...]
+    ) -> _Parser:
         screen = _EveryRow((), self.settings.ignore_columns, first_reader=False)
-        return _Parser(columns, None, None, screen, Composer(prompt_columns, ()))
+        parser = _Parser(columns, None, None, screen, Composer(prompt_columns, ()), image_columns)
+        locator = Locator(source.image_folders, self.settings.image_folder) if self.takes_images else None
+        parser.begin_source(source.name, locator)
+        return parser
+
+    def images_checksum(self) -> str:
+        digest = xxhash.xxh3_128()
+        for row in self.rows() if self.takes_images else ():
+            for image in getattr(row.example, "images", ()):
+                digest.update(image.mark.encode())
+        return digest.hexdigest()
 
     def _lacking(self, known: Cells) -> BadRowError | None:
         assert self.trained_with

@@ -60,7 +60,7 @@ def measure(generator: Generator, asked: list[Question], settings: EvalSettings)
 
 def _score(generator: Generator, question: Question, completion: SampledCompletion) -> _Prediction:
     text, stopped = generator.decode(completion.ids)
-    prompt_text = generator.tokenizer.decode(question.prompt.ids)
+    prompt_text = generator.prompt_text(question.prompt.ids)
     opened = rewards.open_reasoning_marker(prompt_text, question.row)
     # A reference continues its prompt, and so any reasoning that the prompt opens. A bare result doesn't.
     whole_reference = question.reference if question.is_prompt_only else opened + question.reference

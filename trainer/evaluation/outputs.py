@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainer.data.readers import sources
+from trainer.data.store import kinds
 from trainer.errors import first_line
 from trainer.evaluation.folder import PREDICTIONS, SCORES, EvalFolder
-from trainer.evaluation.measurement import Measurement, Scores
+from trainer.evaluation.measurement import Measurement, RowOutcome, Scores
 from trainer.evaluation.spec import EvalData, EvalSpec
 from trainer.inference.loaded_model import LoadedModel
 from trainer.reporting import evaluations, intervals, report_file, score_names
@@ -54,12 +55,18 @@ def keep_in_run(model: LoadedModel, write: Callable[[RunFolder, Record], None]) 
 def add_to_report(spec: EvalSpec, tuned: Measurement, base: Measurement | None) -> None:
     def write(folder: RunFolder, record: Record) -> None:
         if spec.data and tuned.ratios:
-            evaluations.write(folder, record, _for_the_run(spec, spec.data, tuned, base), tuned.worst_first)
+            worst = [_with_thumbnails(row, spec.data) for row in tuned.worst_first[: evaluations.WORST_ANSWERS]]
+            evaluations.write(folder, record, _for_the_run(spec, spec.data, tuned, base), worst)
         if "forgetting" in tuned.details:
             evaluations.write_finding(folder, record, "forgetting", tuned.details["forgetting"])
 
     if tuned.ratios or "forgetting" in tuned.details:
         keep_in_run(spec.model, write)
+
+
+def _with_thumbnails(row: RowOutcome, data: EvalData) -> RowOutcome:
+    thumbnails = data.dataset.thumbnails(kinds.preferred(data.examples)[row["example"] - 1].ids)
+    return row | {"thumbnails": thumbnails} if thumbnails else row
 
 
 def _for_the_run(spec: EvalSpec, data: EvalData, tuned: Measurement, base: Measurement | None) -> dict[str, object]:

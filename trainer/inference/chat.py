@@ -4,8 +4,11 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from trainer.data.formats.messages import Message
+from trainer.data.images import locating
+from trainer.data.images.image import TEXT_ONLY, Image
 from trainer.data.readers.rows import BadRowError
 from trainer.errors import UsageError
 from trainer.inference.prompt_format import PromptFormat, assistant, user
@@ -38,10 +41,31 @@ class ChatSession:
         self._positions = position_limit or sys.maxsize
         self._while_generating = while_generating
         self._turns = 0
+        self._attached = ""  # The marks of the images for the next turn.
+
+    def attach(self, path: Path) -> None:
+        """Show the model this image with the next turn."""
+        processor = self._format.formatter.images
+        if not (processor and self._format.is_chat):
+            raise UsageError(f"There is no place for an image: {TEXT_ONLY}.")
+        try:
+            image = locating.read_file(path)
+            processor.expansion(image)
+        except BadRowError as error:
+            raise UsageError(f"The image can't be used: {error}.") from None
+        image = Image.of(image.read())  # The file may change during the chat.
+        processor.library.loose[image.id] = image
+        self._attached += image.mark
+
+    def clear(self) -> None:
+        self.history.clear()
+        self._attached = ""
 
     def reply(self, text: str, on_text: Callable[[str], None], is_interrupted: Callable[[], bool]) -> DecodedCompletion:
         """`on_text` gets the text so far after each token. An interrupted completion stays in the history."""
-        messages, prompt = self._fit([*self.history, user(text)])
+        question = user(self._attached + text)
+        self._attached = ""
+        messages, prompt = self._fit([*self.history, question])
         room = self._positions - len(prompt)
         sampling = replace(self._sampling, max_new_tokens=min(self._sampling.max_new_tokens, room))
         ids: list[int] = []

@@ -94,6 +94,7 @@ class ClassSearch:
         generator = self.generator
         reader = _CachedReader(generator.runner) if generator.is_packed else _Rereader(generator.runner)
         generator.between_tokens()
+        generator.runner.expect(prompt.ids for prompt in prompts)
         logits, paths, references = reader.start(prompts)
         heaps: list[list[_Open]] = [[] for _ in prompts]
         followed = [(row, _Open(0.0, 0, self.root, path)) for row, path in enumerate(paths)]
@@ -137,19 +138,21 @@ class _CachedReader:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.layers: list[tuple[Tensor, Tensor]] = []
-        self.size = 0
+        self.ids = np.empty(0, dtype=np.int64)  # At each place.
 
     def start(self, prompts: list[Prompt]) -> tuple[Tensor, list[np.ndarray], list[Tensor | None]]:
         packed = Prefill.of(prompts, self.runner.forward_path.share)
-        hidden, references = packed.run(self.runner, self._appending(len(packed.sequence.ids)))
+        hidden, references = packed.run(self.runner, self._appending(packed.sequence.ids))
         return self.runner.logits(hidden), packed.paths, references
 
     def extend(self, branches: list[tuple[np.ndarray, list[int]]]) -> tuple[Tensor, list[np.ndarray]]:
         edges = np.cumsum([0, *(len(tokens) for _, tokens in branches)])
-        new_places = np.split(self.size + np.arange(edges[-1]), edges[1:-1])
+        new_places = np.split(len(self.ids) + np.arange(edges[-1]), edges[1:-1])
         paths = [np.concatenate([path, places]) for (path, _), places in zip(branches, new_places, strict=True)]
+        ids = np.concatenate([tokens for _, tokens in branches])
+        through_cache = self._appending(ids)
         sequence = PackedSequence(
-            ids=np.concatenate([tokens for _, tokens in branches]),
+            ids=ids,
             positions=np.concatenate([len(path) + np.arange(len(tokens)) for path, tokens in branches]),
             query_edges=edges.tolist(),
             key_edges=np.cumsum([0, *map(len, paths)]).tolist(),
@@ -157,14 +160,15 @@ class _CachedReader:
             sources=edges[1:] - 1,
             targets=edges[:0],
             owners=edges[:0],
+            histories=[self.ids[path] for path in paths],
         )
-        hidden = prefill.hidden_states(self.runner, sequence, self._appending(edges[-1]))
+        hidden = prefill.hidden_states(self.runner, sequence, through_cache)
         return self.runner.logits(hidden), paths
 
-    def _appending(self, tokens: int) -> ThroughCache:
+    def _appending(self, ids: np.ndarray) -> ThroughCache:
         earlier = self.layers
         self.layers = []
-        self.size += tokens
+        self.ids = np.append(self.ids, ids)
 
         def through_cache(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             keys, values = earlier.pop(0) if earlier else (key[:0], value[:0])

@@ -7,15 +7,18 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from trainer.data.answer_format import AnswerFormat
 from trainer.data.dataset_record import PromptColumns
+from trainer.data.images.processor import ImageProcessor
 from trainer.distributed.machine import Machine
 from trainer.errors import UsageError
 from trainer.model.layers import fused, last_block
 from trainer.model.loading import load
 from trainer.model.loading.file_guard import ModelFileGuard
 from trainer.model.loading.source import ModelSource
+from trainer.model.loading.towers import Kept
 from trainer.model.lora import adapters
 from trainer.model.runner import ModelRunner
 from trainer.model.self_tests import kernel_choice, probe
+from trainer.model.vision.inputs import Vision
 from trainer.run import results
 from trainer.run.folder import RunFolder
 from trainer.run.parent import Parent
@@ -34,6 +37,8 @@ class LoadedModel:
     tokenizer: PreTrainedTokenizerBase
     continues_text: bool  # It takes text as it is: it was trained on plain text, or has no prompt format at all.
     may_resize: bool  # The embeddings may grow to fit the tokenizer.
+    images: ImageProcessor | None
+    cache_dir: str | None
 
     @property
     def sources(self) -> list[ModelSource]:
@@ -83,7 +88,9 @@ class LoadedModel:
         self, source: ModelSource, adapter: ModelSource | None, machine: Machine, compute: ComputeSettings
     ) -> ModelRunner:
         load.checked_config(source)
-        model = load.load(source, machine.dtype, machine.device, compute.quantize, self.stored.quantizes_experts)
+        kept: Kept = "vision" if self.images and adapter and adapters.changes_vision(adapter, source) else "none"
+        quantizes_experts = self.stored.quantizes_experts
+        model = load.load(source, machine.dtype, machine.device, compute.quantize, quantizes_experts, kept=kept)
         if adapter:
             weights = adapters.read_weights(adapter)
             adapters.fit_vocabulary(model, weights, len(self.tokenizer))
@@ -97,7 +104,10 @@ class LoadedModel:
         path = probe.choose_forward_path(model, compute, machine.device, machine.dtype, strict=True)
         if kernel_choice.choose_decoding(path, None, machine, strict=False, gather=kernel_choice.on_one_rank):
             path = replace(path, fused_decoding=True)
-        return ModelRunner(model, path, machine.device, machine.dtype).eval()
+        runner = ModelRunner(model, path, machine.device, machine.dtype)
+        if self.images:
+            runner.vision = Vision(model, source, self.images, machine, self.cache_dir)
+        return runner.eval()
 
     def _fit_tokenizer(self, model: PreTrainedModel, source: ModelSource) -> None:
         if len(self.tokenizer) <= model.get_input_embeddings().weight.shape[0]:

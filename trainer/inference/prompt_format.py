@@ -5,7 +5,10 @@ from typing import Any
 
 from trainer.data.formats.examples import PromptCompletion
 from trainer.data.formats.messages import Chat, Message
+from trainer.data.images.image import MARK
 from trainer.data.templates.formatter import Formatter
+from trainer.data.templates.masks import Rendered
+from trainer.data.tokenization import image_tokens
 
 
 def user(text: str) -> Message:
@@ -41,4 +44,11 @@ class PromptFormat:
         return self.formatter.render_prompt(PromptCompletion(question, "", "", system=system_prompt)).text
 
     def ids(self, messages: list[Message]) -> list[int]:
-        return self.formatter.ids_of(self.text(messages), not self.is_chat)
+        """The processor's library must have any images that the messages mark."""
+        text = self.text(messages)
+        processor = self.formatter.images
+        if not (processor and MARK.search(text)):
+            return self.formatter.ids_of(text, not self.is_chat)
+        expanded = image_tokens.expand(Rendered(text, [], []), processor.library.loose, processor)
+        ids = self.formatter.ids_of(expanded.text, is_plain=False)
+        return image_tokens.with_ids(ids, expanded.images, processor.token_id)[0].tolist()

@@ -92,7 +92,9 @@ class Scoring:
                 for start in range(0, count, EXAMPLES_AT_ONCE):
                     units = [unit_at(index) for index in range(start, min(count, start + EXAMPLES_AT_ONCE))]
                     by_rank = self.batcher.split_units([unit.sequences for unit in units], self.ranks.size)
-                    for indices in micro_batches_of_rank(by_rank, self.ranks):
+                    micro_batches = micro_batches_of_rank(by_rank, self.ranks)
+                    self.runner.expect(units[index].sequences[0].ids for each in micro_batches for index in each)
+                    for indices in micro_batches:
                         self.check_stop()
                         if indices:
                             scores = score([units[index] for index in indices])

@@ -12,9 +12,13 @@ from trainer.errors import UsageError
 from trainer.runtime import console
 
 CLEAR = "/clear"
+IMAGE = "/image "
 EXITS = ("/exit", "/quit", "/bye")
 HELP = ("/help", "/?")
-USAGE = f"Ctrl+C stops an answer, {CLEAR} forgets the conversation, and Ctrl+D or {EXITS[0]} ends the chat."
+USAGE = (
+    f"Ctrl+C stops an answer, {IMAGE}FILE adds an image to the next turn, {CLEAR} forgets the conversation, "
+    f"and Ctrl+D or {EXITS[0]} ends the chat."
+)
 MAX_TURN_BYTES = 1 << 24
 
 

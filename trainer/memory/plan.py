@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from trainer.distributed.machine import Machine
-from trainer.memory import strategy
+from trainer.memory import strategy, vision
 from trainer.memory.estimate import Device, RunMemory
 from trainer.memory.rollouts import SamplingMemory
 from trainer.memory.strategy import MICRO_BATCH_TOKENS, USABLE_SHARE, Tier
@@ -17,6 +17,7 @@ from trainer.model import structure
 from trainer.model.activations.policy import ActivationPolicy
 from trainer.model.generation import padded_decoder
 from trainer.model.layers import attention, recurrent
+from trainer.model.loading.source import ModelSource
 from trainer.model.runner import PADDED
 from trainer.model.self_tests import probe
 from trainer.objectives.base import Objective, RolloutShape
@@ -88,14 +89,16 @@ def make(
     setup: MethodSetup,
     objective: Objective[TrainSettings],
     meta_model: PreTrainedModel,
-    config: PretrainedConfig,
+    source: ModelSource,
     machine: Machine,
     ranks: int,
 ) -> MemoryPlan:
     settings = setup.settings
     device = _device(settings, machine, meta_model)
-    stored_dtype = config.dtype or torch.float32
+    stored_dtype = source.config().dtype or torch.float32
     memory = RunMemory(method, setup, objective, meta_model, stored_dtype, device, settings.counted_ranks(ranks))
+    if objective.dataset.has_images:
+        memory.reserved |= vision.uses(memory, objective.dataset, source)
     sampling_batch_size = None
     if objective.rollouts:
         sampling_batch_size = _reserve_for_sampling(memory, objective.rollouts, meta_model)

@@ -1,10 +1,9 @@
 """Run a model on a micro-batch, and return its loss, its log-probabilities or its hidden states."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +20,9 @@ from trainer.model.layers import onednn
 from trainer.model.layers.packed_layout import AttentionCall, PackedLayout
 from trainer.model.layers.routing import RouterMonitor
 from trainer.model.transfer import send
+from trainer.model.vision.inputs import ModelInputs, Vision
 
 PADDED = "padded"
-ModelInputs = dict[str, Any]  # The keyword arguments of the model's forward pass.
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,7 @@ class ModelRunner(nn.Module):
         self.device = device
         self.dtype = dtype
         self.routing: RouterMonitor | None = None
+        self.vision: Vision | None = None  # None if the model takes only text.
         # Tokens that went through the model, when training or scoring, and when sampling.
         self.computed_tokens = 0
         self.sampled_tokens = 0
@@ -211,14 +211,26 @@ class ModelRunner(nn.Module):
         sequence = prefix_tree.pack(examples, self.forward_path.share, keeps_all_tokens)
         if self.forward_path.backend == PADDED:
             return self._collate_padded(sequence)
-        layout = self.forward_path.layout(sequence)
         return CollatedBatch(
-            inputs=self.packed_inputs(send(sequence.ids, self.device), send(sequence.positions, self.device), layout),
+            inputs=self.sequence_inputs(sequence, self.forward_path.layout(sequence)),
             sources=send(sequence.sources, self.device),
             targets=send(sequence.targets, self.device),
             owners=sequence.owners,
             uses=sequence.uses,
         )
+
+    def expect(self, sequences: Iterable[Sequence[int] | np.ndarray]) -> None:
+        """Begin to prepare what these sequences need. They come next, in this order."""
+        if self.vision:
+            self.vision.expect(sequences)
+
+    def sequence_inputs(self, sequence: PackedSequence, layout: PackedLayout) -> ModelInputs:
+        ids, positions = send(np.stack([sequence.ids, sequence.positions]), self.device)
+        inputs = self.packed_inputs(ids, positions, layout)
+        if self.vision and self.vision.is_in(sequence.histories):
+            layout.images_see_both_ways = self.vision.family.both_ways
+            inputs |= self.vision.packed(sequence)
+        return inputs
 
     def packed_inputs(self, ids: Tensor, positions: Tensor, layout: PackedLayout | KeyValueCache) -> ModelInputs:
         return {
@@ -234,12 +246,15 @@ class ModelRunner(nn.Module):
         is_token = np.arange(lengths.max()) < lengths[:, None]  # [examples, longest]
         ids = np.zeros(is_token.shape, dtype=np.int64)
         ids[is_token] = sequence.ids
+        inputs = {
+            "input_ids": send(ids, self.device),
+            "attention_mask": send(is_token.astype(np.int64), self.device),
+            "use_cache": False,
+        }
+        if self.vision and self.vision.is_in([ids]):
+            inputs |= self.vision.padded(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
         return CollatedBatch(
-            inputs={
-                "input_ids": send(ids, self.device),
-                "attention_mask": send(is_token.astype(np.int64), self.device),
-                "use_cache": False,
-            },
+            inputs=inputs,
             sources=send(np.flatnonzero(is_token)[sequence.sources], self.device),
             targets=send(sequence.targets, self.device),
             owners=sequence.owners,

@@ -180,7 +180,7 @@ class RolloutObjective(Objective[GrpoSettings]):
         answers = []
         for example, span in zip(examples, spans, strict=True):
             row = reward_input(self.dataset, prompts, example)
-            prompt_end = self.dataset.formatter.tokenizer.decode(prompts.prompt(example)[-PROMPT_END:].tolist())
+            prompt_end = self.dataset.formatter.decode(prompts.prompt(example)[-PROMPT_END:].tolist())
             for text, sample in zip(texts[span], samples[span], strict=True):
                 answers.append(functions.with_completion(row, prompt_end, text, sample.ids, sample.stopped))
         scores = self._aggregator.scores(answers, context, seed)

@@ -22,6 +22,8 @@ class LocalResponder:
         """The whole chunk at once, so that each row has the same neighbours after a stop."""
         entries: dict[int, Entry] = {}
         prompts = {}
+        if processor := self.encoder.formatter.images:
+            processor.library.loose = {image.id: image for example in examples.values() for image in example.images}
         for number, outcome in zip(examples, self.encoder.encode(list(examples.values())), strict=True):
             if isinstance(outcome, Encoded) and outcome.ids:
                 prompts[number] = Prompt(list(outcome.ids[: outcome.completion[0]]), (self.seed, first_row + number))

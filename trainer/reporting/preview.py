@@ -4,18 +4,20 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
+from trainer.data.images import decoding
+from trainer.data.images.image import ids_among
 from trainer.data.store.examples import Examples, Tokens
 from trainer.data.store.kinds import LabelledCompletions, PreferencePairs, Prompts
+from trainer.data.templates.formatter import Formatter
 from trainer.runtime import console, streams
 from trainer.runtime.numbers import ceil_div
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 GREEN = "\x1b[32m"
 DIM = "\x1b[2m"
@@ -24,21 +26,38 @@ BINS = 8
 BAR_WIDTH = 40
 
 
-def json_row(examples: Examples, index: int) -> dict[str, Any]:
+def json_row(dataset: Dataset, index: int) -> dict[str, Any]:
+    examples = dataset.train
+    described = partial(_described, dataset)
     if isinstance(examples, Prompts):
-        return _ids_and_labels(_prompt(examples, index))
+        return described(_prompt(examples, index))
     if isinstance(examples, PreferencePairs):
         return {
-            "chosen": _ids_and_labels(examples.chosen[index]),
-            "rejected": _ids_and_labels(examples.rejected[index]),
+            "chosen": described(examples.chosen[index]),
+            "rejected": described(examples.rejected[index]),
         }
     if isinstance(examples, LabelledCompletions):
-        return {**_ids_and_labels(examples[index]), "label": bool(examples.is_good[index])}
-    return _ids_and_labels(examples[index])
+        return {**described(examples[index]), "label": bool(examples.is_good[index])}
+    return described(examples[index])
 
 
-def _ids_and_labels(sequence: Tokens) -> dict[str, list[int]]:
-    return {"input_ids": sequence.ids.tolist(), "labels": sequence.labels}
+def _described(dataset: Dataset, sequence: Tokens) -> dict[str, Any]:
+    processor = dataset.formatter.images
+    if not (processor and (images := _images(dataset, sequence))):
+        return {"input_ids": sequence.ids.tolist(), "labels": sequence.labels}
+    ids = processor.with_placeholders(sequence.ids)
+    return {"input_ids": ids.tolist(), "labels": sequence.labels, "images": images}
+
+
+def _images(dataset: Dataset, sequence: Tokens) -> list[dict[str, Any]]:
+    described = []
+    for image in map(dataset.image, ids_among(sequence.ids)):
+        assert dataset.formatter.images
+        width, height = decoding.size_of(image)
+        file = console.with_urls(str(image.source)) if isinstance(image.source, Path) else None
+        tokens = dataset.formatter.images.expansion(image).tokens
+        described.append({"file": file, "width": width, "height": height, "tokens": tokens})
+    return described
 
 
 def _prompt(prompts: Prompts, index: int) -> Tokens:
@@ -51,7 +70,7 @@ def print_json(dataset: Dataset, count: int) -> None:
     for index in range(count):
         if streams.reader_closed():
             break
-        console.result_json(json_row(dataset.train, index))
+        console.result_json(json_row(dataset, index))
     console.say(dataset.summary())
 
 
@@ -66,7 +85,10 @@ def print_text(dataset: Dataset, count: int) -> None:
         for suffix, sequence in _sequences(examples, index).items():
             trained = int(sequence.trained.sum())
             console.result(f"\n--- {title}{suffix}: {len(sequence.ids):,} tokens, {trained:,} trained")
-            print(_marked(sequence, dataset.formatter.tokenizer, coloured))
+            print(_marked(sequence, dataset.formatter, coloured))
+            for image in _images(dataset, sequence):
+                size = f"{image['width']}x{image['height']} pixels, {image['tokens']:,} tokens"
+                console.result(f"--- image {image['file'] or 'in the row'}: {size}")
         if isinstance(examples, Prompts) and dataset.originals:
             console.result(f"--- its reference: {dataset.originals.of(examples, index).reference or '(none)'}")
     console.result(f"\nLengths in tokens:\n{_histogram(examples.lengths)}\n\n{dataset.summary()}")
@@ -93,14 +115,17 @@ def _sequences(examples: Examples, index: int) -> dict[str, Tokens]:
     return {"": examples[index]}
 
 
-def _marked(sequence: Tokens, tokenizer: "PreTrainedTokenizerBase", coloured: bool) -> str:
+def _marked(sequence: Tokens, formatter: Formatter, coloured: bool) -> str:
+    """A run of an image's tokens is shown as one."""
+    is_repeat = (sequence.ids < 0) & (np.diff(sequence.ids, prepend=0) == 0)
+    sequence = Tokens(sequence.ids[~is_repeat], sequence.trained[~is_repeat])
     pieces = []
     end = 0
     shown_characters = 0
     for is_trained, span in itertools.groupby(sequence.trained):
         end += len(list(span))
         # Decoding a span alone would lose its leading space with some tokenizers.
-        so_far = tokenizer.decode(sequence.ids[:end], clean_up_tokenization_spaces=False)
+        so_far = formatter.decode(sequence.ids[:end].tolist(), clean_up_tokenization_spaces=False)
         if end < len(sequence.ids):
             so_far = so_far.rstrip("\ufffd")  # The rest of this character comes with the next token.
         text = console.printable(console.redact(so_far[shown_characters:]))

@@ -13,7 +13,7 @@ from trainer.storage.buckets import address
 
 OUTPUTS = ("output_dir", "output")
 MODELS = ("model", "tokenizer", "base_model", "adapter_base", "adapter", "run", "runs")
-FROM_BUCKETS = ("data", "eval_data", *MODELS)
+FROM_BUCKETS = ("data", "eval_data", "image_folder", *MODELS)
 TEMPLATES = AnyTrainSettings.having(Role.TEMPLATE)
 CODE = (*AnyTrainSettings.having(Role.CODE), "metric")
 BESIDE_RECIPE = AnyTrainSettings.having(Role.BESIDE_RECIPE)

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from trainer.data import held_out
 from trainer.data.batching.mix import MixedSampler
 from trainer.data.batching.sampler import ConversationSampler, Sampler
 from trainer.data.dataset import Dataset
@@ -52,7 +53,8 @@ def sampler_for(request: Request[T], dataset: Dataset, ranks: int) -> Sampler:
         sizes = [len(np.unique(rows[positions])) for positions in dataset.by_source(dataset.train).values()]
         sampler: Sampler = MixedSampler(lengths, settings, row_length, sizes, dataset.shares)
     else:
-        sampler = Sampler(lengths, settings, row_length)
+        subjects = dataset.train.prompt_hashes[dataset.train.row_starts] & held_out.QUESTION_MASK
+        sampler = Sampler(lengths, settings, row_length, subjects if dataset.has_images else None)
     if len(lengths) < len(rows):
         sampler = ConversationSampler(sampler, rows)
     if "sources" in dataset.counts["train"]:

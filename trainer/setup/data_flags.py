@@ -28,13 +28,13 @@ def check_use(request: Request[D], dataset: Dataset) -> Request[D]:
         request = request.without(("similar_labels",), "the answers don't come from a short list")
     elif dataset.spellings and not request.settings.similar_labels:
         console.notice(answer_format.describe_spellings(dataset.spellings))
-    _check_named_columns(request.settings, dataset)
+    _check_named_columns(request, dataset)
     return _check_prompting(request, dataset)
 
 
 def check_file_types(request: Request[D], sources: Sequence[Source]) -> Request[D]:
     kinds = {source.kind for source in sources}
-    if kinds <= {"dataset", *file_rows.BINARY_FORMATS}:
+    if kinds <= {"dataset", "images", *file_rows.BINARY_FORMATS}:
         request = request.without(("encoding",), "the data has no text file")
     if "xlsx" not in kinds:
         request = request.without(("sheet", "hidden_rows"), "the data has no Excel workbook")
@@ -43,6 +43,8 @@ def check_file_types(request: Request[D], sources: Sequence[Source]) -> Request[
 
 def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
     request = check_file_types(request, dataset.train_sources + dataset.eval_sources)
+    if not dataset.has_images:  # An inherited max_pixels stays, for the result.
+        request = request.without(sorted(request.given & {"image_folder", "max_pixels"}), "the data has no images")
     if "choice" not in dataset.formats:
         request = request.without(("answer_format",), "the data has no multiple-choice rows")
     return request
@@ -50,13 +52,15 @@ def _check_reading(request: Request[D], dataset: Dataset) -> Request[D]:
 
 def _check_composing_columns(request: Request[D], dataset: Dataset) -> Request[D]:
     present = set(map(column_key, dataset.column_names))
-    for flag in ("prompt_columns", "completion_columns"):
+    for flag in ("prompt_columns", "completion_columns", "image_columns"):
         if present.isdisjoint(map(column_key, getattr(request.settings, flag))):
             request = request.without((flag,), f"the data has no such column (its columns: {_columns_of(dataset)})")
     return request
 
 
-def _check_named_columns(settings: DataSettings, dataset: Dataset) -> None:
+def _check_named_columns(request: Request[D], dataset: Dataset) -> None:
+    settings = request.settings
+
     def require(flag: str, entries: Sequence[str], known: Sequence[str]) -> None:
         for entry in entries:
             column = entry.partition("=")[0].strip()
@@ -66,6 +70,8 @@ def _check_named_columns(settings: DataSettings, dataset: Dataset) -> None:
                     f"The columns: {_columns_of(dataset)}."
                 )
 
+    if "image_columns" in request.typed:
+        require("image_columns", settings.image_columns, dataset.column_names)
     require("drop_rows", settings.drop_rows, dataset.column_names)
     require("ignore_columns", settings.ignore_columns, (*dataset.column_names, *REASONING_KEYS))
 

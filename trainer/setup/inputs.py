@@ -13,6 +13,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trainer.data import preparation
 from trainer.data.dataset import DataError, Dataset
 from trainer.data.dataset_record import READER_VERSION
+from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers import sources
 from trainer.data.store.kinds import DataKind
 from trainer.data.templates import tokenizer_setup
@@ -31,7 +32,7 @@ from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.model import ModelSettings
 from trainer.settings.legacy import Legacy
 from trainer.settings.request import Request
-from trainer.setup import data_flags, lineage, new_tokens
+from trainer.setup import data_flags, lineage, new_tokens, vision
 from trainer.storage import paths
 from trainer.user_code import loading
 
@@ -47,7 +48,7 @@ def with_absolute_paths(request: Request[T]) -> Request[T]:
         given = getattr(settings, name, None)
         if given and (folder := model_sources.local_folder(given)):
             request = request.changed(**{name: str(folder)})
-    for name in ("chat_template", "prompt_template"):
+    for name in ("chat_template", "prompt_template", "image_folder"):
         given = getattr(settings, name)
         if given and given != "chatml" and (path := paths.find_input(given)):
             request = request.changed(**{name: str(path.absolute())})
@@ -79,7 +80,8 @@ def prepare_data(
     request = with_template_date(fit_length(request, config))
     request, tokenizer, knows_chatml = _tokenizer(request, parent.tokenizer_source if parent else source)
     new_tokens.add(tokenizer, request.settings.add_tokens, config)
-    dataset = _tokenize(request, tokenizer, config, kind)
+    request, images = vision.processor_for(request, source, config, tokenizer)
+    dataset = _tokenize(request, tokenizer, images, config, kind)
     request = data_flags.check_use(request, dataset)
     request = request.changed(dataset_commits=data_flags.hub_commits(dataset))
     if dataset.is_plain_text:
@@ -90,7 +92,11 @@ def prepare_data(
 
 
 def _tokenize(
-    request: Request[T], tokenizer: PreTrainedTokenizerBase, config: PretrainedConfig, kind: DataKind | None
+    request: Request[T],
+    tokenizer: PreTrainedTokenizerBase,
+    images: ImageProcessor | None,
+    config: PretrainedConfig,
+    kind: DataKind | None,
 ) -> Dataset:
     settings = request.settings
     prepare = partial(preparation.prepare, kind=kind) if kind else preparation.prepare_any
@@ -102,6 +108,7 @@ def _tokenize(
         eval_split=settings.eval_split,
         keeps_originals=bool(settings.val_set_size or settings.eval_data or request.command == "train"),
         position_limit=structure.position_limit(config),
+        images=images,
     )
 
 

@@ -23,7 +23,7 @@ from trainer.settings import redaction, remarks
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.legacy import Legacy
 from trainer.settings.request import Request
-from trainer.setup import batch, defaults, device, inherited_classes, inputs, new_tokens, parents
+from trainer.setup import batch, defaults, device, inherited_classes, inputs, new_tokens, parents, vision
 from trainer.training.callbacks import user
 from trainer.training.spec import RunSpec
 
@@ -63,6 +63,9 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
     remarks.on_patience(request, sampler.steps, sampler.steps_per_epoch)
 
     # What trains.
+    request = vision.with_training_choice(request, dataset, source, parent, method)
+    if request.settings.train_vision:
+        meta_model = load.meta_model(source, kept="vision")
     token_rows = new_tokens.rows_to_train(added_rows, source, meta_model, dataset, request.settings, method, parent)
     load.grow_vocabulary(meta_model, len(dataset.formatter.tokenizer))
     request = new_tokens.with_embeddings(request, dataset, token_rows)
@@ -79,7 +82,7 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
     request = _with_load_balancing(request, meta_model, method)
 
     # The memory plan, and the defaults that depend on it.
-    plan = plans.make(method, replace(setup, settings=request.settings), objective, meta_model, config, machine, ranks)
+    plan = plans.make(method, replace(setup, settings=request.settings), objective, meta_model, source, machine, ranks)
     request = request.changed(**plan.chosen_settings())
     if request.settings.learning_rate is None:
         active_share = plan.active_parameters / plan.trainable_parameters

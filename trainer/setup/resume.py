@@ -131,6 +131,8 @@ def compare_inputs(record: Record, data: DataRecord, model_checksum: str | None)
             "this release reads the data differently from the one that started the run (unless the tokenizer or a "
             "template has changed), so only that release can continue it"
         ]
+    elif not differences and not same_tokens and before.get("images_checksum") != data.get("images_checksum"):
+        differences.append("an image of the data has changed")
     elif not differences and not same_tokens:
         differences.append(
             "the same data gives other tokens, so the tokenizer, chat_template or prompt_template has changed"

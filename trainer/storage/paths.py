@@ -9,7 +9,6 @@ from pathlib import Path
 from trainer.errors import UsageError
 from trainer.runtime import console
 from trainer.storage.buckets import address as addresses
-from trainer.storage.buckets.address import Address
 
 # pathlib turns s3://bucket into s3:/bucket.
 URL = re.compile(r"\s*([a-z][a-z0-9+.-]*(?=://)|(?:s3|gs|az|https?)(?=:/))", re.IGNORECASE)
@@ -22,7 +21,7 @@ INPUTS = "inputs"
 MIRROR = "TUNECRATE_MIRROR"  # The local root of an `--output_dir` in a bucket, while a command mirrors it.
 COPY_OF_INPUT = re.compile(rf"/.*?/{BUCKETS}/{INPUTS}/({'|'.join(addresses.SCHEMES)})/(.+)")
 _command_cache: str | None = None
-_fetched: dict[Address, bool] = {}  # What this command has downloaded, and whether with its checkpoints.
+_fetched: dict[Path, bool] = {}  # What this command has downloaded, and whether with its checkpoints.
 
 
 def local_path(text: str, origin: str) -> str:
@@ -112,14 +111,14 @@ def fetched(name: str, with_checkpoints: bool = False) -> str:
         return name
     path = local_copy(str(address))
     root = bucket_root() / INPUTS
-    for earlier, had_checkpoints in _fetched.items():
-        if Path(path).is_relative_to(earlier.under(root)) and (had_checkpoints or not with_checkpoints):
+    for earlier in (Path(path), *Path(path).parents):
+        if earlier in _fetched and (_fetched[earlier] or not with_checkpoints):
             return path
 
     from trainer.storage.buckets import copies
 
     copies.fetch_input(address, root, with_checkpoints)
-    _fetched[address] = with_checkpoints
+    _fetched[Path(path)] = with_checkpoints
     return path
 
 

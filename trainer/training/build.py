@@ -16,9 +16,10 @@ from trainer.model.activations.manager import ActivationManager
 from trainer.model.activations.policy import ActivationPolicy
 from trainer.model.layers import fused, last_block, recurrent
 from trainer.model.layers.routing import RouterMonitor
-from trainer.model.loading import formats, load
+from trainer.model.loading import formats, load, towers
 from trainer.model.runner import PADDED, ForwardPath, ModelRunner
 from trainer.model.self_tests import kernel_choice, probe
+from trainer.model.vision.inputs import Vision
 from trainer.runtime import console
 from trainer.settings.legacy import Legacy
 from trainer.training.optimizer import Optimizer
@@ -53,6 +54,8 @@ def build(spec: RunSpec, ranks: Ranks, masters_folder: Path) -> Learner:
         path = replace(path, fused_decoding="decode" in kernels)
     _manage_activations(model, spec, ranks)
     runner = ModelRunner(model, path, machine.device, machine.dtype)
+    if processor := spec.dataset.formatter.images:
+        runner.vision = Vision(model, spec.source, processor, machine, settings.cache_dir)
     if structure.experts(model):
         runner.routing = RouterMonitor(model, machine.device)
     if settings.fsdp:
@@ -74,7 +77,12 @@ def _load(spec: RunSpec, base_dtype: torch.dtype) -> PreTrainedModel:
         return load.mapped(spec.source, machine.dtype, defer="experts" if settings.fsdp else "all")
     device = "auto" if len(machine.devices) > 1 else machine.device
     quantizes_experts = spec.method_setup.quantizes_experts
-    return load.load(spec.source, base_dtype, device, settings.quantize, quantizes_experts, not spec.method.is_adapter)
+    dequantizes = not spec.method.is_adapter
+    kept: towers.Kept = "vision" if settings.train_vision else "none"
+    model = load.load(spec.source, base_dtype, device, settings.quantize, quantizes_experts, dequantizes, kept)
+    for tower in towers.for_images(model).values():
+        tower.requires_grad_(True)
+    return model
 
 
 def _turn_off_dropout(model: nn.Module) -> None:

@@ -54,6 +54,7 @@ def provenance(spec: RunSpec, record: Record) -> dict[str, Any]:
         "beta": settings.get("beta"),
         "data": [Path(source.name).name for source in spec.dataset.train_sources],
         "plain_text": spec.dataset.is_plain_text,
+        "images": spec.dataset.has_images or bool(spec.parent and spec.parent.result.provenance.get("images")),
         **prompt_format,
         "columns": settings["columns"],
         "ignore_columns": settings["ignore_columns"],

@@ -135,6 +135,7 @@ class Learner:
         micro_batches = [
             [batch.units[index] for index in chosen] for chosen in scoring.micro_batches_of_rank(by_rank, self.ranks)
         ]
+        self.runner.expect(self._upcoming(step, micro_batches))
         with self.runner.fastest_matmuls(), gradients.step():
             if count > 1:
                 balance.count_step_load(self._seeded(step, micro_batches, check_stop))
@@ -153,6 +154,12 @@ class Learner:
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)  # As in TRL, the optimizer's momentum still acts.
         return sums
+
+    def _upcoming(self, step: int, micro_batches: list[list[Unit]]) -> Iterator[np.ndarray]:
+        """This rank's sequences. A single rank knows those of the next step too."""
+        yield from (unit.sequences[0].ids for units in micro_batches for unit in units)
+        if self.ranks.size == 1 and step < self.spec.sampler.steps:
+            yield from (self.spec.dataset.train[index].ids for index in self.spec.sampler.examples(step + 1))
 
     def _read_losses(self, sums: Tensor) -> list[float]:
         """Fetch the sums and the examples' losses in one wait."""

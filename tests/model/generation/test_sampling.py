@@ -165,7 +165,7 @@ def test_attention_scores_are_in_fp32_under_autocast():
     keys = (keys + 50).bfloat16()
     values = values.bfloat16()
     cache = KeyValueCache(CacheShape(1, 1, 0, 0, 40, 1), query.device, fused=False)
-    cache.storing_prompts([np.arange(40)])(keys[:40], values[:40])
+    cache.storing_prompts([np.arange(40)], [0])(keys[:40], values[:40])
     cache.begin_token()
     with torch.autocast("cpu", torch.bfloat16):
         output = cache.attend(query, keys[40:], values[40:], Options(None, None, None, 0.0, None), None)

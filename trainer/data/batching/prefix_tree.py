@@ -27,6 +27,7 @@ class PackedSequence:
     targets: np.ndarray  # [labels]
     owners: np.ndarray  # [labels]
     uses: np.ndarray | None = None  # [tokens], how many examples each is part of
+    histories: Sequence[np.ndarray] = ()  # For each segment, its ids after those of its prefix
 
 
 def inputs_of(example: Tokens) -> np.ndarray:
@@ -55,6 +56,7 @@ def pack(examples: Sequence[Tokens], share: bool, whole: bool = False) -> Packed
     targets = []
     owners = []
     paths = []
+    histories = []
     query_edges = [0]
     key_edges = [0]
     previous = np.empty(0, dtype=np.int64)  # The inputs of the last example that added a segment.
@@ -70,6 +72,7 @@ def pack(examples: Sequence[Tokens], share: bool, whole: bool = False) -> Packed
             ids.append(inputs[shared:])
             positions.append(np.arange(shared, len(inputs)))
             keys.append(path)
+            histories.append(inputs)
             query_edges.append(end)
             key_edges.append(key_edges[-1] + len(path))
         trained = np.flatnonzero(example.trained)
@@ -87,6 +90,7 @@ def pack(examples: Sequence[Tokens], share: bool, whole: bool = False) -> Packed
         targets=_concatenated(targets),
         owners=_concatenated(owners),
         uses=np.bincount(_concatenated(paths)),
+        histories=histories,
     )
 
 

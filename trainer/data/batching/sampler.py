@@ -9,6 +9,8 @@ import numpy as np
 from trainer.runtime.numbers import ceil_div
 from trainer.settings.groups.training import BatchSettings
 
+MOST_TOGETHER = 4  # More rows about one image would make a step one-sided.
+
 
 class BatchRows(NamedTuple):
     """What the batch size counts. A row is one example, or with packing as many as fit in `max_length`."""
@@ -60,7 +62,10 @@ def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> BatchRows:
 class Sampler:
     """Goes through all rows once in each epoch."""
 
-    def __init__(self, lengths: np.ndarray, settings: BatchSettings, max_length: int) -> None:
+    def __init__(
+        self, lengths: np.ndarray, settings: BatchSettings, max_length: int, subjects: np.ndarray | None = None
+    ) -> None:
+        """Rows with the same of `subjects` come a few at a time, so that they share their image in one step."""
         assert settings.global_batch_size
         self.batch_size = settings.global_batch_size
         self._settings = settings
@@ -68,6 +73,7 @@ class Sampler:
         self.steps_per_epoch = ceil_div(self._rows.size, self.batch_size)
         steps_of_epochs = math.ceil(round(settings.num_train_epochs * self.steps_per_epoch, 9))
         self.steps = settings.max_steps or max(1, steps_of_epochs)
+        self._subjects = None if settings.packing else subjects
         self._epoch = -1
         self._order = np.arange(self._rows.size)  # Of the rows in that epoch.
 
@@ -77,7 +83,10 @@ class Sampler:
         if self._settings.shuffle and epoch != self._epoch:
             self._epoch = epoch
             # Unlike Generator, RandomState promises the same stream in every numpy release.
-            self._order = np.random.RandomState([self._settings.seed, epoch]).permutation(self._rows.size)
+            random = np.random.RandomState([self._settings.seed, epoch])
+            self._order = random.permutation(self._rows.size)
+            if self._subjects is not None:
+                self._order = _in_groups(self._order, self._subjects, random)
         start = step_in_epoch * self.batch_size
         rows = self._order[start : start + self.batch_size]
         return [example for row in rows for example in self._rows.examples_in(row)]
@@ -98,6 +107,14 @@ class Sampler:
             examples = self.examples(step)
             picked.append(examples[number % len(examples)])
         return np.unique(picked)
+
+
+def _in_groups(order: np.ndarray, subjects: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    by_subject = order[np.argsort(subjects[order], kind="stable")]
+    sorted_subjects = subjects[by_subject]
+    places = np.arange(len(order)) - np.searchsorted(sorted_subjects, sorted_subjects)  # Among its subject's rows.
+    groups = np.cumsum(places % MOST_TOGETHER == 0) - 1
+    return by_subject[np.argsort(random.permutation(groups[-1] + 1)[groups], kind="stable")]
 
 
 class ConversationSampler(Sampler):

@@ -110,6 +110,9 @@ class FormatDetector:
             self._cache[key] = self._first_match(filled, header)
         return self._cache[key]
 
+    def meanings(self, row: Cells) -> set[str]:
+        return set(self._columns(tuple(row), tuple(row))[0])
+
     def _first_match(self, filled: Names, header: Names) -> Detected | None:
         columns, mapped = self._columns(filled, header)
         for name, required, optional in self.formats:

@@ -6,11 +6,13 @@
 import re
 import string
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from trainer.data.formats.cell_text import as_text, as_text_or_json
 from trainer.data.formats.messages import (
+    IMAGE_PARTS,
     PRINTED_MESSAGES,
     TEXT_PARTS,
     Chat,
@@ -23,6 +25,7 @@ from trainer.data.formats.messages import (
     read_system,
     read_tools,
 )
+from trainer.data.images.image import Image
 from trainer.data.readers.rows import BadRowError, Cell, Cells, Passage, as_list, without_nulls
 from trainer.data.store.examples import IGNORED
 
@@ -41,6 +44,7 @@ class PromptCompletion:
     system: str = ""
     options: int = 0  # How many a multiple-choice question has.
     template_kwargs: Cells | None = None
+    images: Sequence[Image] = ()  # Those whose marks are in its question.
 
     @property
     def question(self) -> str:
@@ -50,7 +54,7 @@ class PromptCompletion:
         messages = [{"role": "user", "content": self.question}, {"role": "assistant", "content": self.output}]
         if self.system:
             messages.insert(0, {"role": "system", "content": self.system})
-        return Chat(messages)
+        return Chat(messages, images=self.images)
 
 
 @dataclass
@@ -137,7 +141,13 @@ def decode_cell(value: Cell, name: str) -> Cell:
                     return parsed
     elif isinstance(value, list) and value and all(map(_is_text_part, value)):
         return read_message({"role": "user", "content": value})["content"]
+    elif name == "prompt" and isinstance(value, list) and any(map(_is_image_part, value)):
+        return [{"role": "user", "content": value}]
     return value
+
+
+def _is_image_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
 
 
 def _is_text_part(part: object) -> bool:

@@ -4,17 +4,20 @@ Functions that take `unused` add to it the keys of a message that they don't rea
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trainer.data.formats import dialects, verdicts
 from trainer.data.formats.cell_text import as_text, as_text_or_json
+from trainer.data.images.image import SLOT, Image
+from trainer.data.images.locating import source_in
 from trainer.data.readers import json_rows, nested
 from trainer.data.readers.rows import BadRowError, Cell, Cells, as_list, without_nulls
 
 # It has `role` and `content`. An assistant's may have `reasoning`, `tool_calls`, `weight` 0, and `prefix` if the next
-# message goes on in the same turn. Templates add keys of their own.
+# message goes on in the same turn. Until `row_images.py` has seen it, a user's or a tool's may have `images`: for each
+# `SLOT` in its content a source, or None if a column has that. Templates add keys of their own.
 Message = dict[str, Any]
 
 IN_A_MESSAGE = " (of a message)"  # Follows the name of a message's key, where it stands among a row's columns.
@@ -29,6 +32,7 @@ BODY_KEYS = ("content", "value", "text")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("reasoning", "thinking")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 CALL_PARTS = ("tool_call", "tool_use", "function_call")
 # Other trainers' names for `weight`.
 WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
@@ -52,12 +56,14 @@ class Chat:
     messages: list[Message]
     tools: list[Cells] | None = None
     template_kwargs: Cells | None = None
+    images: Sequence[Image] = ()  # Those whose marks are in its messages.
 
 
 class _Content(NamedTuple):
     text: str
     reasoning: str
     tool_calls: list[Cell]
+    images: Sequence[Cell] = ()
 
 
 def parse_cell(value: Cell, name: str) -> Cell:
@@ -178,11 +184,18 @@ def read_message(item: Cell, unused: Cells | None = None) -> Message:
     bad_verdicts = {key.lower() for key in item if role == "assistant" and _is_bad_verdict(key, item[key])}
     unused_keys = _unknown_keys(fields, role) | {key for key in body_keys[1:] if fields[key] not in ("", body)}
     unused_keys -= bad_verdicts
+    image_keys = sorted(key for key in unused_keys & MEDIA_KEYS if key.startswith("image"))
+    unused_keys -= set(image_keys)
     if media := unused_keys & MEDIA_KEYS:
-        raise BadRowError(f"a message has `{min(media)}`, and only text can be trained. Remove it")
+        raise BadRowError(f"a message has `{min(media)}`, and only text and images can be trained. Remove it")
 
     content = _read_content(body, role)
-    message: Message = {"role": role, "content": content.text}
+    beside_content = [source for key in image_keys for each in as_list(fields[key]) if (source := source_in(each))]
+    message: Message = {"role": role, "content": SLOT * len(beside_content) + content.text}
+    if beside_content or content.images:
+        if role not in ("user", "tool"):
+            raise BadRowError(f"the {role}'s message has an image. Move it to the user's")
+        message["images"] = [*beside_content, *content.images]
     for key in ("name", "tool_call_id"):
         if fields.get(key):
             message[key] = as_text(fields[key], key)
@@ -244,11 +257,12 @@ def _read_content(body: Cell, role: str) -> _Content:
     text = ""
     reasoning = ""
     calls = []
+    images = []
     for part in parts:
         if not isinstance(part, dict):
             text += as_text(part, "content")
             continue
-        kind = part.get("type") or "text"
+        kind = part.get("type") or next((key for key in IMAGE_PARTS if part.get(key)), "text")
         value = next((part[key] for key in ("text", "value", "content", str(kind)) if part.get(key) is not None), None)
         if kind in TEXT_PARTS and value is not None:
             text += as_text(value, "content")
@@ -256,9 +270,14 @@ def _read_content(body: Cell, role: str) -> _Content:
             reasoning += as_text(value, "content")
         elif kind in CALL_PARTS and role == "assistant":
             calls.append(part if value is None else value)
+        elif kind in IMAGE_PARTS:
+            text += SLOT
+            images.append(source_in(part))
         else:
-            raise BadRowError(f"a content part has type {part.get('type')!r}, and only text can be trained. Remove it")
-    return _Content(text, reasoning, calls)
+            raise BadRowError(
+                f"a content part has type {part.get('type')!r}, and only text and images can be trained. Remove it"
+            )
+    return _Content(text, reasoning, calls, images)
 
 
 def _is_part(value: object) -> bool:

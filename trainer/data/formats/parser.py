@@ -7,7 +7,7 @@ train on the row, make the example, and refuse it if an unused column may be par
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from trainer.data.formats import examples, service_exports
+from trainer.data.formats import examples, row_images, service_exports
 from trainer.data.formats.column_names import ColumnKind
 from trainer.data.formats.composing import Composer
 from trainer.data.formats.detection import (
@@ -19,12 +19,16 @@ from trainer.data.formats.detection import (
 )
 from trainer.data.formats.examples import PROMPT_MEANINGS, Example
 from trainer.data.formats.messages import IN_A_MESSAGE, Chat, ends_in_completion, read_messages
+from trainer.data.formats.row_images import RowImages
 from trainer.data.formats.screening import PromptScreen, Screen, chosen_beside, is_bookkeeping
-from trainer.data.formats.turns import TurnCollector
+from trainer.data.formats.turns import NO_IMAGES, TurnCollector
 from trainer.data.formats.unused_columns import COMPLETION_KINDS, PROMPT_KINDS, UnusedColumnCheck
+from trainer.data.images.image import TEXT_ONLY
+from trainer.data.images.locating import Locator
 from trainer.data.readers import nested
 from trainer.data.readers.rows import (
     BadRowError,
+    Cell,
     Cells,
     DroppedRowError,
     ExcludedRowError,
@@ -45,6 +49,7 @@ class ParsedRow:
     columns: Columns = field(default_factory=dict)
     unused: Cells = field(default_factory=dict)  # By name or dotted path.
     problem: BadRowError | None = None
+    images: list[Cell] | None = None  # The sources in its image columns, if it has such columns.
 
 
 class RowParser:
@@ -59,6 +64,7 @@ class RowParser:
         answer_format: str | None,
         screen: Screen,
         composer: Composer,
+        image_columns: tuple[str, ...] = (),
     ) -> None:
         self.dataset_type = dataset_type
         self.answer_format = answer_format
@@ -76,7 +82,10 @@ class RowParser:
 
         self._reads_references = isinstance(screen, PromptScreen)
         self._named = self._named_columns()
-        self._paths = [name for name in (*self._named, *screen.named_columns) if "." in name or "[" in name]
+        self.images = RowImages(image_columns, {*map(column_key, (*self._named, *screen.ignore_columns))})
+        self._paths = [
+            name for name in (*self._named, *image_columns, *screen.named_columns) if "." in name or "[" in name
+        ]
         completion_columns = (self.detector.mapped.get("output", ""), *composer.columns.get("completion", ()))
         self._completion_paths = [name for name in completion_columns if name in self._paths]
         self._unused_check = UnusedColumnCheck(
@@ -106,10 +115,15 @@ class RowParser:
             settled.add(ColumnKind.UNKNOWN)
         return frozenset(settled)
 
+    def begin_source(self, name: str, locator: Locator | None) -> None:
+        """`locator` is None if the model takes no images."""
+        self.images.source_name = name
+        self.images.locator = None if self.screen.first_reader or self.detector.wants_prose else locator
+
     def is_header(self, names: list[str]) -> bool:
         paths = (path for path in self._paths if nested.root_of(path) in map(column_key, names))
         header = (*names, *paths)
-        if self.detector.match(header, header):
+        if self.detector.match(header, header) or (self.images.locator and self.images.columns(header)):
             return True
         _, composed = self.composer.compose(dict.fromkeys(header))
         return bool(composed)
@@ -208,12 +222,20 @@ class RowParser:
 
     def _parse_cells(self, cells: Cells, row: Row, source: str, format_is_known: bool) -> ParsedRow:
         composed, composed_from = self._compose(cells)
+        image_columns = self._image_columns(cells, row.place(source))
+        try:
+            images = self.images.sources(cells, image_columns) if image_columns else None
+        except BadRowError as error:
+            return ParsedRow(problem=error)
         dataset_format, columns = self.detector.detect(composed)
-        parsed = ParsedRow(dataset_format, {meaning: composed[name] for meaning, name in columns.items()}, columns, {})
-        used = list(columns.values())
-        if composed_from:
-            used = [name for name in used if name in cells] + composed_from
-        if composed_from or len(columns) < len(cells):
+        if images is not None and dataset_format in ("", "text"):
+            composed, answers = row_images.with_implied_sides(composed, len(images), self.detector.meanings(composed))
+            composed_from = composed_from + answers
+            dataset_format, columns = self.detector.detect(composed)
+        parts = {meaning: composed[name] for meaning, name in columns.items()}
+        parsed = ParsedRow(dataset_format, parts, columns, {}, images=images)
+        used = [name for name in columns.values() if name in cells] + composed_from + image_columns
+        if composed_from or len(used) < len(cells):
             parsed.unused = self._unused_cells(cells, used)
         try:
             self.screen.check_dropped(cells)
@@ -225,8 +247,10 @@ class RowParser:
             return parsed
         if dataset_format:
             self.formats_found.add(dataset_format)
-            self._note_prompt_columns(cells, columns)
+            self._note_prompt_columns(cells, columns, image_columns)
             return parsed
+        if not (self.images.locator or self.screen.first_reader) and self.images.columns(cells):
+            raise UsageError(f"{row.place(source)}: the row has an image, and {TEXT_ONLY}.")
         if not format_is_known:
             self.composer.require_columns(cells)
             self.composer.require_both_sides(cells)
@@ -236,11 +260,18 @@ class RowParser:
             return ParsedRow(problem=BadRowError(problem))
         raise UsageError(f"{row.place(source)}: {problem}")
 
-    def _note_prompt_columns(self, cells: Cells, columns: Columns) -> None:
-        composed = self.composer.prompt_spellings()
-        meanings = dict.fromkeys(composed, "")
+    def _image_columns(self, cells: Cells, place: str) -> list[str]:
+        if not self.images.locator:
+            return []
+        columns = self.images.columns(cells)
+        if not columns:
+            self.images.refuse_unread(cells, place)
+        return columns
+
+    def _note_prompt_columns(self, cells: Cells, columns: Columns, image_columns: list[str]) -> None:
+        meanings = dict.fromkeys(self.composer.prompt_spellings(), "") | dict.fromkeys(image_columns, "image")
         for meaning, name in columns.items():
-            is_composed = composed and meaning == "prompt" and name not in cells
+            is_composed = meaning == "prompt" and name not in cells
             if meaning not in ("output", "reasoning_content") and not is_composed:
                 meanings[name] = meaning
         self.prompt_columns |= meanings
@@ -361,7 +392,7 @@ class RowParser:
         if is_checked and parsed.format == "chat" and "output" in parts and ends_in_completion(parts["messages"]):
             # The user named another completion, which takes the last one's place.
             parts = parts | {"messages": read_messages(parts["messages"], "messages", self._left_out)[:-1]}
-        example = self._make(parsed.format, parts)
+        example = self.images.attach(self._make(parsed.format, parts), parsed.images)
         if is_checked:
             examples.require_prompt(example)
         if self._left_out:
@@ -377,6 +408,8 @@ class RowParser:
 
     def _check_turn(self, parsed: ParsedRow, row: Row, source: str) -> None:
         conversation_id = parsed.parts.get("conversation_id")
+        if parsed.images:
+            parsed.problem = parsed.problem or BadRowError(NO_IMAGES)
         if isinstance(conversation_id, UnreadableCell):  # Such rows would all join one conversation.
             parsed.problem = parsed.problem or BadRowError(conversation_id.problem)
         if parsed.unused and not parsed.problem:

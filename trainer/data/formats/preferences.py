@@ -50,12 +50,18 @@ class PreferenceParser(RowParser):
     """`kind` is "pairs" or "labelled"."""
 
     def __init__(
-        self, kind: str, columns: tuple[str, ...], dataset_type: str | None, screen: Screen, composer: Composer
+        self,
+        kind: str,
+        columns: tuple[str, ...],
+        dataset_type: str | None,
+        screen: Screen,
+        composer: Composer,
+        image_columns: tuple[str, ...] = (),
     ) -> None:
         self.kind = kind
         self.without_prompt = 0  # Pairs whose common start is taken for it.
         self._mapped, other_mappings = _preference_mappings(columns, kind)
-        super().__init__(other_mappings, dataset_type, None, screen, composer)
+        super().__init__(other_mappings, dataset_type, None, screen, composer, image_columns)
 
     def _named_columns(self) -> list[str]:
         return [*super()._named_columns(), *self._mapped.values()]
@@ -204,7 +210,8 @@ class PreferenceParser(RowParser):
         self.unused_columns.update(name for name in rivals if cells[name])
         cells = without(cells, *rivals)
         prompt_columns = [name for name in cells if meanings[name] in PROMPT_INPUTS and cells[name]]
-        has_prompt = bool(prompt_columns or self.composer.compose(cells)[0])
+        has_images = self.images.locator and self.images.columns(cells)
+        has_prompt = bool(prompt_columns or has_images or self.composer.compose(cells)[0])
         if not has_prompt and all(isinstance(completion, str) for completion in completions):
             return [cells | side for side in self._extract_prompt(cells, meanings, *completions)]
         if len(prompt_columns) == 1:

@@ -13,6 +13,7 @@ from trainer.data.formats.api_responses import UNFINISHED_REASONS
 from trainer.data.formats.cell_text import as_text, as_text_or_json
 from trainer.data.formats.column_names import ColumnKind, kind_of, leaf_key
 from trainer.data.formats.messages import MEDIA_KEYS
+from trainer.data.images.image import TEXT_ONLY
 from trainer.data.readers import splits
 from trainer.data.readers.rows import BadRowError, Cells, DroppedRowError, ExcludedRowError, column_key
 from trainer.errors import UsageError
@@ -119,8 +120,9 @@ class Screen:
     def check_media(self, unused: Cells) -> None:
         for name, cell in unused.items():
             if column_key(name) in MEDIA_KEYS and cell != "[]" and _is_filled(cell):
+                problem = TEXT_ONLY if "image" in column_key(name) else "only text and images can be trained"
                 raise BadRowError(
-                    f"the row has `{name}`, and only text can be trained. Remove such rows, or give "
+                    f"the row has `{name}`, and {problem}. Remove such rows, or give "
                     f"--ignore_columns {shlex.quote(name)} if the text makes sense without it"
                 )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from trainer.data.formats.messages import Chat, Message, join_turns, read_message
 from trainer.data.readers.rows import BadRowError, Cells, ExcludedRowError, Row
 
+NO_IMAGES = "a table with a message per row can't have images. Give each conversation a row"
 RowResult = tuple[Row, Chat | BadRowError]
 
 
@@ -73,6 +74,8 @@ class TurnCollector:
             if problem:
                 raise problem
             message = read_message(parts)
+            if "images" in message:
+                raise BadRowError(NO_IMAGES)
         except BadRowError as error:
             conversation.lose(row, error)
             yield row, error

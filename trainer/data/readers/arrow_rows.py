@@ -12,9 +12,10 @@ from trainer.storage.decoding import open_bytes, refuse_non_text
 
 if TYPE_CHECKING:
     from datasets import Dataset
-    from pyarrow import RecordBatch
+    from pyarrow import RecordBatch, Schema
 
 BATCH_ROWS = 256
+BINARY_BATCH_ROWS = 8  # A cell may be a photo.
 
 
 def read_arrow(path: Path, file_format: str) -> Iterator[Row]:
@@ -38,9 +39,28 @@ def read_arrow(path: Path, file_format: str) -> Iterator[Row]:
 
 
 def read_dataset(dataset: "Dataset") -> Iterator[Row]:
-    batches = dataset.with_format(None).iter(BATCH_ROWS)  # Each has a list of values for each column.
+    dataset = dataset.with_format(None)  # A copy, also of its features.
+    _turn_off_decoding(dataset.info.features)
+    batches = dataset.iter(_batch_rows(dataset.data.schema))  # Each has a list of values for each column.
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
     return _numbered(rows)
+
+
+def _turn_off_decoding(feature: object) -> None:
+    """Then an image comes as its bytes and its path."""
+    from datasets import Image
+
+    if isinstance(feature, Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _turn_off_decoding(inner)
+    elif inner := getattr(feature, "feature", None):
+        _turn_off_decoding(inner)
+
+
+def _batch_rows(schema: "Schema") -> int:
+    return BINARY_BATCH_ROWS if any("binary" in str(column.type) for column in schema) else BATCH_ROWS
 
 
 def _numbered(rows: Iterable[Cells]) -> Iterator[Row]:
@@ -51,7 +71,8 @@ def _numbered(rows: Iterable[Cells]) -> Iterator[Row]:
 def _parquet_batches(file: BinaryIO) -> Iterator["RecordBatch"]:
     from pyarrow import parquet
 
-    yield from parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(BATCH_ROWS)
+    reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    yield from reader.iter_batches(_batch_rows(reader.schema_arrow))
 
 
 def _ipc_batches(file: BinaryIO) -> Iterator["RecordBatch"]:
@@ -65,8 +86,9 @@ def _ipc_batches(file: BinaryIO) -> Iterator["RecordBatch"]:
     else:
         batches = ipc.open_stream(file)
     for batch in batches:
-        for start in range(0, len(batch), BATCH_ROWS):
-            yield batch.slice(start, BATCH_ROWS)
+        rows = _batch_rows(batch.schema)
+        for start in range(0, len(batch), rows):
+            yield batch.slice(start, rows)
 
 
 def _partition_columns(path: Path) -> dict[str, str | None]:

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from trainer.data.formats import advice
+from trainer.data.images import image
 from trainer.data.readers import file_rows
 from trainer.errors import UsageError
 from trainer.runtime import console
@@ -45,16 +46,20 @@ MAX_NAMES_SHOWN = 8
 
 
 def data_files(folder: Path, first_reader: bool) -> list[Path]:
-    """Choose the files of rows or, if there are none, the plain texts."""
+    """Choose the files of rows; if there are none, the plain texts; and if there are only notes, the images."""
     candidates, generated = _scan(folder, follow_links=not first_reader)
     readable = [path for path in candidates if file_rows.format_of(path) and path.stem.lower() not in METADATA_STEMS]
     chosen = [path for path in readable if file_rows.format_of(path) != "text"] or readable
-    not_chosen = set(candidates) - set(chosen)
+    images = [] if first_reader else [path for path in candidates if image.has_suffix(path.name)]
+    if images and all(file_rows.format_of(path) == "text" and NOTES.match(path.stem) for path in chosen):
+        chosen = images
+    has_rows = any(file_rows.format_of(path) not in (None, "text") for path in chosen)
+    not_chosen = set(candidates).difference(chosen, images if has_rows else ())  # The rows may name them.
     skipped = sorted(not_chosen | generated)
     if not chosen:
         left_out = f" Left out: {_listing(skipped, folder)}." if skipped else ""
         raise UsageError(f"{folder} holds no data file. The formats: {', '.join(file_rows.FORMATS)}.{left_out}")
-    if not first_reader:
+    if not (first_reader or chosen is images):
         _refuse_possible_data(folder, chosen, sorted(not_chosen))
     console.notice(f"Reading {len(chosen)} file(s) in {folder}: {_listing(chosen, folder)}")
     if skipped:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from trainer.data.images.locating import Folders
 from trainer.data.readers import splits
 from trainer.errors import CommandError, UsageError, first_line
 from trainer.runtime import console
@@ -21,6 +22,14 @@ class SplitChoice(NamedTuple):
 
 def is_saved(folder: Path) -> bool:
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
+
+
+def image_folders(name: str) -> Folders:
+    """A saved data set's images are in its folder, and a hub one's among the downloads."""
+    from huggingface_hub import constants
+
+    folder = Path(name) if Path(name).is_dir() else Path(constants.HF_HUB_CACHE)
+    return Folders(folder, folder)
 
 
 def load_saved(folder: Path, choice: SplitChoice) -> tuple[str, "Dataset"]:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.data.readers import arrow_rows, excel_rows, file_rows, folders, hf_datasets, splits
+from trainer.data.images import image
+from trainer.data.images.locating import Folders
+from trainer.data.readers import arrow_rows, excel_rows, file_rows, folders, hf_datasets, image_folders, splits
 from trainer.data.readers.headers import IsHeader
 from trainer.data.readers.hf_datasets import SplitChoice
 from trainer.data.readers.rows import ReadOptions, Row
@@ -40,9 +42,21 @@ class Source:
     wanted: splits.Wanted = splits.ANY  # The rows to read, by the split that a column gives them.
     is_for_validation: bool = False  # Its name says so, and it was found among the training data.
     sheet: str | None = None  # Of a workbook, in place of --sheet.
+    images: tuple[str, ...] = ()  # If `name` is a folder of images: their paths in it.
+
+    @property
+    def image_folders(self) -> Folders:
+        if self.images:
+            return Folders(Path(self.name), None)
+        if self.dataset is not None:
+            return hf_datasets.image_folders(self.name.rpartition(" (")[0])
+        folder = Path(self.name).absolute().parent
+        return Folders(folder, Path(self.entry) if self.entry and Path(self.entry).is_dir() else folder)
 
     @property
     def kind(self) -> str | None:
+        if self.images:
+            return "images"
         return "dataset" if self.dataset is not None else file_rows.format_of(Path(self.name))
 
     def require_unchanged(self) -> None:
@@ -55,6 +69,8 @@ class Source:
         raise CommandError(f"{self.name} changed while it was being read. Run the command again once it is complete.")
 
     def rows(self, is_header: IsHeader, as_text: bool, options: ReadOptions) -> Iterator[Row]:
+        if self.images:
+            return image_folders.rows(self.images)
         if self.dataset is not None:
             return arrow_rows.read_dataset(self.dataset)
         if self.sheet:
@@ -110,6 +126,8 @@ def _sources_named(name: str, settings: DataSettings, choice: SplitChoice, cache
         if hf_datasets.is_saved(path):
             return [_dataset_source(str(path), *hf_datasets.load_saved(path, choice))]
         data_files = folders.data_files(path, settings.keeps(Legacy.FIRST_READER))
+        if image.has_suffix(data_files[0].name):
+            return [_image_source(*split, str(path)) for split in image_folders.by_split(path, data_files).items()]
         return [_file_source(file, entry=str(path)) for file in data_files]
     if matches := _glob(name):
         return [_file_source(file, entry=name) for file in folders.without_generated(matches)]
@@ -127,6 +145,11 @@ def _file_source(path: Path, entry: str | None = None) -> Source:
     with decoding.open_bytes(path):  # It explains a file that can't be opened.
         guard = FileGuard([path])
         return Source(str(path), files.checksum(path), guard, entry=entry)
+
+
+def _image_source(folder: Path, names: tuple[str, ...], entry: str) -> Source:
+    """Its checksum is of the names. The images' contents count as those of any source do: see `images/library.py`."""
+    return Source(str(folder), files.fingerprint(names), FileGuard([]), entry=entry, images=names)
 
 
 def _dataset_source(name: str, split: str, dataset: "Dataset") -> Source:
@@ -266,7 +289,9 @@ def refuse_shared_sheet(train: list[Source], held_out: list[Source], sheet: str,
 
 def refuse_mixed_encodings(sources: list[Source], encoding: str) -> None:
     """`--encoding` is for all the text files, though it may have been meant for only some."""
-    text_files = [source.name for source in sources if source.kind not in ("dataset", *file_rows.BINARY_FORMATS)]
+    text_files = [
+        source.name for source in sources if source.kind not in ("dataset", "images", *file_rows.BINARY_FORMATS)
+    ]
     if len(text_files) < 2 or codecs.lookup(encoding).name.startswith("utf-8"):
         return
     for name in text_files:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import xxhash
 from filelock import FileLock
 
+from trainer.data.images import library
 from trainer.data.store import kinds, originals
 from trainer.data.store.examples import FILES, Examples
 from trainer.errors import CommandError
@@ -28,7 +29,7 @@ def code_version() -> str:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    optional = (folder / name for name in (originals.FILE, kinds.LABELS))
+    optional = (folder / name for name in (originals.FILE, kinds.LABELS, *library.FILES))
     return [*(folder / name for name in FILES), *filter(Path.exists, optional)]
 
 
@@ -44,7 +45,8 @@ class CacheEntry:
             self._checksum = stored["checksum"]
             if not self._matches_checksum():
                 raise ValueError("wrong checksum")
-            self.examples = Examples.open(folder)
+            self.images = library.ImageTable(folder)
+            self.examples = Examples.open(folder, self.images.ids)
             weakref.finalize(self, opened.pop_all().close)
 
     def require_unchanged(self) -> None:
@@ -76,6 +78,15 @@ def open_entry(root: Path, key: str, build: Callable[[Path], Metadata]) -> Cache
 
     `build` fills a folder and returns its metadata. A lock makes concurrent runs wait for the one that builds.
     """
+    entry = _open_or_build(root, key, build)
+    # Which image files count shows only once the rows are read, so a change to them leads on to another key.
+    while changes := library.changes(entry.folder):
+        key = files.fingerprint([key, changes])
+        entry = _open_or_build(root, key, build)
+    return entry
+
+
+def _open_or_build(root: Path, key: str, build: Callable[[Path], Metadata]) -> CacheEntry:
     folder = root / "tokens" / key
     if entry := _valid_entry(folder):
         return entry

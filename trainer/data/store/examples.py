@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from trainer.data.images.library import TableWriter
+
 IGNORED = -100
 NO_COMPLETION = (0, 0)  # The span of a completion that is cut short, or not to be generated.
 SCAN_CHUNK = 1 << 22  # Tokens.
@@ -31,7 +33,7 @@ INDEX = np.dtype(
 
 
 class Tokens(NamedTuple):
-    ids: np.ndarray
+    ids: np.ndarray  # A negative one is an image's: see `data/images/`.
     trained: np.ndarray  # The loss mask: whether predicting each token has a loss.
 
     @property
@@ -41,7 +43,11 @@ class Tokens(NamedTuple):
     @property
     def digest(self) -> int:
         """As in the store's index."""
-        return xxhash.xxh3_64_intdigest(self.ids.astype("<i4").tobytes())
+        return _digest(self.ids)
+
+
+def _digest(ids: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(ids.astype("<i8" if ids.min(initial=0) < 0 else "<i4").tobytes())
 
 
 class StoreWriter(ExitStack):
@@ -52,6 +58,7 @@ class StoreWriter(ExitStack):
         self._tokens = self.enter_context((folder / TOKENS_FILE).open("wb"))
         self._trained = self.enter_context((folder / MASKS_FILE).open("wb"))
         self._index = self.enter_context((folder / INDEX_FILE).open("wb"))
+        self.images = self.enter_context(TableWriter(folder))  # It must have an example's images first.
         self._offset = 0
         self.count = 0
 
@@ -65,27 +72,44 @@ class StoreWriter(ExitStack):
         follows: bool = False,
     ) -> None:
         """Without a `prompt_hash`, the digest of the tokens decides the held-out split."""
-        token_bytes = np.array(ids, dtype="<i4").tobytes()
-        digest = xxhash.xxh3_64_intdigest(token_bytes)
+        tokens = np.array(ids, dtype=np.int64)
+        digest = _digest(tokens)
+        if self.images.numbers:
+            tokens[tokens < 0] = [-1 - self.images.numbers[image_id] for image_id in tokens[tokens < 0].tolist()]
         entry = (self._offset, digest, prompt_hash or digest, len(ids), trained.count(1), *completion, options, follows)
-        self._tokens.write(token_bytes)
+        self._tokens.write(tokens.astype("<i4").tobytes())
         self._trained.write(trained)
         self._index.write(np.array(entry, dtype=INDEX).tobytes())
         self._offset += len(ids)
         self.count += 1
 
 
+class _StoredTokens:
+    """The file has 32 bits for a token, and so for an image its place in the table and not its id."""
+
+    def __init__(self, stored: np.ndarray, image_ids: np.ndarray) -> None:
+        self._stored = stored
+        self._image_ids = image_ids
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        if not len(self._image_ids):
+            return self._stored[span]
+        ids = self._stored[span].astype(np.int64)
+        ids[ids < 0] = self._image_ids[-1 - ids[ids < 0]]
+        return ids
+
+
 class Examples:
     """A selection of a store's examples."""
 
-    def __init__(self, tokens: np.ndarray, trained: np.ndarray, index: np.ndarray) -> None:
+    def __init__(self, tokens: _StoredTokens, trained: np.ndarray, index: np.ndarray) -> None:
         self._tokens = tokens
         self._trained = trained
         self.index = index  # An `INDEX` entry for each example.
 
     @classmethod
-    def open(cls, folder: Path) -> "Examples":
-        tokens = _memory_map(folder / TOKENS_FILE, np.dtype("<i4"))
+    def open(cls, folder: Path, image_ids: np.ndarray) -> "Examples":
+        tokens = _StoredTokens(_memory_map(folder / TOKENS_FILE, np.dtype("<i4")), image_ids)
         trained = _memory_map(folder / MASKS_FILE, np.dtype(bool))
         return cls(tokens, trained, _memory_map(folder / INDEX_FILE, INDEX))
 

@@ -1,5 +1,6 @@
 """A run's own copy of its held-out examples, so that they can be scored after the data has changed."""
 
+import base64
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from trainer.data.dataset import Dataset, SourceSpan
 from trainer.data.dataset_record import DataRecord, data_kind
+from trainer.data.images.image import Image, ids_among
 from trainer.data.store import cache, kinds, originals
 from trainer.data.store.examples import Examples, StoreWriter
 from trainer.data.store.kinds import LabelledCompletions, PreferencePairs
@@ -19,7 +21,7 @@ from trainer.storage import files, paths
 
 
 class _Sequence(TypedDict):
-    input_ids: list[int]
+    input_ids: list[int]  # A negative one is an image's.
     trained: list[list[int]]  # The start and the end of each span with a loss.
     answer: list[int]  # Those of the last completion.
     options: int
@@ -32,6 +34,7 @@ class _Line(TypedDict):
     source: str | None
     original: NotRequired[dict[str, Any]]  # The fields of an `Original`.
     is_good: NotRequired[bool]
+    images: NotRequired[list[str]]  # The files of those that no earlier line has, in base64.
     sequences: NotRequired[list[_Sequence]]  # Always there, and last. A pair has two.
 
 
@@ -47,12 +50,16 @@ def _lines(dataset: Dataset) -> Iterator[_Line]:
     source_of: dict[int, str] = {}
     for name, positions in dataset.by_source(examples).items():
         source_of |= dict.fromkeys(positions.tolist(), name)
+    written: set[int] = set()
     for position in range(len(examples)):
         line = _Line(source=source_of.get(position))
         if dataset.originals:
             line["original"] = console.fit_for_json(dataset.originals.of(examples, position)._asdict(), secrets)
         if isinstance(examples, LabelledCompletions):
             line["is_good"] = bool(examples.is_good[position])
+        if new := [image_id for image_id in ids_among(sides[0][position].ids) if image_id not in written]:
+            written.update(new)
+            line["images"] = [base64.b64encode(dataset.image(image_id).read()).decode() for image_id in new]
         line["sequences"] = [_sequence(side, position) for side in sides]
         yield line
 
@@ -102,6 +109,7 @@ def _build_cache_entry(path: Path, folder: Path) -> dict[str, object]:
             line: _Line = json.loads(text)
             span = spans.setdefault(line["source"] or "", [end, end])
             has_originals &= "original" in line
+            writer.images.add(Image.of(base64.b64decode(content)) for content in line.get("images", ()))
             for sequence in line["sequences"]:
                 _add_sequence(writer, sequence)
                 originals_file.write(json.dumps(list(line.get("original", {}).values())) + "\n")

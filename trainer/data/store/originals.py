@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.data.formats.examples import PromptCompletion
 from trainer.data.formats.messages import Chat, Message
+from trainer.data.images import image
 from trainer.data.store.examples import Examples
 
 FILE = "rows.jsonl"
@@ -38,14 +39,18 @@ class Original(NamedTuple):
 def line_for(row: object, example: object, place: str) -> bytes:
     columns = row if isinstance(row, dict) else {}
     fields = [_prompt_of(example), columns, place, reference_of(example)]
-    return json.dumps(fields, default=str, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+    return json.dumps(fields, default=_as_text, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _as_text(cell: object) -> str:
+    return f"({len(cell):,} bytes)" if isinstance(cell, bytes) else str(cell)
 
 
 def _prompt_of(example: object) -> list[dict[str, object]] | str | None:
     if isinstance(example, Chat):
-        messages = prompt_messages(example)
+        messages = [message | {"content": image.with_tags(message["content"])} for message in prompt_messages(example)]
         return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
-    return example.question if isinstance(example, PromptCompletion) else None
+    return image.with_tags(example.question) if isinstance(example, PromptCompletion) else None
 
 
 def prompt_messages(chat: Chat) -> list[Message]:

@@ -11,7 +11,7 @@ from jinja2 import Template
 
 from trainer.data.formats.messages import REASONING_KEYS, Message
 from trainer.data.readers.rows import BadRowError
-from trainer.data.templates import marks, probes
+from trainer.data.templates import image_parts, marks, probes
 from trainer.data.templates.probes import PROBE
 from trainer.data.templates.reasoning import CLOSE, OPEN, THINK_TAGS, ReasoningFormat
 from trainer.errors import UsageError, first_line
@@ -42,9 +42,11 @@ class ChatTemplate:
         added_tokens: Iterable[str],
         today: date,
         kwargs: Mapping[str, object] | None = None,
+        image_placeholder: str | None = None,
     ) -> None:
         """`sources` has Jinja by name: "default", and perhaps "tool_use"."""
         self.sources = sources
+        self._image_placeholder = image_placeholder  # What it writes for an image part.
         self.plain_gaps = lru_cache(256)(self._plain_gaps)
         self._compiled = {name: _compile(source) for name, source in sources.items()}
         self._variables: dict[str, Any] = {
@@ -73,13 +75,18 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """`prompt` is `add_generation_prompt`."""
         template = self._compiled.get("tool_use" if tools else "default") or self._compiled["default"]
+        images: list[str] = []
+        if self._image_placeholder:
+            messages = [image_parts.split(message, images) for message in messages]
         errors = []
         for arguments_as_text in (False, True):  # Most templates take an object, and a few insist on JSON text.
             try:
                 adapted = [self._adapt(message, arguments_as_text) for message in messages]
-                return template.render(self._variables, messages=adapted, tools=tools, add_generation_prompt=prompt)
+                text = template.render(self._variables, messages=adapted, tools=tools, add_generation_prompt=prompt)
             except Exception as error:
                 errors.append(error)
+            else:
+                return image_parts.put_back(text, str(self._image_placeholder), images) if images else text
         raise BadRowError(f"the chat template refuses it ({first_line(errors[0])}){REFUSAL_FIX}")
 
     def reads(self, variable: str) -> bool:
@@ -102,7 +109,7 @@ class ChatTemplate:
         adapted: dict[str, object] = {key: value for key, value in message.items() if key not in ("weight", "prefix")}
         if "reasoning" in message:
             adapted |= dict.fromkeys(REASONING_KEYS, message["reasoning"])
-        if self.needs_parts:
+        if self.needs_parts and isinstance(message["content"], str):
             adapted["content"] = [{"type": "text", "text": message["content"]}]
         elif self._needs_null_content and "tool_calls" in message:
             adapted["content"] = message["content"] or None

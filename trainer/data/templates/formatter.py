@@ -1,13 +1,17 @@
 """Decide how each example becomes text: through the chat template, a prompt template, or as it is."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from trainer.data.formats.examples import PromptCompletion
 from trainer.data.formats.messages import REASONING_KEYS, Chat
+from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers.rows import BadRowError, column_key
 from trainer.data.templates import escaping, masks, probes, prompt_templates, saved_template, templated, tokenizer_setup
 from trainer.data.templates.assistant_turns import Renderer, Stops
@@ -31,14 +35,22 @@ class Formatter:
     """A conversation goes through `template`. So does a prompt and its completion, unless `prompt_template` is set."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings, in_one_sequence: bool = False
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        settings: DataSettings,
+        images: ImageProcessor | None = None,
+        in_one_sequence: bool = False,
     ) -> None:
         """`in_one_sequence` keeps a conversation's completions together, as preference data needs them."""
         self.tokenizer = tokenizer
+        self.images = images  # None if the model takes only text.
+        self._image_placeholder = images.family.placeholder if images else None
         self.system = settings.system_prompt
         self.template_kwargs: dict[str, Any] = json.loads(settings.chat_template_kwargs or "{}")
         self.today = settings.template_date or date.today()
-        self.template = tokenizer_setup.chat_template(tokenizer, self.today, self.template_kwargs)
+        self.template = tokenizer_setup.chat_template(
+            tokenizer, self.today, self.template_kwargs, self._image_placeholder
+        )
         self.prompt_template = _choose_prompt_template(settings, self.template)
         self.leading_ids = tokenizer_setup.leading_ids(tokenizer)
         self.keeps_first_reader = settings.keeps(Legacy.FIRST_READER)
@@ -52,7 +64,8 @@ class Formatter:
     def sanitizer(self) -> Sanitizer:
         ignored = set(map(column_key, self._settings.ignore_columns))
         drops_reasoning = not self.keeps_first_reader and not ignored.isdisjoint(map(column_key, REASONING_KEYS))
-        return Sanitizer(self.tokenizer, self.template, drops_reasoning)
+        image_tokens = {self.images.family.token, self.images.family.placeholder} if self.images else set()
+        return Sanitizer(self.tokenizer, self.template, drops_reasoning, image_tokens)
 
     def uses_prompt_template(self, example: Chat | PromptCompletion) -> bool:
         """If so, its text still lacks BOS and EOS."""
@@ -115,6 +128,10 @@ class Formatter:
         else:
             ids = self.tokenizer(prompt, add_special_tokens=False)["input_ids"]
         return self.with_bos(ids) if is_plain else ids
+
+    def decode(self, ids: Sequence[int] | np.ndarray, **options: bool) -> str:
+        """For a prompt, which may have images."""
+        return self.tokenizer.decode(self.images.with_placeholders(ids) if self.images else list(ids), **options)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.leading_ids else self.leading_ids + ids
@@ -223,7 +240,7 @@ class Formatter:
         """Probe the template again with a row's variables, which may change it, as `enable_thinking` does."""
         kwargs = self.template_kwargs | json.loads(kwargs_json)
         try:
-            template = tokenizer_setup.chat_template(self.tokenizer, self.today, kwargs)
+            template = tokenizer_setup.chat_template(self.tokenizer, self.today, kwargs, self._image_placeholder)
         except UsageError as error:
             raise BadRowError(f"with its chat_template_kwargs: {str(error).rstrip('.')}") from None
         assert template

@@ -17,9 +17,13 @@ T = TypeVar("T")
 
 class Sanitizer:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", template: ChatTemplate | None, drops_reasoning: bool
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        template: ChatTemplate | None,
+        drops_reasoning: bool,
+        image_tokens: set[str],
     ) -> None:
-        self.escaper = Escaper(tokenizer, template.turn_tokens if template else set())
+        self.escaper = Escaper(tokenizer, image_tokens | (template.turn_tokens if template else set()))
         template_stops = [*template.end_tokens, *template.answer_stops] if template else []
         self.stops = [stop for stop in (*template_stops, tokenizer.eos_token) if stop]
         self._template = template

@@ -75,13 +75,17 @@ def saved_defaults(tokenizer: "PreTrainedTokenizerBase") -> saved_template.Defau
 
 
 def chat_template(
-    tokenizer: "PreTrainedTokenizerBase", today: date, kwargs: Mapping[str, object] | None = None
+    tokenizer: "PreTrainedTokenizerBase",
+    today: date,
+    kwargs: Mapping[str, object] | None = None,
+    image_placeholder: str | None = None,
 ) -> ChatTemplate | None:
     """The tokenizer's template, without the defaults that an earlier run saved in it."""
     sources = {name: saved_template.split(source)[1] for name, source in template_sources(tokenizer).items()}
     if not sources.get("default"):
         return None
-    return ChatTemplate(sources, tokenizer.special_tokens_map, tokenizer.get_added_vocab(), today, kwargs)
+    added_tokens = tokenizer.get_added_vocab()
+    return ChatTemplate(sources, tokenizer.special_tokens_map, added_tokens, today, kwargs, image_placeholder)
 
 
 def usable_template(tokenizer: "PreTrainedTokenizerBase") -> ChatTemplate | None:

@@ -9,6 +9,7 @@ from trainer.data.answer_format import AnswerFormat, Classes, Spelling
 from trainer.data.dataset import DataError
 from trainer.data.dataset_record import PromptColumns, SourceCounts, SplitCounts
 from trainer.data.formats.screening import PreferenceDataError
+from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers import splits
 from trainer.data.readers.sources import Source, refuse_mixed_encodings
 from trainer.data.store import kinds, originals
@@ -41,6 +42,7 @@ class EntrySpec:
     uses_validation_rows: bool  # Rows of the training sources that are marked for validation are held out.
     keeps_originals: bool
     position_limit: int | None
+    images: ImageProcessor | None
 
 
 @dataclass
@@ -71,7 +73,7 @@ def build(folder: Path, spec: EntrySpec, tokenizer: "PreTrainedTokenizerBase") -
 
 def _build(folder: Path, spec: EntrySpec, tokenizer: "PreTrainedTokenizerBase") -> CacheMeta:
     settings = spec.settings
-    formatter = Formatter(tokenizer, settings, in_one_sequence=spec.kind in PREFERENCE_KINDS)
+    formatter = Formatter(tokenizer, settings, spec.images, in_one_sequence=spec.kind in PREFERENCE_KINDS)
     encoder_class = PromptEncoder if spec.kind == "prompts" else Encoder
     encoder = encoder_class(formatter, settings, spec.position_limit)
     if settings.encoding and not settings.keeps(Legacy.FIRST_READER):
@@ -126,7 +128,7 @@ class _Builder:
         parser = train.parser
         meanings = parser.prompt_columns
         # In a mix of formats, two columns may have one meaning. Then their names must decide, as they did here.
-        single = list(filter(None, meanings.values()))
+        single = [meaning for meaning in meanings.values() if meaning not in ("", "image")]
         is_one_task = len(self.meta.formats) == 1 and len(set(single)) == len(single) and parser.required_columns
         if is_one_task and self.meta.formats[0] in ("pair", "chat", "choice"):
             self.meta.prompt_columns = {"meanings": meanings, "required": sorted(parser.required_columns or ())}

@@ -10,7 +10,7 @@ from trainer.data.templates import tokenizer_setup
 from trainer.data.tokenization.cache_entry import EntrySpec
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.legacy import Legacy
-from trainer.storage import files
+from trainer.storage import files, paths
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,10 +46,19 @@ def of(spec: EntrySpec, tokenizer: "PreTrainedTokenizerBase") -> str:
             "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, templates],
             "settings": settings.model_dump(mode="json", include=set(DataSettings.model_fields) - SETTINGS_LEFT_OUT),
             "legacy": [settings.keeps(Legacy.SPACE_IN_PROMPT), settings.keeps(Legacy.FIRST_READER)],
+            "images": spec.images and [spec.images.identity, _image_folders(spec)],
             "has_chat_template_flag": bool(settings.chat_template),
             "date": str(settings.template_date) if prints_date else None,
         }
     )
+
+
+def _image_folders(spec: EntrySpec) -> list[str]:
+    """A relative name means other images in another working directory."""
+    folders = [folder for source in spec.train_sources + spec.eval_sources for folder in source.image_folders]
+    if spec.settings.image_folder:
+        folders.append(paths.find_input(spec.settings.image_folder))
+    return [str(folder.resolve()) for folder in folders if folder]
 
 
 def _identity(source: Source) -> list[object]:

@@ -10,6 +10,7 @@ MAX_PLACES = 3
 LABELS = {
     "read": "rows read",
     "used": "rows used",
+    "images": "rows with images",
     "examples": "examples",
     "held_out": "of them held out",
     "dropped": "rows dropped",
@@ -105,7 +106,7 @@ def describe(counts: Mapping[str, Any]) -> list[tuple[str, str, str]]:
             continue
         if event == "used" and total == counts["examples"]:
             continue
-        places = counts["places"].get(event, [])
+        places = [] if event == "images" else counts["places"].get(event, [])
         if places and total > len(places):
             places = [*places, "…"]
         table.append((f"{total:,}", label, "; ".join(places)))

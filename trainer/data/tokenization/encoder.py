@@ -12,7 +12,7 @@ from trainer.data.store.examples import NO_COMPLETION
 from trainer.data.templates import escaping
 from trainer.data.templates.formatter import Formatter
 from trainer.data.templates.masks import Rendered, Span
-from trainer.data.tokenization import long_text, offsets, shared_prefix
+from trainer.data.tokenization import image_tokens, long_text, offsets, shared_prefix
 from trainer.data.tokenization.offsets import Encoding
 from trainer.errors import UsageError
 from trainer.settings.groups.data import DataSettings
@@ -98,7 +98,7 @@ class Encoder:
         if len(text) > MAX_ROW_CHARACTERS:
             return BadRowError(TOO_LARGE)
         try:
-            rendered = self._render_passage(text) if isinstance(example, Passage) else self._apply_template(example)
+            rendered = self._render_passage(text) if isinstance(example, Passage) else self._render_example(example)
         except BadRowError as error:
             return error
         if _has_surrogate(rendered) or any(map(_has_surrogate, rendered.earlier)):
@@ -116,6 +116,16 @@ class Encoder:
             text = self._escaper.escape_mentions(text)
         return Rendered(text, [], [])
 
+    def _render_example(self, example: Chat | PromptCompletion) -> Rendered:
+        formatter = self.formatter
+        if not (example.images and formatter.images):
+            return self._apply_template(example)
+        if formatter.uses_prompt_template(example) or formatter.is_templated(example):
+            raise BadRowError("an image needs the model's chat template. Give plain messages, and no prompt template")
+        rendered = self._apply_template(example)
+        rendered.events.append("images")
+        return image_tokens.expand(rendered, {image.id: image for image in example.images}, formatter.images)
+
     def _apply_template(self, example: Chat | PromptCompletion) -> Rendered:
         return self.formatter.render(example)
 
@@ -130,7 +140,7 @@ class Encoder:
         encoding = self._tokenize(example, rendered, batched)
         if isinstance(example, Passage):
             return EncodedPassage(rendered.events, array("i", encoding.ids), not example.text.strip(), example.is_last)
-        last = self._with_mask(example, rendered, encoding)
+        last = self._with_images(self._with_mask(example, rendered, encoding), rendered)
         return self._with_earlier(example, rendered, last) if rendered.earlier else last
 
     def _tokenize(self, example: Example, rendered: Rendered, batched: Encoding | None = None) -> Encoding:
@@ -176,7 +186,7 @@ class Encoder:
     ) -> Encoded | BadRowError:
         """Add the sequences of the earlier completions. An evaluation generates only the last one."""
         outcomes = [
-            self._with_mask(example, earlier, self._tokenize(example, earlier), is_last=False)
+            self._with_images(self._with_mask(example, earlier, self._tokenize(example, earlier), False), earlier)
             for earlier in rendered.earlier
         ]
         sequences = []
@@ -191,6 +201,18 @@ class Encoder:
         if len(kept) < len(sequences) or any("cut" in sequence.events for sequence in kept):
             events.append("cut")
         return kept[-1]._replace(events=events, earlier=kept[:-1])
+
+    def _with_images(self, encoded: Encoded | BadRowError, rendered: Rendered) -> Encoded | BadRowError:
+        """No token of an image has a loss, and no example ends inside one."""
+        if not (rendered.images and self.formatter.images and isinstance(encoded, Encoded) and encoded.ids):
+            return encoded
+        ids, spans = image_tokens.with_ids(encoded.ids, rendered.images, self.formatter.images.token_id)
+        trained = bytearray(encoded.trained[: len(ids)])
+        for start, end in spans:
+            trained[start:end] = bytes(end - start)
+        if 1 not in trained:
+            return _dropped("too_long", encoded.events, encoded.full_length)
+        return encoded._replace(ids=array("q", ids.tolist()), trained=bytes(trained))
 
     # Loss masks and length limits
 

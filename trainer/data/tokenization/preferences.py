@@ -35,7 +35,9 @@ class PreferenceTokenization(Tokenization):
     def _new_parser(self) -> PreferenceParser:
         settings = self.settings
         screen = Screen.of(settings)
-        return PreferenceParser(self._kind, settings.columns, settings.dataset_type, screen, self._composer())
+        return PreferenceParser(
+            self._kind, settings.columns, settings.dataset_type, screen, self._composer(), settings.image_columns
+        )
 
     def _parse(self, source: Source, source_counts: SourceCounts) -> Iterator[Example | BadRowError]:
         for row, parsed, is_good in self.parser.preferences(self._rows(source), source.name):
@@ -67,6 +69,7 @@ class PreferenceTokenization(Tokenization):
             return False
         for event in events:
             self.counter.add(event, row.place)
+        self.writer.images.add(row.images)
         for sequence in sequences:
             self.writer.add(sequence.ids, sequence.trained, sequence.completion, prompt_hash=row.prompt_hash)
         self._labels_file.write(bytes(row.labels))

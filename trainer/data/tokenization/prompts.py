@@ -24,13 +24,6 @@ from trainer.errors import UsageError
 EMPTY_COMPLETION = {"role": "assistant", "content": ""}
 
 
-class PromptTokenization(Tokenization):
-    def _new_parser(self) -> RowParser:
-        settings = self.settings
-        screen = PromptScreen.of(settings)
-        return PromptParser(settings.columns, settings.dataset_type, settings.answer_format, screen, self._composer())
-
-
 class PromptParser(RowParser):
     """Every example ends in one completion, which may be empty."""
 
@@ -60,6 +53,11 @@ class PromptParser(RowParser):
             if not examples.holds_messages(reference):
                 parts = parts | {"output": as_text_or_json(reference, "answer")}
         return super()._make(dataset_format, parts)
+
+
+class PromptTokenization(Tokenization):
+    parser_class = PromptParser
+    screen_class = PromptScreen
 
 
 def _has_empty_prompt(example: Chat | PromptCompletion | BadRowError) -> bool:

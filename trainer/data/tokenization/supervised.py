@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
@@ -15,6 +15,8 @@ from trainer.data.formats.examples import Example, Pretokenized, PromptCompletio
 from trainer.data.formats.messages import Chat
 from trainer.data.formats.parser import RowParser
 from trainer.data.formats.screening import Screen
+from trainer.data.images.image import Image
+from trainer.data.images.locating import Locator
 from trainer.data.readers.rows import BadRowError, DroppedRowError, ExcludedRowError, Passage, ReadOptions, Row
 from trainer.data.readers.sources import Source
 from trainer.data.store import originals
@@ -26,6 +28,7 @@ from trainer.errors import UsageError
 
 BATCH_CHARACTERS = 1 << 17
 ROW_OVERHEAD = 256  # Characters that a template adds, roughly.
+IMAGE_CHARACTERS = 1 << 14  # What an image counts as, so that a batch holds only a few.
 
 
 class PendingRow(NamedTuple):
@@ -36,11 +39,15 @@ class PendingRow(NamedTuple):
     source_counts: SourceCounts
     original: bytes
     prompt_hash: int | None
+    images: Sequence[Image]
     labels: tuple[bool, ...] = ()  # In preference data: whether each of its completions is the good one.
 
 
 class Tokenization:
     """Tokenizes the sources of one split. Subclasses do so for preference data and for prompts."""
+
+    parser_class = RowParser
+    screen_class = Screen
 
     def __init__(self, encoder: Encoder, writer: StoreWriter, originals_file: BinaryIO | None) -> None:
         """`originals_file` gets a line for each stored example."""
@@ -66,8 +73,14 @@ class Tokenization:
 
     def _new_parser(self) -> RowParser:
         settings = self.settings
-        screen = Screen.of(settings)
-        return RowParser(settings.columns, settings.dataset_type, settings.answer_format, screen, self._composer())
+        return self.parser_class(
+            settings.columns,
+            settings.dataset_type,
+            settings.answer_format,
+            self.screen_class.of(settings),
+            self._composer(),
+            settings.image_columns,
+        )
 
     def _composer(self) -> Composer:
         return Composer(self.settings.prompt_columns, self.settings.completion_columns)
@@ -93,10 +106,16 @@ class Tokenization:
             read_before = self.counter.totals["read"]
             source_counts = SourceCounts(read=0, dropped=0, examples=0)
             self.source_counts.append(source_counts)
+            self.parser.begin_source(source.name, self._locator(source))
             yield from self._parse(source, source_counts)
             source_counts["read"] = self.counter.totals["read"] - read_before
             if not source_counts["read"]:
                 raise UsageError(f"{source.name} has no rows. Fill it, or leave it out.")
+
+    def _locator(self, source: Source) -> Locator | None:
+        if not self.encoder.formatter.images:
+            return None
+        return Locator(source.image_folders, self.settings.image_folder, self.writer.images.watch)
 
     def _parse(self, source: Source, source_counts: SourceCounts) -> Iterator[Example | BadRowError]:
         for row, example in self.parser.examples(self._rows(source), source.name):
@@ -124,7 +143,8 @@ class Tokenization:
         place = f"{source.name}, {row.unit} {row.number}"
         original = originals.line_for(row.value, example, place) if self._originals_file else b""
         prompt_hash = held_out.prompt_hash(example)
-        self._pending.append(PendingRow(place, row.size, source_counts, original, prompt_hash, labels))
+        images = example.images if isinstance(example, Chat | PromptCompletion) else ()
+        self._pending.append(PendingRow(place, row.size, source_counts, original, prompt_hash, images, labels))
 
     # Storing
 
@@ -165,6 +185,7 @@ class Tokenization:
 
     def _store_example(self, example: Encoded, row: PendingRow) -> None:
         if example.ids:
+            self.writer.images.add(row.images)
             for number, sequence in enumerate((*example.earlier, example)):
                 follows = number > 0
                 self.writer.add(
@@ -218,4 +239,6 @@ class Tokenization:
 def _length(example: Example | BadRowError) -> int:
     if isinstance(example, BadRowError):
         return 0
-    return len(example.ids) if isinstance(example, Pretokenized) else len(row_text(example))
+    if isinstance(example, Chat | PromptCompletion):
+        return len(row_text(example)) + IMAGE_CHARACTERS * len(example.images)
+    return len(example.ids if isinstance(example, Pretokenized) else example.text)

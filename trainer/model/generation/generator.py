@@ -63,6 +63,10 @@ class Generator:
         text = self.with_think_tags(self.tokenizer.decode(list(ids[:end])))
         return DecodedCompletion(text.strip(), stopped=end is not None)
 
+    def prompt_text(self, ids: Sequence[int]) -> str:
+        vision = self.runner.vision
+        return self.tokenizer.decode(vision.processor.with_placeholders(ids) if vision else list(ids))
+
     def scored_text(self, completion: SampledCompletion) -> str:
         """What a reward function gets. As in TRL, it has no special tokens, and keeps its outer spaces."""
         ids = completion.ids[:-1] if completion.stopped else completion.ids
@@ -141,6 +145,7 @@ class Generator:
         if sampling.max_new_tokens <= 0:
             return [SampledCompletion() for _ in range(sampling.copies)]
 
+        self.runner.expect(prompt.ids for prompt in prompts)
         schedule = partial(
             Scheduler, sampling=sampling, stop_ids=self.stop_ids, between_tokens=self.between_tokens, on_token=on_token
         )

@@ -60,9 +60,10 @@ class KeyValueCache:
         self.occupancy = Occupancy.empty(shape.prefix_length, shape.copies)
         self._layers: list[CachedLayer] = []
         self._next_layer = 0
-        # For each slot: its prompt's slot, that prompt's length, its own length, and its position. A step advances
-        # this on the device, so it needs nothing from the host.
-        self._state = torch.zeros(4, shape.slots, dtype=torch.int64, device=device)
+        # For each slot: its prompt's slot, that prompt's length, its own length, its index and its position. A
+        # step advances this on the device, so it needs nothing from the host.
+        self._shifts = np.zeros(0, dtype=np.int64)
+        self._state = torch.zeros(5, shape.slots, dtype=torch.int64, device=device)
         self._state_is_stale = True
 
     def __len__(self) -> int:
@@ -83,9 +84,13 @@ class KeyValueCache:
         tokens = np.arange(self.shape.prefix_length)
         return self._storing(_Destination(0, tokens, np.zeros_like(tokens), tokens), adds_prefix=False)
 
-    def storing_prompts(self, paths: Sequence[np.ndarray]) -> ThroughCache:
-        """Give these prompts' completions the next slots. `paths` has each one's indices in a packed sequence."""
+    def storing_prompts(self, paths: Sequence[np.ndarray], shifts: Sequence[int]) -> ThroughCache:
+        """Give these prompts' completions the next slots. `paths` has each one's indices in a packed sequence.
+
+        `shifts` has for each prompt what its images add to the later tokens' positions.
+        """
         lengths = np.array(list(map(len, paths)))
+        self._shifts = np.append(self._shifts, np.repeat(shifts, self.shape.copies))
         if self.shape.prompt_slots:
             part = 1
             slots = self._free_prompt_slots()[: len(paths)]
@@ -142,15 +147,17 @@ class KeyValueCache:
                     used = stored[:, :, :length]
                     used.index_copy_(0, targets, used.index_select(0, sources))
         self.occupancy = self.occupancy.selected(rows)
+        self._shifts = self._shifts[rows]
         self._state_is_stale = True
 
     def begin_token(self) -> Tensor:
         """Return each completion's position."""
         self._next_layer = 0
         if self._state_is_stale:
-            self._state[:, : len(self)] = send(self.occupancy.table(), self.device)
+            table = self.occupancy.table()
+            self._state[:, : len(self)] = send(np.vstack([table, table[3] + self._shifts]), self.device)
             self._state_is_stale = False
-        return self._state[3, : len(self)]
+        return self._state[4, : len(self)]
 
     def end_token(self) -> None:
         self._state[2:].add_(1)

@@ -57,7 +57,8 @@ class PackedDecoder:
         count = max(1, int((np.cumsum(lengths) <= prefill.TOKENS_AT_ONCE[runner.device.type]).sum()))
         packed = Prefill.of(waiting[:count], runner.forward_path.share, cached=len(self.prefix))
         earlier = [self._hidden] if len(cache) and self._hidden is not None else []
-        hidden, references = packed.run(runner, cache.storing_prompts(packed.paths))
+        shifts = [runner.vision.shift_after(prompt.ids) if runner.vision else 0 for prompt in packed.prompts]
+        hidden, references = packed.run(runner, cache.storing_prompts(packed.paths, shifts))
         self._hidden = torch.cat([*earlier, hidden.repeat_interleave(cache.shape.copies, 0)])
         return references
 
@@ -77,11 +78,11 @@ class PackedDecoder:
 
 
 def _shared_prefix(prompts: Sequence[Prompt]) -> list[int]:
-    """What all prompts start with, if that is worth a part of its own. It has no token whose logits are needed."""
+    """What all prompts start with, if that is worth a part of its own. It has no image, and needs no logits."""
     if len(prompts) == 1:
         return []
     limit = min(len(prompt.ids) for prompt in prompts)
     limit = min([limit, *(int(prompt.reference.trained.argmax()) for prompt in prompts if prompt.reference)]) - 1
     starts = np.array([prompt.ids[:limit] for prompt in prompts])
-    length = int((starts == starts[0]).all(0).cumprod().sum())
+    length = int(((starts == starts[0]).all(0) & (starts[0] >= 0)).cumprod().sum())
     return starts[0, :length].tolist() if length >= SHORTEST_PREFIX else []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from trainer.data.images.image import ids_among
 from trainer.model import structure
 from trainer.model.generation.requests import Prompt
 from trainer.model.layers import recurrent
@@ -30,6 +31,7 @@ class PaddedDecoder:
     tokens_per_wait = 1
     ids: Tensor  # [completions, tokens], with the prompts.
     mask: np.ndarray  # False for padding.
+    shifts: np.ndarray  # [completions, 1]: what a prompt's images add to the later tokens' positions.
 
     def __init__(self, runner: ModelRunner, slots: int = 1, copies: int = 1) -> None:
         self.runner = runner
@@ -56,6 +58,8 @@ class PaddedDecoder:
         ids = np.zeros(self.mask.shape, dtype=np.int64)
         ids[self.mask] = np.concatenate(prompts)
         self.ids = send(ids, self.runner.device)
+        vision = self.runner.vision
+        self.shifts = np.array([[vision.shift_after(prompt) if vision else 0] for prompt in prompts])
         self._next_logits = self._run().repeat_interleave(self.copies, 0)
         self.keep(np.arange(len(prompts)).repeat(self.copies))
 
@@ -70,6 +74,7 @@ class PaddedDecoder:
         index = send(rows, self.runner.device)
         self.ids = self.ids.index_select(0, index)
         self.mask = self.mask[rows]
+        self.shifts = self.shifts[rows]
         if self.cache is not None:
             self.cache.reorder_cache(index)
 
@@ -89,13 +94,14 @@ class PaddedDecoder:
         new_ids = self.ids[:, start:]
         mask = self.mask[:, start:] if self.is_recurrent else self.mask
         positions = (self.mask.cumsum(1) - 1).clip(min=0)[:, start:].copy()
-        optional = {"position_ids": send(positions, device), "logits_to_keep": 1, self.cache_argument: self.cache}
-        output = self.runner.model(
-            input_ids=new_ids,
-            attention_mask=send(mask, device, torch.int64),
-            use_cache=True,
-            **{name: value for name, value in optional.items() if name in self.forward_parameters},
-        )
+        shifted = send(positions + self.shifts, device)
+        optional = {"position_ids": shifted, "logits_to_keep": 1, self.cache_argument: self.cache}
+        inputs = {name: value for name, value in optional.items() if name in self.forward_parameters}
+        inputs |= {"input_ids": new_ids, "attention_mask": send(mask, device, torch.int64), "use_cache": True}
+        vision = self.runner.vision
+        if not start and vision and vision.is_in([ids := new_ids.cpu().numpy()]):
+            inputs |= {"position_ids": send(positions, device)} | vision.padded(ids, positions)
+        output = self.runner.model(**inputs)
         self.runner.sampled_tokens += new_ids.numel()
         # If the model returns no cache, each token reads the whole sequence again.
         self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
@@ -114,7 +120,8 @@ class ConversationDecoder(PaddedDecoder):
             (prompt,) = prompts
             cached_ids = self.ids[0, : self.cached_tokens].tolist()
             # The last token always runs, for its logits.
-            self._rewind(self.cache, _common_length(cached_ids, prompt[:-1]))
+            length = _common_length(cached_ids, prompt[:-1])
+            self._rewind(self.cache, 0 if ids_among(prompt[length:]) else length)  # An image needs a whole pass.
         super()._start(prompts)
 
     def _rewind(self, cache: Cache, length: int) -> None:

@@ -32,9 +32,8 @@ def hidden_states(runner: ModelRunner, sequence: PackedSequence, through_cache: 
     """What the head gets at the sequence's `sources`."""
     layout = runner.forward_path.layout(sequence)
     layout.through_cache = through_cache
-    ids, positions = send(np.stack([sequence.ids, sequence.positions]), runner.device)
-    runner.sampled_tokens += len(ids)
-    return runner.head_inputs(runner.packed_inputs(ids, positions, layout), send(sequence.sources, runner.device))
+    runner.sampled_tokens += len(sequence.ids)
+    return runner.head_inputs(runner.sequence_inputs(sequence, layout), send(sequence.sources, runner.device))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedModel
 
 from trainer.model.generation.kv_cache import KeyValueCache
-from trainer.model.layers import flash, sdpa
+from trainer.model.layers import flash, image_attention, sdpa
 from trainer.model.layers.matmul import cast, compute_dtype
 from trainer.model.layers.packed_layout import AttentionCall, Options, PackedLayout
 from trainer.model.transfer import send
@@ -91,14 +91,20 @@ def attend_tokens(
     if layout.through_cache:
         key, value = layout.through_cache(key, value)
 
+    split = layout.split_at_images(is_sliding=bool(options.window))
     longest = max(layout.key_lengths)
     if options.window or options.chunk:
         options = replace(options, window=_if_below(options.window, longest), chunk=_if_below(options.chunk, longest))
     backend = "sdpa" if flash_obstacle(layout.backend, call, options.dropout) else layout.backend
-    if layout.legacy or (backend == "sdpa" and not query.is_cuda):
-        output = _attend_with_dense_masks(backend, query, key, value, sinks, layout, options)
-    else:
-        output = _attend_in_linear_memory(backend, query, key, value, sinks, layout, options)
+    has_dense_masks = layout.legacy or (backend == "sdpa" and not query.is_cuda)
+    kernel = _attend_with_dense_masks if has_dense_masks else _attend_in_linear_memory
+
+    def attend_causally(queries: Tensor, segments: PackedLayout) -> Tensor:
+        return kernel(backend, queries, key, value, sinks, segments, options)
+
+    if split:
+        return image_attention.attend(query, key, value, split, options, attend_causally)
+    output = attend_causally(query, layout)
     if output.shape[-1] != call.value_size:
         output = output[..., : call.value_size]
     return output

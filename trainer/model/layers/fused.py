@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
@@ -16,6 +16,7 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from trainer.model.layers import attention, pointwise
 from trainer.model.layers.packed_layout import Options, PackedLayout, Rows
 from trainer.model.layers.token_rows import TokenRowsEmbedding
+from trainer.model.loading import towers
 from trainer.model.lora.fused_layers import project_together
 
 # The attention classes that FusedAttention follows, and where each keeps its sliding window.
@@ -235,8 +236,9 @@ def replacement(module: nn.Module) -> nn.Module | None:
 
 def replace_layers(model: nn.Module, spared_classes: Collection[str] = ()) -> None:
     """Replace layers in place with their fused versions, except those of `spared_classes`."""
+    in_towers = towers.vision_modules(model) if isinstance(model, PreTrainedModel) else ()
     for name, module in list(model.named_modules()):
-        if type(module).__name__ in spared_classes:
+        if type(module).__name__ in spared_classes or name in in_towers:
             continue
         if fused_layer := replacement(module):
             model.set_submodule(name, fused_layer)

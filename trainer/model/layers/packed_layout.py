@@ -1,5 +1,6 @@
 """What the attention layers of one forward pass share: the segments of the packed sequence, their indices and masks."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.batching.prefix_tree import PackedSequence
+from trainer.data.images.families import BothWays
 from trainer.model.layers.recurrent_layout import RecurrentLayout
 from trainer.model.transfer import send
 from trainer.runtime.numbers import round_up
@@ -50,6 +52,14 @@ class Rows(NamedTuple):
     total: int
 
 
+class ImageSplit(NamedTuple):
+    """A packed sequence's queries, parted into text and images."""
+
+    text: "PackedLayout"  # A segment for each stretch between images.
+    images: list[tuple[int, np.ndarray]]  # Each one's number of tokens, and its keys, which end with its own.
+    order: np.ndarray  # The text's queries, and then the images'.
+
+
 class PackedLayout:
     """The segments of a packed sequence, and the indices and masks that all layers share.
 
@@ -76,6 +86,7 @@ class PackedLayout:
         self.layers_seen = 0
         self.distinct_calls: dict[AttentionCall, list[int]] = {}  # The layers that make each.
         self.through_cache: ThroughCache | None = None
+        self.images_see_both_ways: BothWays | None = None
         self._cache: dict[Hashable, Tensor] = {}
         self._chunked: dict[int, PackedLayout] = {}
 
@@ -122,7 +133,10 @@ class PackedLayout:
         return Rows(self.indices("read", lambda: self._read_tokens, device), tokens)
 
     def from_first_read(self, device: torch.device) -> tuple["PackedLayout", Rows]:
-        """The layout in which each segment's queries start at its first token that is read, and those queries."""
+        """The layout in which each segment's queries start at its first token that is read, and those queries.
+
+        No token of an image is read but its last, so this layout is causal throughout.
+        """
         sequence = self.sequence
         read = self._read_tokens
         segments, firsts = np.unique(np.searchsorted(sequence.query_edges, read, "right") - 1, return_index=True)
@@ -139,6 +153,34 @@ class PackedLayout:
         layout = PackedLayout(shortened, self.backend, legacy=self.legacy)
         layout.through_cache = self.through_cache
         return layout, Rows(send(np.concatenate(queries), device), len(sequence.ids))
+
+    def split_at_images(self, is_sliding: bool) -> ImageSplit | None:
+        """None if such a layer attends causally throughout."""
+        if self.images_see_both_ways == "all layers" or (self.images_see_both_ways and is_sliding):
+            return self._image_split
+        return None
+
+    @cached_property
+    def _image_split(self) -> ImageSplit | None:
+        sequence = self.sequence
+        is_image = sequence.ids < 0
+        if not is_image.any():
+            return None
+        edges = np.union1d(sequence.query_edges, np.flatnonzero(np.diff(is_image)) + 1)
+        texts = []
+        images = []
+        for start, end in pairwise(edges.tolist()):
+            segment = bisect_right(sequence.query_edges, start) - 1
+            later = sequence.query_edges[segment + 1] - end
+            keys = sequence.keys[sequence.key_edges[segment] : sequence.key_edges[segment + 1] - later]
+            (images if is_image[start] else texts).append((end - start, keys))
+        text = replace(
+            sequence,
+            query_edges=np.cumsum([0, *(queries for queries, _ in texts)]).tolist(),
+            key_edges=np.cumsum([0, *(len(keys) for _, keys in texts)]).tolist(),
+            keys=np.concatenate([keys for _, keys in texts]),
+        )
+        return ImageSplit(PackedLayout(text, self.backend), images, np.argsort(is_image, kind="stable"))
 
     def in_chunks(self, size: int) -> "PackedLayout":
         """The layout in which segments end at every `size` positions, and see no key of an earlier chunk."""

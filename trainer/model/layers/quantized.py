@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.model import structure
 from trainer.model.layers import nf4_on_cpu
-from trainer.model.loading import deferred, formats
+from trainer.model.loading import deferred, formats, towers
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
@@ -24,9 +24,11 @@ def silence_int8_warnings() -> None:
 
 
 def linears(model: PreTrainedModel) -> list[str]:
-    """The linear layers to quantize: all but the head, and those that are protected, tied or kept in fp32."""
+    """The layers to quantize: not the head, a tower's, or those that are protected, tied or kept in fp32."""
     head_name = structure.name_of(model, model.get_output_embeddings() or model)
-    skipped_prefixes = tuple(f"{name}." for name in (head_name, *structure.protected_modules(model)))
+    skipped_prefixes = tuple(
+        f"{name}." for name in (head_name, *structure.protected_modules(model), *towers.for_images(model))
+    )
     tied_weights = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     fp32_suffixes = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
     return [

@@ -4,7 +4,7 @@
 transformers builds the model and says which stored tensor is which, and the tensors are put in place here.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Literal
 
@@ -51,7 +51,7 @@ def _auto_class(source: ModelSource, config: PretrainedConfig) -> towers.AutoCla
     return AutoModelForCausalLM if is_remote else towers.auto_class(config)
 
 
-def meta_model(source: ModelSource, dtype: torch.dtype = torch.float32, with_towers: bool = False) -> PreTrainedModel:
+def meta_model(source: ModelSource, dtype: torch.dtype = torch.float32, kept: towers.Kept = "none") -> PreTrainedModel:
     """Build the model with its parameters on the meta device. Buffers are real."""
     config = checked_config(source)
     towers.do_without_timm(config)
@@ -66,14 +66,14 @@ def meta_model(source: ModelSource, dtype: torch.dtype = torch.float32, with_tow
     except (ValueError, ImportError) as error:
         raise UsageError(f"{source.name} can't be built from its config: {first_line(error)}") from None
     model.tie_weights()
-    if not with_towers:
-        towers.remove(model)
+    if kept != "all":
+        towers.remove(model, keeps_vision=kept == "vision")
     return model
 
 
-def _matched_meta_model(source: ModelSource, dtype: torch.dtype, with_towers: bool = False) -> PreTrainedModel:
+def _matched_meta_model(source: ModelSource, dtype: torch.dtype, kept: towers.Kept = "none") -> PreTrainedModel:
     """A meta model that knows its stored tensors."""
-    model = meta_model(source, dtype, with_towers)
+    model = meta_model(source, dtype, kept)
     model.stored_weights = matching.match(model, source)
     if path := source.file("generation_config.json"):
         with source.loading("generation config"):
@@ -116,12 +116,13 @@ def load(
     quantize: str | None = None,
     quantize_experts: bool = True,
     dequantize: bool = False,
+    kept: towers.Kept = "none",
 ) -> PreTrainedModel:
     """`device` may be "auto", which spreads the layers over the GPUs.
 
     Weights that are stored in bitsandbytes nf4 or int8 stay so, unless `quantize` or `dequantize` says otherwise.
     """
-    model = _matched_meta_model(source, dtype)
+    model = _matched_meta_model(source, dtype, kept)
     experts.install(model)
     quantization = {} if dequantize else _quantization_by_weight(model, quantize, quantize_experts)
     device_map: placement.DeviceMap = {"": device}
@@ -178,6 +179,36 @@ def _load_quantized(
     return layer.weight
 
 
+# The vision tower alone
+
+
+def vision_weights(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+    return _vision_weights(_with_vision(source, torch.float32))
+
+
+def vision_only(source: ModelSource, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """The model with only its vision tower and projector loaded."""
+    model = _with_vision(source, dtype)
+    meta_tensors = model.state_dict()
+    for name, tensor in _vision_weights(model):
+        _set_tensor(model, name, tensor.to(device, meta_tensors[name].dtype, copy=True))
+    for tower in towers.for_images(model).values():
+        tower.to(device)
+    return model.eval().requires_grad_(False)
+
+
+def _with_vision(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
+    with torch.random.fork_rng(devices=[]):  # This may happen in mid-step, and building layers draws numbers.
+        return _matched_meta_model(source, dtype, "vision")
+
+
+def _vision_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    stored = model.stored_weights
+    for name in sorted(towers.tower_keys(model, stored.by_name)):
+        yield name, deferred.values(stored.by_name[name])
+        MappedFiles().release(stored.parts[name])
+
+
 # Memory-mapped
 
 
@@ -201,7 +232,7 @@ def mapped(
 
 def mapped_with_towers(source: ModelSource) -> PreTrainedModel:
     """Map the model for merging: with its towers, and with transformers' own layers."""
-    model = _matched_meta_model(source, torch.float32, with_towers=True)
+    model = _matched_meta_model(source, torch.float32, "all")
     _map_weights(model, deferrable=_names_in_blocks(model))
     return model
 

@@ -1,15 +1,18 @@
-"""Use a multimodal checkpoint for text: on its own class, so that names match it, but without its other towers."""
+"""Build a multimodal checkpoint on its own class, so that names match it, but without unneeded towers."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
+from typing import Literal
 
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from trainer.data.images import families
 from trainer.model import structure
 
+Kept = Literal["none", "vision", "all"]
 AutoClass = type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]
 
 
@@ -91,9 +94,18 @@ def names(model: PreTrainedModel) -> list[str]:
     return list(_find(model))
 
 
-def pattern(model: PreTrainedModel) -> str | None:
+def for_images(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The vision tower and its projector, if the model has been loaded with them."""
+    return {name: tower for name, tower in _find(model).items() if tower is not None and _sees(name, model)}
+
+
+def _sees(name: str, model: PreTrainedModel) -> bool:
+    return "audio" not in name and model.config.model_type in families.BY_MODEL_TYPE
+
+
+def pattern(model: PreTrainedModel, spared: Collection[str] = ()) -> str | None:
     """A regex that fully matches any module or tensor of the towers, under today's names or older ones."""
-    attributes = sorted({re.escape(name.rpartition(".")[2]) for name in _find(model)})
+    attributes = sorted({re.escape(name.rpartition(".")[2]) for name in _find(model) if name not in spared})
     return rf"(.*\.)?({'|'.join(attributes)})(\..*)?" if attributes else None
 
 
@@ -108,17 +120,26 @@ def freeze(model: PreTrainedModel) -> None:
         tower.requires_grad_(False)
 
 
-def remove(model: PreTrainedModel) -> None:
+def remove(model: PreTrainedModel, keeps_vision: bool = False) -> None:
     """Remove the towers and their projectors. Tables of image or audio tokens stay: Gemma 3n looks up every token."""
+    kept = for_images(model) if keeps_vision else {}
     for name, tower in _find(model).items():
         has_embeddings = tower and any(isinstance(module, nn.Embedding) for module in tower.modules())
-        if isinstance(tower, PreTrainedModel) or not has_embeddings:
+        if name not in kept and (isinstance(tower, PreTrainedModel) or not has_embeddings):
             parent, _, attribute = name.rpartition(".")
             model.get_submodule(parent)._modules[attribute] = None
 
 
-def are_removed(model: PreTrainedModel) -> bool:
-    return any(tower is None for tower in _find(model).values())
+def removed_keys(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that belong to a tower that the model was loaded without."""
+    present = [name for name, tower in _find(model).items() if tower is not None]
+    regex = pattern(model, spared=present)
+    return list(filter(re.compile(regex).fullmatch, keys)) if regex else []
+
+
+def vision_modules(model: PreTrainedModel) -> set[str]:
+    """The names of all modules in `for_images`."""
+    return {inner for name, tower in for_images(model).items() for inner, _ in tower.named_modules(prefix=name)}
 
 
 def renamer(model: PreTrainedModel) -> Callable[[str], str]:

@@ -79,7 +79,7 @@ def attach(model: PreTrainedModel, settings: AdapterSettings, token_rows: list[i
         r=settings.lora_r,
         lora_alpha=int(settings.lora_alpha) if settings.lora_alpha % 1 == 0 else settings.lora_alpha,
         lora_dropout=0.0 if chosen.stacks else settings.lora_dropout,  # peft refuses it on experts, also to load.
-        exclude_modules=towers.pattern(model),
+        exclude_modules=towers.pattern(model, spared=towers.for_images(model)),
         modules_to_save=_modules_to_save(model, chosen, settings) or None,
         trainable_token_indices=_trainable_token_indices(model, chosen, token_rows) or None,
         ensure_weight_tying=structure.is_tied(model) and saves_embeddings_or_head,
@@ -180,6 +180,12 @@ def learned_rows(source: ModelSource, meta_model: PreTrainedModel) -> set[int]:
     return rows.union(range(vocabulary or 0))
 
 
+def changes_vision(source: ModelSource, base: ModelSource) -> bool:
+    meta_model = load.meta_model(base, kept="vision")
+    weights = rename_weights(meta_model, read_weights(source))
+    return bool(towers.for_images(meta_model) and towers.tower_keys(meta_model, weights))
+
+
 def can_be_switched_off(source: ModelSource) -> bool:
     """Whether attaching it leaves the base's own weights as they are."""
     is_additive = all(".lora_" in key or TOKEN_ROWS_KEY in key for key in read_weights(source))
@@ -191,7 +197,7 @@ def can_be_switched_off(source: ModelSource) -> bool:
 
 def rename_weights(model: PreTrainedModel, weights: StateDict) -> StateDict:
     """Name an adapter's tensors as `model` does, and leave out those of towers that it was loaded without."""
-    dropped = set(towers.tower_keys(model, weights)) if towers.are_removed(model) else set()
+    dropped = set(towers.removed_keys(model, weights))
     rename = towers.renamer(model)
     result = {}
     for key, tensor in weights.items():

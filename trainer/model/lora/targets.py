@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from trainer.errors import UsageError, nearest
 from trainer.model import structure
+from trainer.model.loading import towers
 from trainer.runtime import console
 from trainer.settings.groups.adapter import AdapterSettings
 from trainer.settings.legacy import Legacy
@@ -77,6 +78,11 @@ def find(model: PreTrainedModel, settings: AdapterSettings) -> Targets:
                 raise UsageError(f"--lora_target_modules: only experts have '{pattern}', and they are left out.")
         all_modules |= modules
         all_stacks |= stacks
+    for name, tower in towers.for_images(model).items():  # They are there only if they are to train.
+        linears = {inner for inner, layer in tower.named_modules(prefix=name) if type(layer) is nn.Linear}
+        all_modules |= _outside(linears, saved)
+        if not linears:  # Gemma 3's projector is a bare matrix.
+            saved.add(name)
     return Targets(all_modules, all_stacks, saved)
 
 
@@ -226,7 +232,7 @@ def _target_modules(model: PreTrainedModel, targets: Targets, settings: AdapterS
     if not lora_on_every_linear and (structure.experts(model) or structure.protected_modules(model)):
         # peft takes a bare `down_proj` to mean the experts' too on some models, and then picks their rank itself.
         return _unique_suffixes(targets.modules, all_names, forbidden=STACKS_BY_MATRIX)
-    if ALL_LINEAR in settings.lora_target_modules:
+    if ALL_LINEAR in settings.lora_target_modules or towers.for_images(model):
         return _unique_suffixes(targets.modules, all_names)
     return sorted(set(settings.lora_target_modules))
 

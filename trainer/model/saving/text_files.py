@@ -1,4 +1,4 @@
-"""Write the files beside a result's weights: the tokenizer, the chat template and the stop tokens."""
+"""Write the files beside a result's weights: the tokenizer, the chat template, the stop tokens and the processor."""
 
 import copy
 import json
@@ -12,6 +12,7 @@ from trainer.errors import UsageError
 from trainer.model.loading import stored
 from trainer.model.saving import base_files
 from trainer.model.saving.card import Provenance
+from trainer.model.vision import processing
 from trainer.runtime import console
 from trainer.settings import redaction
 from trainer.settings.groups.data import DataSettings
@@ -24,6 +25,9 @@ def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
     base = stored.of(model).source
     if base:
         base_files.copy_the_rest(folder, base)
+        max_pixels = provenance.get("max_pixels")
+        if max_pixels and (processor := processing.load(base, base.config(), tokenizer, max_pixels)):
+            processing.save_changes(folder, processor)
     formatter = _formatter(tokenizer, provenance)
     if formatter and provenance and not provenance.get("plain_text"):
         tokenizer = _with_training_templates(formatter, provenance)

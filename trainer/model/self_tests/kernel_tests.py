@@ -142,7 +142,7 @@ class KernelTester:
             prefix, *prompts, first, second = zip(*(tensor.split(lengths) for tensor in states), strict=True)
             cache.storing_prefix()(*prefix[1:])
             for _, key, value in prompts:
-                cache.storing_prompts([np.arange(len(key))])(key, value)
+                cache.storing_prompts([np.arange(len(key))], [0])(key, value)
             outputs = []
             for query, key, value in (first, second):
                 cache.begin_token()

@@ -46,6 +46,13 @@ class PromptSettings(SettingsGroup):
         "The date that templates see as today (unset: the run's first day).",
         roles=Role.CHOSEN | Role.PROMPT_FORMAT | Role.SHAPES_PROMPT,
     )
+    max_pixels: int | None = flag(
+        None,
+        "Scale images down to at most this many pixels (unset: as the model's processor does).",
+        "image_max_pixels",
+        ge=1,
+        roles=Role.PROMPT_FORMAT,
+    )
     tokenizer_revision: str | None = flag(
         None, "Branch, tag or commit of a hub tokenizer that isn't the model's.", roles=Role.PINNED | Role.SHAPES_PROMPT
     )
@@ -113,6 +120,14 @@ class DataSettings(PromptSettings):
     )
     completion_columns: tuple[str, ...] = flag(
         (), "Columns that make the answer; several become a JSON object.", roles=Role.COMMON | Role.PROMPT_FORMAT
+    )
+    image_columns: tuple[str, ...] = flag(
+        (), "Columns that hold a row's images (unset: image or images).", roles=Role.PROMPT_FORMAT
+    )
+    image_folder: str | None = flag(
+        None,
+        "Another folder that rows may name images in, beside the data's own.",
+        roles=Role.PATH | Role.BESIDE_RECIPE | Role.BY_CONTENT,
     )
     ignore_columns: tuple[str, ...] = flag((), "Columns to ignore, whatever their names suggest.")
     drop_rows: tuple[str, ...] = flag((), "Leave out the rows with any of these values, as COLUMN=VALUE: label=false.")

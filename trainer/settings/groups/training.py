@@ -189,8 +189,9 @@ class ExtensionSettings(SettingsGroup):
 
 
 class TokenAndExpertSettings(SettingsGroup):
-    """Tokens and experts"""
+    """Tokens, experts and vision"""
 
+    train_vision: bool = flag(False, "Also train the vision tower and its projector.")
     add_tokens: tuple[str, ...] = flag(
         (), "Tokens to add to the tokenizer. Their rows train, also under an adapter.", roles=Role.MODEL_TEXT
     )

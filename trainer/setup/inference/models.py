@@ -20,7 +20,7 @@ from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
 from trainer.settings.request import Request
-from trainer.setup import data_flags, device, inputs, parents
+from trainer.setup import data_flags, device, inputs, parents, vision
 
 M = TypeVar("M", bound=ModelSettings)
 C = TypeVar("C", bound=EvalSettings | ChatSettings)
@@ -59,7 +59,10 @@ def load(
     shared = inputs.with_saved_defaults(shared, tokenizer)
     shared = inputs.with_template_date(inputs.fit_length(shared, config))
     continues_text = _continues_text(shared.settings, stored, tokenizer)
-    return shared, LoadedModel(stored, base, config, tokenizer, continues_text, may_resize=not shared.settings.noresize)
+    shared, images = vision.processor_for(shared, adapter_base or stored.source, config, tokenizer)
+    settings = shared.settings
+    may_resize = not settings.noresize
+    return shared, LoadedModel(stored, base, config, tokenizer, continues_text, may_resize, images, settings.cache_dir)
 
 
 def _shared_part(request: Request[M]) -> Request[InferenceSettings]:
@@ -100,7 +103,7 @@ def prompt_format(
     settings = request.settings
     if takes_text_as_is and model.continues_text:
         settings = settings.model_copy(update={"dataset_type": "s2s"})
-    formatter = Formatter(model.tokenizer, settings)
+    formatter = Formatter(model.tokenizer, settings, model.images)
     data_flags.check_template_kwargs(request, formatter)
     return PromptFormat(formatter, model.continues_text)
 

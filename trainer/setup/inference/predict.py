@@ -74,14 +74,15 @@ def resolve(
             watch.require_unchanged()
 
     prompting = [tokenizer_setup.template_sources(model.tokenizer), formatter.prompt_template, answers]
+    names_columns = request.typed & {"columns", "prompt_columns", "image_columns"}
+    reader = PromptReader(sources, settings, None if names_columns else model.prompt_columns(), bool(model.images))
     inputs = {
         "weights": files.fingerprint(list(map(merging.identity, model.sources))),
         **fingerprints(settings, sources),
         "prompts": files.fingerprint(prompting),
+        "images": reader.images_checksum(),
         "hardware": machine.device.type,
     }
-    names_columns = request.typed & {"columns", "prompt_columns"}
-    reader = PromptReader(sources, settings, None if names_columns else model.prompt_columns())
     chunk_rows = CHUNK_ROWS[machine.device.type]
     return PredictSpec(reader, output, journal, answers, inputs, chunk_rows, responder, require_unchanged)
 

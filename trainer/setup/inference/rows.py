@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from trainer.data import preparation
 from trainer.data.dataset import DataError, Dataset
@@ -58,13 +59,11 @@ def _as_trained(request: Request[InferenceSettings], model: LoadedModel) -> Data
 def _prepare(request: Request[InferenceSettings], model: LoadedModel, allows_prompts: bool) -> Dataset:
     settings = request.settings
     trained_on_prompts = model.stored.provenance.get("data_kind") == "prompts"
-    limit = structure.position_limit(model.config)
-    as_prompts = partial(
-        preparation.prepare, model.tokenizer, cache_dir=settings.cache_dir, kind="prompts", position_limit=limit
-    )
+    options = _model_options(model)
+    as_prompts = partial(preparation.prepare, model.tokenizer, cache_dir=settings.cache_dir, kind="prompts", **options)
     try:
         dataset = preparation.prepare_any(
-            model.tokenizer, settings, settings.cache_dir, keeps_originals=True, position_limit=limit
+            model.tokenizer, settings, settings.cache_dir, keeps_originals=True, **options
         )
     except UsageError as error:
         if not (allows_prompts or trained_on_prompts):
@@ -82,6 +81,10 @@ def _prepare(request: Request[InferenceSettings], model: LoadedModel, allows_pro
     return dataset
 
 
+def _model_options(model: LoadedModel) -> dict[str, Any]:
+    return {"position_limit": structure.position_limit(model.config), "images": model.images}
+
+
 def _held_out(
     request: Request[InferenceSettings], model: LoadedModel, keeps_originals: bool
 ) -> tuple[Examples, Dataset]:
@@ -95,7 +98,8 @@ def _held_out(
     run = _run_settings(model, record)
     kept_file = model.run_folder.held_out
     if kept_data.is_intact(kept_file, record) and not settings.tokenizer:
-        dataset = held_out_rows.read(kept_file, record["data"], Formatter(model.tokenizer, run), settings.cache_dir)
+        formatter = Formatter(model.tokenizer, run, model.images)
+        dataset = held_out_rows.read(kept_file, record["data"], formatter, settings.cache_dir)
         if dataset.originals or not keeps_originals:
             return dataset.held_out, dataset
     return _read_again(model, record, run, settings.cache_dir, keeps_originals)
@@ -117,8 +121,7 @@ def of_training(
         sources.require_present(run.data)
     except UsageError as error:
         raise UsageError(f"The run's data is needed. {error} If it has moved, give --data.") from None
-    limit = structure.position_limit(model.config)
-    dataset = preparation.prepare(model.tokenizer, run, cache_dir, keeps_originals=True, position_limit=limit)
+    dataset = preparation.prepare(model.tokenizer, run, cache_dir, keeps_originals=True, **_model_options(model))
     if [source.checksum for source in dataset.train_sources] != [
         each["checksum"] for each in record["data"]["sources"]
     ]:
@@ -139,7 +142,7 @@ def _read_again(
         usual_splits=sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS,
         kind=data_kind(record["data"]),
         keeps_originals=keeps_originals,
-        position_limit=structure.position_limit(model.config),
+        **_model_options(model),
     )
     trained_prompts = kept_data.trained_prompts(model.run_folder, record)
     if trained_prompts is not None:

@@ -1,6 +1,7 @@
 """A few held-out prompts, answered before and after training."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -50,12 +51,14 @@ class Samples(Callback):
             zip(shown, references, completions, strict=True)
         ):
             reference = formatter.tokenizer.decode([token for token in reference_ids if token not in stop_ids])
-            sample = {
+            sample: dict[str, Any] = {
                 "place": place,
                 "prompt": prompt,
                 "reference": formatter.normalize_completion(reference).strip(),
                 moment: completion,
             }
+            if thumbnails := self._spec.dataset.thumbnails(prompts[number]):
+                sample["thumbnails"] = thumbnails
             # A run of an earlier release noted the prompt inside its template.
             is_known = number < len(known) and console.redact(prompt) in console.redact(known[number]["prompt"])
             samples.append(known[number] | sample if is_known else sample)
