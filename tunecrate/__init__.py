@@ -145,7 +145,7 @@ def export(model: StrPath, **flags: Unpack[_flags.ExportFlags]) -> Exported:
     A failed check raises `CheckError`.
     """
     result = call("export", {"model": model, **flags}, Exported)
-    paths = {name: str(Path(result[name]).absolute()) for name in ("gguf", "modelfile") if result[name]}
+    paths = {name: str(Path(result[name]).absolute()) for name in ("gguf", "modelfile", "mmproj") if result.get(name)}
     return Exported(result, **paths)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from benchmarks.servers import free_port
 from tests.support import tickets
 from tests.support.helpers import ROOT, words
+from trainer.data.images import decoding, shapes
 
 pytestmark = pytest.mark.service
 KEY = "a-long-made-up-key"
@@ -41,3 +43,28 @@ def test_the_openai_client_gets_chats_answers(tunecrate, sorter_of, model_of, ke
         code = process.wait(30)
     assert code == 0
     assert children and not any(child.is_running() for child in children)
+
+
+def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, tmp_path):
+    """SmolVLM-256M, with small tiles, for which llama.cpp needs another table of positions."""
+    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    entrypoint = [sys.executable, ROOT / "entrypoint.py"]
+    flags = {"recipe": "vision-demo", "max_pixels": 128**2, "max_steps": 10, "val_set_size": 9, "eval_samples": 0}
+    subprocess.run([*entrypoint, *words("lora", output_dir=tmp_path / "run", **flags)], env=online, check=True)
+    exported = tunecrate(
+        "export", tmp_path / "run", output_dir=tmp_path / "gguf", limit=2, max_new_tokens=32, json=True
+    ).json
+    assert exported["check"]["image_prompts"] == 2
+    assert exported["check"]["image_kl_divergence"] < 0.1
+
+    command = [*entrypoint, *words("serve", tmp_path / "gguf", port=free_port(), json=True)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            client = openai.OpenAI(base_url=json.loads(process.stdout.readline())["url"], api_key=KEY)
+            for colour in ("red", "blue"):
+                url = decoding.as_url(shapes.draw(colour, "circle", random.Random(1)), "PNG")
+                messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+                (choice,) = client.chat.completions.create(model="gguf", messages=messages, max_tokens=8).choices
+                assert choice.message.content.split()[0] == colour
+        finally:
+            process.terminate()

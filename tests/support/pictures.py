@@ -116,6 +116,10 @@ def _processor(folder):
     return SimpleNamespace(**locals())
 
 
+def tokenizer(folder):
+    return _processor(folder).tokenizer
+
+
 def plain_inputs(folder, messages, images_in, as_prompt=False):
     """The keyword arguments with which the model's own forward pass runs its own tower."""
     made = _processor(folder)

@@ -9,7 +9,7 @@ from trainer.commands import calling
 from trainer.commands.results import Exported
 from trainer.data.readers import sources
 from trainer.export import hub, llama_cpp
-from trainer.export.folder import GGUF, MODELFILE, ExportFolder
+from trainer.export.folder import GGUF, MMPROJ, MODELFILE, ExportFolder
 from trainer.run.folder import refuse_run_folder
 from trainer.runtime import console
 from trainer.runtime.signals import StopRequest
@@ -45,6 +45,9 @@ def execute(request: Request[ExportSettings], _stop: StopRequest) -> Exported:
         gguf=str(folder.path / GGUF),
         modelfile=None if record["no_modelfile"] else str(folder.path / MODELFILE),
     )
+    if "vision_options" in record:
+        result["mmproj"] = str(folder.path / MMPROJ)
+        result["vision_options"] = record["vision_options"]
     if repository:
         result["hub_url"] = repository.upload(folder)
     return result
@@ -101,6 +104,11 @@ def _check_rows(check: dict[str, Any]) -> list[tuple[str, str]]:
     if check.get("effect_kept") is not None:
         how = f"give or take {check['effect_margin']:.0%}, by its {check['effect_measured_on']}"
         rows.append(("Effect", f"{check['effect_kept']:.0%} of what the training changed is in the export ({how})"))
+    if asked := check.get("image_prompts"):
+        same = f"{round(check['image_same_answers'] * asked)} of {asked} answers are the same"
+        rows.append(("Images", f"{same}; KL divergence {check['image_kl_divergence']:.2g}"))
+        if difference := check["image_token_difference"]:
+            rows.append(("", f"llama.cpp's prompt differs by {difference} token(s): it has its own line breaks there"))
     if check["other_prompts"]:
         cause = "they have tools, reasoning, an `input`, a system column, typed turn tokens or turns out of order"
         rows.append(("Note", f"as messages, {check['other_prompts']} of {count} rows may get other tokens: {cause}"))
@@ -113,7 +121,8 @@ def _serving_steps(result: Exported, name: str) -> list[str]:
     if paths.is_in_bucket(console.with_urls(result.gguf)):  # Neither server reads a bucket.
         steps.append(f"download {folder}, and in that folder:")
         folder = Path()
-    steps.append(f"llama-server --model {shlex.quote(str(folder / GGUF))} --temp 0")
+    for_images = ["--mmproj", str(folder / MMPROJ), *result.vision_options] if "mmproj" in result else []
+    steps.append(shlex.join(["llama-server", "--model", str(folder / GGUF), "--temp", "0", *for_images]))
     if result.modelfile:
         steps.append(f"ollama create {name} -f {shlex.quote(str(folder / MODELFILE))} && ollama run {name}")
     return steps

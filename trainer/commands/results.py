@@ -180,6 +180,8 @@ class Exported(Result):
     size: int
     check: dict[str, Any] | None  # What running it in llama.cpp showed.
     limits: list[str]  # What a client has to know.
+    mmproj: str  # The vision tower, if the model was trained on images.
+    vision_options: list[str]  # With it: what else llama-server needs for images.
     hub_url: str  # With `push_to_hub`.
 
 

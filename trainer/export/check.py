@@ -74,12 +74,12 @@ class Check:
             "effect_measured_on": effect.measured_on if effect else None,
         }
 
-    def _require_same_model(self, divergence: float) -> None:
+    def _require_same_model(self, measured: float) -> None:
         quantization = self.conversion.quantization
-        if quantization in NEARLY_LOSSLESS and not divergence <= MAX_DIVERGENCE:  # NaN fails too.
+        if quantization in NEARLY_LOSSLESS and not measured <= MAX_DIVERGENCE:  # NaN fails too.
             raise CheckError(
                 "llama.cpp computes another model: its KL divergence from the original is "
-                f"{divergence:.2f}, and {quantization} explains at most {MAX_DIVERGENCE}."
+                f"{measured:.2f}, and {quantization} explains at most {MAX_DIVERGENCE}."
             )
 
     def _require_effect(self, effect: EffectShare) -> None:
@@ -173,7 +173,7 @@ def _against_unquantized(
             log_probs = effect_kept.teacher_forced(logits_of, case.prompt, completion.ids)
             measured.append(completion.select_measured(log_probs))
             agreements.append((log_probs.argmax(1) == torch.tensor(completion.ids)).tolist())
-            divergences += [_divergence(top, log_probs[position]) for position, top in completion.log_probs.items()]
+            divergences += [divergence(top, log_probs[position]) for position, top in completion.log_probs.items()]
             if not case.reference:
                 continue
             matches.append(_exact_match(serving, case, completion))
@@ -201,7 +201,7 @@ def _exact_match(serving: ServingFormat, case: Case, completion: ServedCompletio
     return scores["exact_match"]
 
 
-def _divergence(served: dict[int, float], expected: Tensor) -> float:
+def divergence(served: dict[int, float], expected: Tensor) -> float:
     """KL(served || expected) over the server's top tokens, with all the others as one."""
     ps = [math.exp(log_prob) for log_prob in served.values()]
     qs = [math.exp(expected[token]) for token in served]

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from trainer.errors import CommandError, UsageError
-from trainer.export import converter_config, converter_weights, gguf_template, positions, vocabulary
+from trainer.export import converter_config, converter_weights, gguf_template, positions, projector, vocabulary
 from trainer.export.llama_cpp import LlamaCpp, UnknownTokenizerError
 from trainer.export.serving_format import ServingFormat
 from trainer.export.weights import Weights
@@ -71,11 +71,13 @@ class Conversion:
                 f"{console.size(free)} free. Free some space, or choose another --output_dir."
             )
 
-    def write(self, weights: Weights, gguf: Path) -> None:
+    def write(self, weights: Weights, gguf: Path, mmproj: Path | None = None) -> None:
         if weights.adapter and weights.is_attached:
             console.say("Merging the adapter into its base.")
         source = weights.stored(self._dtype, self.work / "weights")
         console.say(f"Converting to GGUF, as {self.quantization}.")
+        if mmproj and self.serving.images:
+            projector.write(self.tools, source, self.serving.images, self.name, self.work / "vision", mmproj)
         unquantized = self.work / "unquantized.gguf"
         self._convert(source, weights.base, unquantized, self._dtype)
         vocabulary.mark_added(unquantized, self.model.tokenizer)

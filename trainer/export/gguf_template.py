@@ -1,6 +1,7 @@
 """The Jinja template that goes into the GGUF: the one that results are saved with, behind what llama.cpp needs."""
 
 from trainer.data.templates import saved_template
+from trainer.export import projector
 from trainer.export.serving_format import ServingFormat
 from trainer.inference.prompt_format import system, user
 
@@ -22,4 +23,5 @@ def text(serving: ServingFormat) -> str:
         lines.append(f"{{%- set {name} = {value} %}}")
     if serving.leading_space:
         lines.append('{%- if true %}{{ " " }}{%- endif %}')
-    return "".join(f"{line}\n" for line in lines) + formatter.saved_templates()["default"]
+    template = "".join(f"{line}\n" for line in lines) + formatter.saved_templates()["default"]
+    return projector.fit_template(template, serving.images) if serving.images else template

@@ -37,6 +37,8 @@ HARD_CHATS = {
 
 def obstacle(serving: ServingFormat, model_type: str, rows: Iterable[list[Message]]) -> str | None:
     """Why no Modelfile would give training's prompts. `rows` are the user's own prompts."""
+    if serving.images:
+        return "the model was trained on images, and Ollama's way with those is not checked"
     for types, cause in UNFIT_MODELS.items():
         if model_type.startswith(types):
             return cause.format(model_type)

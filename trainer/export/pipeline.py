@@ -1,5 +1,6 @@
 """Write an export, check it, and only then publish it."""
 
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import NotRequired, TypedDict
 
 from trainer import __version__
 from trainer.errors import CheckError, CommandError, UsageError
-from trainer.export import gguf_template, merging, modelfile, positions, weights
+from trainer.export import gguf_template, image_check, merging, modelfile, positions, projector, weights
 from trainer.export.cases import Case
 from trainer.export.check import Check, Figures
 from trainer.export.conversion import Conversion
-from trainer.export.folder import GGUF, MODELFILE, RECORD, ExportFolder
+from trainer.export.folder import GGUF, MMPROJ, MODELFILE, RECORD, ExportFolder
 from trainer.export.llama_cpp import LlamaCpp
 from trainer.export.serving_format import ServingFormat
 from trainer.export.weights import Weights
@@ -24,7 +25,7 @@ from trainer.settings import redaction
 from trainer.settings.commands.export import ExportSettings
 from trainer.storage import files
 
-LLAMA_SERVER_USAGE = f"    llama-server --model {GGUF} --temp 0"
+LLAMA_SERVER = ("llama-server", "--model", GGUF, "--temp", "0")
 OLLAMA_USAGE = f"    ollama create NAME -f {MODELFILE}"
 CHECK_INPUTS = "check (--data, --limit, --max_new_tokens)"
 
@@ -36,6 +37,7 @@ class ExportSpec:
     model: LoadedModel
     serving: ServingFormat
     cases: list[Case]  # Empty without `--check`.
+    image_cases: list[Case]
     watches: list[ModelFileGuard]
 
 
@@ -47,6 +49,7 @@ class ExportRecord(TypedDict):
     limits: list[str]  # What a client has to know.
     no_modelfile: str | None  # Why there is none.
     inputs: dict[str, str]  # Fingerprints, by the names that a refusal uses.
+    vision_options: NotRequired[list[str]]  # With mmproj.gguf: what else llama-server needs for images.
     size: NotRequired[int]  # Known once the GGUF is written.
 
 
@@ -73,6 +76,8 @@ def export(spec: ExportSpec, tools: LlamaCpp, folder: ExportFolder) -> ExportRec
         no_modelfile=obstacle,
         inputs=inputs,
     )
+    if spec.serving.images:
+        record["vision_options"] = projector.server_options(spec.serving.images)
     with folder.replacing(settings.overwrite) as staging:
         record["check"] = _convert_and_check(spec, tools, staging, has_modelfile=not obstacle)
         for watch in spec.watches:
@@ -83,6 +88,11 @@ def export(spec: ExportSpec, tools: LlamaCpp, folder: ExportFolder) -> ExportRec
         files.write_json(staging / RECORD, {**record, "tunecrate": __version__})
         files.write_text(staging / card.README, _model_card(model, record))
     return record
+
+
+def vision_options(record: ExportRecord, folder: Path) -> list[str]:
+    """llama-server's options for the images of the export in `folder`."""
+    return ["--mmproj", str(folder / MMPROJ), *record["vision_options"]] if "vision_options" in record else []
 
 
 def _refuse_secrets(serving: ServingFormat) -> None:
@@ -111,12 +121,14 @@ def inputs_of(spec: ExportSpec) -> dict[str, str]:
 
 
 def _fingerprints(spec: ExportSpec, modelfile_text: str | None) -> dict[str, str]:
-    inputs = {
+    inputs: dict[str, object] = {
         "model": [*map(merging.identity, spec.model.sources), spec.model.tokenizer.backend_tokenizer.to_str()],
         "template or system prompt": [gguf_template.text(spec.serving), modelfile_text],
         "quantization": spec.settings.quantization,
-        CHECK_INPUTS: [[case.prompt for case in spec.cases], spec.settings.max_new_tokens],
+        CHECK_INPUTS: [[case.prompt for case in spec.cases + spec.image_cases], spec.settings.max_new_tokens],
     }
+    if spec.serving.images:
+        inputs["image size"] = spec.serving.images.family.changes
     return {name: files.fingerprint(value) for name, value in inputs.items()}
 
 
@@ -125,6 +137,8 @@ def _finished_export(folder: ExportFolder) -> ExportRecord | None:
         return None
     record: ExportRecord = files.read_json(folder.path / RECORD)
     record.setdefault("no_modelfile", None)  # Older exports always had a Modelfile.
+    if "vision_options" in record and MMPROJ not in folder.ours():
+        return None
     if record["no_modelfile"] or (folder.path / MODELFILE).is_file():
         return record
     return None
@@ -153,11 +167,13 @@ def _convert_and_check(spec: ExportSpec, tools: LlamaCpp, staging: Path, has_mod
     conversion.require_disk()
     conversion.try_without_weights()
     start = _starting_weights(spec) if settings.check else None
-    conversion.write(conversion.weights, staging / GGUF)
+    conversion.write(conversion.weights, staging / GGUF, staging / MMPROJ)
     figures = None
     if settings.check:
         try:
             figures = Check(conversion, spec.cases, settings.max_new_tokens, has_modelfile).run(staging / GGUF, start)
+            if spec.image_cases:
+                figures |= image_check.run(conversion, spec.image_cases, staging)
         except CheckError as error:
             raise CheckError(f"{error}\nNothing was written. To have it all the same, give --check false.") from None
     shutil.rmtree(conversion.work)
@@ -185,5 +201,5 @@ def _model_card(model: LoadedModel, record: ExportRecord) -> str:
     provenance = {"base_model": (model.base or model.stored.source).name, **model.stored.provenance, "export": record}
     obstacle = record["no_modelfile"]
     for_ollama = f"\nIt is not for Ollama: {obstacle}." if obstacle else OLLAMA_USAGE
-    usage = f"{LLAMA_SERVER_USAGE}\n{for_ollama}"
+    usage = f"    {shlex.join([*LLAMA_SERVER, *vision_options(record, Path())])}\n{for_ollama}"
     return card.page(redaction.shown(redaction.conceal(provenance)), "gguf", "A GGUF model", usage)

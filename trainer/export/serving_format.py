@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from trainer.data.formats.messages import Message
+from trainer.data.images.processor import ImageProcessor
 from trainer.data.templates import escaping, prompt_templates, tokenizer_setup
 from trainer.data.templates.chat_template import ChatTemplate
 from trainer.data.templates.formatter import Formatter
@@ -20,6 +21,7 @@ from trainer.inference.prompt_format import PromptFormat
 class ServingFormat:
     prompt_format: PromptFormat
     spelled_stop_tokens: bool  # See `Legacy.SPELLED_STOP_TOKENS`.
+    images: ImageProcessor | None = None  # If the model was trained on images.
 
     @property
     def formatter(self) -> Formatter:

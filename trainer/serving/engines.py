@@ -18,9 +18,11 @@ VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 MIDDLEWARE = Path(__file__).with_name("middleware")
 
 
-def llama_server(gguf: Path, name: str, listener: Listener, context: int | None, stops: Sequence[str]) -> Server:
+def llama_server(
+    gguf: Path, name: str, listener: Listener, context: int | None, stops: Sequence[str], options: Sequence[str]
+) -> Server:
     """The GGUF has the template and the stop tokens. `stops` are texts of several tokens."""
-    command = [str(llama_cpp.locate().server), "--model", str(gguf), "--alias", name]
+    command = [str(llama_cpp.locate().server), "--model", str(gguf), "--alias", name, *options]
     command += ["--parallel", str(SLOTS), "--temp", "0", "--jinja", "--offline", "--no-webui", "--no-slots"]
     command += ["--log-verbosity", "1", "--threads", str(processes.usable_cores())]
     if context:  # Each slot has its own, so that a long request can't starve the others.

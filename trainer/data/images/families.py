@@ -54,6 +54,11 @@ class Family:
         """Where an image's tokens also attend to its later ones."""
         return None
 
+    @property
+    def token_bounds(self) -> tuple[int, int] | None:
+        """The fewest and the most tokens of an image, if its size is chosen by those."""
+        return None
+
     def expansion(self, inputs: PixelInputs) -> str:
         """The text that takes the placeholder's place."""
         raise NotImplementedError
@@ -113,8 +118,16 @@ class Idefics3(Family):
         return self.vision.patch_size * self.config.scale_factor
 
     @property
+    def tile_edge(self) -> int:
+        return self._processor.max_image_size["longest_edge"]
+
+    @property
+    def splits_images(self) -> bool:
+        return self._processor.do_image_splitting and self._processor.size["longest_edge"] > self.tile_edge
+
+    @property
     def _tokens_per_tile(self) -> int:
-        return (self._processor.max_image_size["longest_edge"] // self._token_edge) ** 2
+        return (self.tile_edge // self._token_edge) ** 2
 
     def _call_options(self) -> Json:
         return {"return_row_col_info": True}
@@ -155,6 +168,11 @@ class Qwen(Family):
     @property
     def _token_edge(self) -> int:
         return self.vision.patch_size * self.vision.spatial_merge_size
+
+    @property
+    def token_bounds(self) -> tuple[int, int]:
+        least, most = (self._processor.size[name] // self._token_edge**2 for name in ("shortest_edge", "longest_edge"))
+        return max(1, least), most
 
     def expansion(self, inputs: PixelInputs) -> str:
         return self.token * (int(inputs["image_grid_thw"][0].prod()) // self.patches_per_token)
@@ -215,6 +233,10 @@ class Gemma4(Family):
     @property
     def both_ways(self) -> BothWays | None:
         return "sliding layers" if self.config.text_config.use_bidirectional_attention == "vision" else None
+
+    @property
+    def token_bounds(self) -> tuple[int, int]:
+        return self._processor.max_soft_tokens, self._processor.max_soft_tokens
 
     def expansion(self, inputs: PixelInputs) -> str:
         start, end = map(self.token_of, (self.config.boi_token_id, self.config.eoi_token_id))

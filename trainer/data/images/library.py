@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from trainer.data.images import locating
-from trainer.data.images.image import Image
+from trainer.data.images.image import MARK, Image, id_in
 from trainer.data.readers.rows import BadRowError
 
 INDEX_FILE = "images.index"
@@ -116,6 +116,9 @@ class ImageLibrary:
 
     def __bool__(self) -> bool:
         return bool(self.tables or self.loose)
+
+    def marked_in(self, text: str) -> list[Image]:
+        return [self[id_in(mark)] for mark in MARK.finditer(text)]
 
     def __getitem__(self, image_id: int) -> Image:
         if image_id in self.loose:

@@ -46,7 +46,7 @@ def fetch(path: Path) -> None:
 def read_file(path: Path) -> Image:
     try:
         if not path.is_file():
-            raise BadRowError(f"there is no image {path}. Correct the path. Several go in a JSON list")
+            raise BadRowError(f"there is no image {path}. Correct the path, or give --image_folder")
         if path.stat().st_size > MAX_BYTES:
             raise BadRowError(f"the image {path} has over {MAX_BYTES >> 20} MB. Scale it down")
         return Image.of(path.read_bytes(), path)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.data.images import image
+from trainer.data.images import image, shapes
 from trainer.data.images.locating import Folders
 from trainer.data.readers import arrow_rows, excel_rows, file_rows, folders, hf_datasets, image_folders, splits
 from trainer.data.readers.headers import IsHeader
@@ -90,7 +90,10 @@ def find(
     choice = SplitChoice(split, default_splits, "--eval_split" if is_held_out else "--dataset_split")
     sources = []
     for name in names:
-        sources += _sources_named(paths.fetched(name), settings, choice, cache_dir)
+        local_name = (
+            str(shapes.folder(paths.cache(cache_dir).absolute())) if name == shapes.NAME else paths.fetched(name)
+        )
+        sources += _sources_named(local_name, settings, choice, cache_dir)
     if not sources or settings.keeps(Legacy.FIRST_READER) or split == splits.EVERY_ROW:
         return sources
     if default_splits == splits.EVERY_FILE:
@@ -269,7 +272,7 @@ def _trusted_marks(marks: dict[Path, str | None], source_count: int, is_scored: 
 def require_present(names: tuple[str, ...]) -> None:
     """Fail early on missing data, before the slow imports."""
     for name in map(paths.fetched, names):
-        if not (paths.find_input(name) or _is_hub_id(name) or _glob(name)):
+        if not (name == shapes.NAME or paths.find_input(name) or _is_hub_id(name) or _glob(name)):
             raise _missing_error(name)
 
 

@@ -25,10 +25,17 @@ def resolve(request: Request[ExportSettings], name: str) -> ExportSpec:
     shared, model = models.load(request, stored, base)
     models.refuse_format_for_plain_text(shared, model)
     prompt_format = models.prompt_format(shared, model)
-    serving = ServingFormat(prompt_format, spelled_stop_tokens=stored.keeps(Legacy.SPELLED_STOP_TOKENS))
     watches = model.watch_files()
-    check_cases = _cases(shared, model, prompt_format, settings.limit) if settings.check else []
-    return ExportSpec(settings, name, model, serving, check_cases, watches)
+    rows_to_check = _cases(shared, model, prompt_format, settings.limit) if settings.check else []
+    text_cases = cases.of_text(rows_to_check)
+    keeps_vision = stored.provenance.get("images") or len(text_cases) < len(rows_to_check)
+    images = model.images if keeps_vision else None
+    image_cases = []
+    if images and settings.check:
+        image_cases = cases.of_images(rows_to_check, prompt_format)
+        text_cases = text_cases or cases.built_in(prompt_format, settings.limit)
+    serving = ServingFormat(prompt_format, stored.keeps(Legacy.SPELLED_STOP_TOKENS), images)
+    return ExportSpec(settings, name, model, serving, text_cases, image_cases, watches)
 
 
 def _cases(

@@ -1,12 +1,13 @@
 """Make what an engine needs of a model, in the cache, and return the server to start."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from trainer.errors import UsageError
 from trainer.export import llama_cpp, merging, pipeline, positions
-from trainer.export.folder import GGUF, RECORD, ExportFolder
+from trainer.export.folder import GGUF, MMPROJ, RECORD, ExportFolder
 from trainer.model import structure
 from trainer.runtime import console
 from trainer.serving import engines
@@ -35,12 +36,14 @@ def with_llama_cpp(request: Request[ServeSettings], name: str, listener: Listene
     spec = export.resolve(asked, "model")
     folder = ExportFolder(_cache_folder(settings, pipeline.inputs_of(spec), settings.check), "--cache_dir")
     console.say(f"llama.cpp gets a {settings.quantization} export, in {folder.path}.")
-    for caveat in pipeline.export(spec, tools, folder)["limits"]:
+    record = pipeline.export(spec, tools, folder)
+    for caveat in record["limits"]:
         if "Ollama" not in caveat and "`stop`" not in caveat:
             console.notice(f"In this server, {caveat}.")
     limit = positions.short_context(spec.model) or structure.position_limit(spec.model.config) or USUAL_CONTEXT
     context = settings.context or min(limit, max(USUAL_CONTEXT, positions.longest_example(spec.model)))
-    return engines.llama_server(folder.path / GGUF, name, listener, context, spec.serving.spelled_stops)
+    options = pipeline.vision_options(record, folder.path)
+    return engines.llama_server(folder.path / GGUF, name, listener, context, spec.serving.spelled_stops, options)
 
 
 def finished_export(request: Request[ServeSettings], folder: ExportFolder, name: str, listener: Listener) -> Server:
@@ -50,10 +53,13 @@ def finished_export(request: Request[ServeSettings], folder: ExportFolder, name:
         raise UsageError(
             f"{folder.path} is an export for llama.cpp. Give vLLM the run or the model that it was made of."
         )
-    is_checked = {GGUF, RECORD} <= folder.ours().keys() and files.read_json(folder.path / RECORD)["check"]
+    ours = folder.ours().keys()
+    record: Any = files.read_json(folder.path / RECORD) if RECORD in ours else {"check": None}
+    options = pipeline.vision_options(record, folder.path)
+    is_checked = GGUF in ours and record["check"] and (MMPROJ in ours or not options)
     if settings.check and not is_checked:
         raise UsageError(f"{folder.path / GGUF} hasn't passed export's check. Serve its run, or give --check false.")
-    return engines.llama_server(folder.path / GGUF, name, listener, settings.context, ())
+    return engines.llama_server(folder.path / GGUF, name, listener, settings.context, (), options)
 
 
 def with_vllm(request: Request[ServeSettings], name: str, listener: Listener) -> Server:

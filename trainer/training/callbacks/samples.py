@@ -36,7 +36,10 @@ class Samples(Callback):
         prompts = []
         references = []
         shown = []
-        for index in np.flatnonzero(held_out.index["completion_start"])[: self._spec.settings.eval_samples]:
+        with_prompt = np.flatnonzero(held_out.index["completion_start"])
+        count = self._spec.settings.eval_samples
+        stride = max(1, len(with_prompt) // count) if self._spec.dataset.has_images else 1  # Folders come by class.
+        for index in with_prompt[::stride][:count]:
             ids = held_out[index].ids.tolist()
             entry = held_out.index[index]
             shown.append(self._spec.dataset.shown(held_out, index))
