@@ -55,7 +55,7 @@ def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, t
         "export", tmp_path / "run", output_dir=tmp_path / "gguf", limit=2, max_new_tokens=32, json=True
     ).json
     assert exported["check"]["image_prompts"] == 2
-    assert exported["check"]["image_kl_divergence"] < 0.1
+    assert exported["check"]["image_token_difference"] <= 1
 
     command = [*entrypoint, *words("serve", tmp_path / "gguf", port=free_port(), json=True)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
