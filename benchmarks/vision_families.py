@@ -122,7 +122,7 @@ def save(folder: Path, family: str) -> Path:
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name:  # It starts at zero, which would hide the images.
             parameter.data.normal_(std=0.3)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(sighted.image_processor))
     (folder / "processor_config.json").write_text(json.dumps(sighted.processor))

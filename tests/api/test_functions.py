@@ -109,7 +109,7 @@ def test_rows_of_any_kind_become_the_same_file():
     [
         ([], "has no rows"),
         ([{"text": "a"}, "b"], "Row 2 of `data` is a str"),
-        ([{"text": b"a"}], "Row 1 of `data` can't be stored: a bytes"),
+        ([{"text": {"a"}}], "Row 1 of `data` can't be stored: a set"),
         (DatasetDict(train=Dataset.from_list([{"text": "a"}])), "Pick one split"),
         (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "different names"),
         (3, "is of type int"),

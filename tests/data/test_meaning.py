@@ -126,8 +126,8 @@ def test_messages_that_end_in_a_question_take_the_answer_column(prepare):
         chat(user([{"type": "image_url", "image_url": {"url": "a.png"}}]), assistant("boat")),
     ],
 )
-def test_media_are_refused(prepare, row):
-    with pytest.raises(UsageError, match=r"line 2.*only text can be trained"):
+def test_audio_is_refused_and_so_are_images_for_a_text_model(prepare, row):
+    with pytest.raises(UsageError, match=r"line 2.*(takes only text|only text and images can be trained)"):
         prepare(PAIR | {"images": []}, row)
 
 

@@ -70,7 +70,7 @@ def test_a_run_resumes_to_the_same_bits_on_an_empty_cache(train, tunecrate, sigh
     shutil.rmtree(tmp_path / "cache")
     stopped.again().assert_same_as(unbroken)
     if on == "gpu" and command != "grpo":
-        assert unbroken.losses[0] == pytest.approx(train(command, use_cpu=True, **flags).losses[0], abs=0.05)
+        assert unbroken.losses[0] == pytest.approx(train(command, use_cpu=True, **flags).losses[0], rel=0.02)
     if command in ("sft", "lora") and on == "cpu":
         shutil.rmtree(data.parent)  # The run has its own copy of the held-out images.
         scored = tunecrate("eval", model=unbroken.path, json=True).json["loss"]

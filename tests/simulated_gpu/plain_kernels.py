@@ -62,7 +62,7 @@ def install() -> None:
     def _(states, cached, state, sinks, scale, window, softcap):
         outputs = []
         for slot, (query, key, value) in enumerate(zip(*states, strict=True)):
-            prompt_slot, prompt_length, length, _ = state[:, slot].tolist()
+            prompt_slot, prompt_length, length = state[:3, slot].tolist()
             cached[4][slot, :, length] = key
             cached[5][slot, :, length] = value
             keys, values = (
