@@ -12,6 +12,7 @@ x-tunecrate: &tunecrate
   environment:
     HF_TOKEN:
     WANDB_API_KEY:
+    OPENAI_API_KEY:
     TUNECRATE_API_KEY:
     MLFLOW_TRACKING_URI:
     MLFLOW_TRACKING_USERNAME:

@@ -87,7 +87,7 @@ def learner(command: str, flags: dict[str, Any], masters: Path = Path(), keep_me
 
     with quiet():
         asked = rules.check_training(request.resolve(command, {name: str(value) for name, value in flags.items()}))
-        spec = resolve.resolve(asked, 1)
+        spec = resolve.resolve(asked, 1, group=Ranks())
         machines.configure(spec.machine, spec.settings)
         built = build(spec, Ranks(), masters)
     spec.machine.flush()

@@ -53,7 +53,8 @@ TRAINING = (
     Flags("Dpo", "dpo", ("Sft",)),
     Flags("Kto", "kto", ("Sft",)),
     Flags("Grpo", "grpo", ("Sft",)),
-    Flags("Train", "train", ("Dpo", "Kto", "Grpo")),
+    Flags("Distill", "distill", ("Sft",)),
+    Flags("Train", "train", ("Dpo", "Kto", "Grpo", "Distill")),
 )
 CLASSES = (
     Flags("Shared", None),

@@ -60,6 +60,7 @@ __all__ = [
     "audit",
     "chat",
     "compare",
+    "distill",
     "doctor",
     "dpo",
     "dyntrain",
@@ -96,6 +97,9 @@ kto: _flags.KtoFunction = training_function(
 )
 grpo: _flags.GrpoFunction = training_function(
     "grpo", "Learn from a `reward`: built-in names or callables. All weights, or an adapter with `use_lora`."
+)
+distill: _flags.DistillFunction = training_function(
+    "distill", "Learn from a `teacher`'s answers to prompts: all weights, or an adapter with `use_lora`."
 )
 
 

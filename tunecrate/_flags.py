@@ -180,7 +180,11 @@ class KtoFlags(SftFlags, total=False):
 
 
 class GrpoFlags(SftFlags, total=False):
+    api_key_env: str | None
     beta: float | None
+    concurrency: int | None
+    judge: StrPath | None
+    judge_endpoint: str | None
     max_completion_length: int | None
     num_generations: int | None
     reward: Functions | None
@@ -190,7 +194,24 @@ class GrpoFlags(SftFlags, total=False):
     temperature: float | None
 
 
-class TrainFlags(DpoFlags, KtoFlags, GrpoFlags, total=False):
+class DistillFlags(SftFlags, total=False):
+    api_key_env: str | None
+    concurrency: int | None
+    judge: StrPath | None
+    judge_endpoint: str | None
+    max_completion_length: int | None
+    on_policy: bool | None
+    reward: Functions | None
+    reward_timeout: float | None
+    sampling_batch_size: int | None
+    teacher: StrPath | None
+    teacher_endpoint: str | None
+    teacher_system_prompt: str | None
+    teacher_top_k: int | None
+    temperature: float | None
+
+
+class TrainFlags(DpoFlags, KtoFlags, GrpoFlags, DistillFlags, total=False):
     pass
 
 
@@ -218,6 +239,7 @@ class MergeFlags(TypedDict, total=False):
 
 class EvalFlags(TypedDict, total=False):
     answer_format: Literal["letter", "text", "index", "number"] | None
+    api_key_env: str | None
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
     base: StrPath | None
     base_model: StrPath | None
@@ -229,6 +251,7 @@ class EvalFlags(TypedDict, total=False):
     columns: str | float | Sequence[str] | Mapping[str, object] | None
     compare: bool | None
     completion_columns: str | Sequence[str] | None
+    concurrency: int | None
     data: Data | None
     dataset_config: str | None
     dataset_revision: str | None
@@ -237,6 +260,7 @@ class EvalFlags(TypedDict, total=False):
     deterministic: bool | None
     drop_rows: str | Sequence[str] | None
     encoding: str | None
+    endpoint: str | None
     fail_over: str | float | Sequence[str] | Mapping[str, object] | None
     fail_under: str | float | Sequence[str] | Mapping[str, object] | None
     forgetting: bool | None
@@ -247,6 +271,8 @@ class EvalFlags(TypedDict, total=False):
     image_columns: str | Sequence[str] | None
     image_folder: StrPath | None
     include_path: StrPath | None
+    judge: StrPath | None
+    judge_endpoint: str | None
     limit: int | None
     max_length: int | None
     max_new_tokens: int | None
@@ -285,6 +311,7 @@ class EvalFlags(TypedDict, total=False):
 
 class PredictFlags(TypedDict, total=False):
     answer_format: Literal["letter", "text", "index", "number"] | None
+    api_key_env: str | None
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
     base: StrPath | None
     base_model: StrPath | None
@@ -295,6 +322,7 @@ class PredictFlags(TypedDict, total=False):
     classes: bool | None
     columns: str | float | Sequence[str] | Mapping[str, object] | None
     completion_columns: str | Sequence[str] | None
+    concurrency: int | None
     dataset_config: str | None
     dataset_revision: str | None
     dataset_split: str | None
@@ -302,6 +330,7 @@ class PredictFlags(TypedDict, total=False):
     deterministic: bool | None
     drop_rows: str | Sequence[str] | None
     encoding: str | None
+    endpoint: str | None
     fp16: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
@@ -435,6 +464,7 @@ class ExportFlags(TypedDict, total=False):
 
 class CompareFlags(TypedDict, total=False):
     answer_format: Literal["letter", "text", "index", "number"] | None
+    api_key_env: str | None
     attn_implementation: Literal["flash_attention_2", "varlen", "sdpa", "padded"] | None
     bf16: bool | None
     cache_dir: StrPath | None
@@ -443,6 +473,7 @@ class CompareFlags(TypedDict, total=False):
     classes: bool | None
     columns: str | float | Sequence[str] | Mapping[str, object] | None
     completion_columns: str | Sequence[str] | None
+    concurrency: int | None
     data: Data | None
     dataset_config: str | None
     dataset_revision: str | None
@@ -451,11 +482,14 @@ class CompareFlags(TypedDict, total=False):
     deterministic: bool | None
     drop_rows: str | Sequence[str] | None
     encoding: str | None
+    endpoint: str | None
     fp16: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
     image_columns: str | Sequence[str] | None
     image_folder: StrPath | None
+    judge: StrPath | None
+    judge_endpoint: str | None
     limit: int | None
     max_length: int | None
     max_new_tokens: int | None
@@ -559,6 +593,19 @@ class GrpoFunction(Protocol):
     def __call__(self, *, dry_run: Literal[True], sweep: Sweep, **flags: Unpack[GrpoFlags]) -> Plans: ...
     @overload
     def __call__(self, *, dry_run: bool | None = ..., sweep: Sweep | None = ..., **flags: Unpack[GrpoFlags]) -> Run | Plan | Comparison | Plans: ...
+
+
+class DistillFunction(Protocol):
+    @overload
+    def __call__(self, *, dry_run: Literal[False] | None = ..., sweep: None = ..., **flags: Unpack[DistillFlags]) -> Run: ...
+    @overload
+    def __call__(self, *, dry_run: Literal[True], sweep: None = ..., **flags: Unpack[DistillFlags]) -> Plan: ...
+    @overload
+    def __call__(self, *, dry_run: Literal[False] | None = ..., sweep: Sweep, **flags: Unpack[DistillFlags]) -> Comparison: ...
+    @overload
+    def __call__(self, *, dry_run: Literal[True], sweep: Sweep, **flags: Unpack[DistillFlags]) -> Plans: ...
+    @overload
+    def __call__(self, *, dry_run: bool | None = ..., sweep: Sweep | None = ..., **flags: Unpack[DistillFlags]) -> Run | Plan | Comparison | Plans: ...
 
 
 class TrainFunction(Protocol):

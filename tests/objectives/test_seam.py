@@ -16,7 +16,7 @@ from trainer.settings.commands.sft import SftSettings
 MAY_ASK = ("objectives/", "commands/", "settings/commands/", "run/upgrade.py")
 OWN_COMMANDS = {command for command, objective in registry.BY_COMMAND.items() if objective.settings_groups}
 OWN_SETTINGS = {name for command in OWN_COMMANDS for name in COMMANDS[command].settings.model_fields}
-OWN_SETTINGS -= {*SftSettings.model_fields, "temperature"}  # `eval` and `chat` have a temperature too.
+OWN_SETTINGS -= {*SftSettings.model_fields, *COMMANDS["eval"].settings.model_fields}
 OWN_MODULE = re.compile(
     rf"trainer\.(objectives\.(sft|pairs|preference|rollouts|{'|'.join(OWN_COMMANDS)})"
     rf"|settings\.commands\.(preference|{'|'.join(OWN_COMMANDS)}))$"

@@ -118,7 +118,7 @@ def mean_loss(network, rows):
     return sum(summed_loss(network, row) for row in rows) / trained
 
 
-def plain_loop(network, rows, steps, batch=4, rate=1e-2, decay=0.0):
+def plain_loop(network, rows, steps, batch=4, rate=1e-2, decay=0.0, loss_of=mean_loss):
     """One example at a time, in file order, with full logits; linear decay and clipping at 1."""
     trained = [value for value in network.parameters() if value.requires_grad]
     groups = [
@@ -130,7 +130,7 @@ def plain_loop(network, rows, steps, batch=4, rate=1e-2, decay=0.0):
     batches, losses, norms = [rows[start : start + batch] for start in range(0, len(rows), batch)], [], []
     network.train()
     for step in range(steps):
-        loss = mean_loss(network, batches[step % len(batches)])
+        loss = loss_of(network, batches[step % len(batches)])
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())

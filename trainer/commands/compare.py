@@ -1,18 +1,29 @@
 """`compare`: runs side by side, as a table and as a page."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainer.commands import calling
 from trainer.commands.results import Comparison
 from trainer.errors import UsageError
+from trainer.model.loading.source import local_folder
 from trainer.reporting import comparison, comparison_page, intervals
 from trainer.reporting.paired import Paired
 from trainer.runtime import console
 from trainer.runtime.signals import StopRequest
+from trainer.settings import rules
 from trainer.settings.commands.compare import CompareSettings
 from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.request import Request
+from trainer.setup import other_models
+from trainer.setup.other_models import OpenModels
 from trainer.storage import files, paths, run_files
+
+if TYPE_CHECKING:
+    from trainer.evaluation.measurement import Measurement
+    from trainer.run.results import StoredModel
 
 MOST_SETTINGS = 5
 MOST_SCORES = 3
@@ -26,7 +37,7 @@ def execute(request: Request[CompareSettings], _stop: StopRequest) -> Comparison
         raise UsageError("Name the runs: tunecrate compare RUN_FOLDER RUN_FOLDER.")
     output_dir = Path(settings.output_dir or paths.outputs() / "compare")
     if settings.data:
-        return _on_data(request, output_dir)
+        return _on_data(rules.check_endpoints(request), output_dir)
     request.without(sorted(request.typed - {"runs", "output_dir", "as_json", "cache_dir"}), "there is no --data")
     return of(list(settings.runs), output_dir)
 
@@ -40,10 +51,16 @@ def of(names: list[str], output_dir: Path) -> Comparison:
     return Comparison(run.summary for run in runs)
 
 
-def _write_page(runs: list[comparison.ComparedRun], paired: dict[str, Paired], output_dir: Path) -> None:
+def _write_page(
+    runs: list[comparison.ComparedRun], paired: dict[str, Paired], output_dir: Path, verdicts: Sequence[object] = ()
+) -> None:
     files.require_writable(output_dir, "--output_dir")
     with comparison_page.PageFolder(output_dir).replacing() as staging:
         files.write_text(staging / run_files.COMPARISON, comparison_page.render(runs, paired))
+        if verdicts:
+            lines = [console.json_line(line) + "\n" for line in console.fit_for_json(verdicts)]
+            files.write_text(staging / run_files.GRADES, "".join(lines))
+            console.say(f"The judge's verdicts and reasons: {output_dir / run_files.GRADES}")
     console.say(f"The page: {output_dir / run_files.COMPARISON}")
 
 
@@ -56,36 +73,63 @@ def _on_data(request: Request[CompareSettings], output_dir: Path) -> Comparison:
     files.require_writable(output_dir, "--output_dir")
     comparison_page.PageFolder(output_dir).refuse_conflicts()
 
-    from trainer.commands import evaluate
-    from trainer.evaluation import evaluator, pairing
+    from trainer.evaluation import judging, pairing
     from trainer.rewards import functions
-    from trainer.setup.inference import eval_preflight, models
+    from trainer.setup.inference import judges, models
 
     shared = {name: value for name, value in settings if name in EvalSettings.model_fields and name != "output_dir"}
     asked = Request("eval", EvalSettings().model_copy(update=shared), request.typed & shared.keys() | {"compare"})
-    found = [models.find(asked.changed(model=name)) for name in names]
-    # Unless all have classes to choose from, all must write their answers.
-    have_classes = settings.classes and all((each.provenance.get("answers") or {}).get("classes") for each in found)
-    asked = asked.changed(generate=bool(settings.metric) or not have_classes)
-    # A base model is given the rows as the first run among them was.
-    reading = next((each.provenance for each in found if each.provenance), {})
-    measurements = []
-    for name, stored in zip(names, found, strict=True):
-        console.say(f"{name}:")
-        columns = {} if stored.provenance else {key: tuple(reading[key]) for key in READING if reading.get(key)}
-        of_model = eval_preflight.check(asked.changed(model=name).with_defaults(**columns)).changed(output_dir=None)
-        measurements.append(evaluator.measure(evaluate.resolve(of_model, stored))[0])
+    local = [name for name in names if not settings.endpoint or local_folder(paths.fetched(name))]
+    if local == names:
+        request.without(("endpoint",), "every name is a folder here")
+    stored = {name: models.find(asked.changed(model=name)) for name in local}
+    verdicts = []
+    with other_models.for_one_command(settings, settings.cache_dir) as others:
+        all_judges = judges.of(asked.settings, others)
+        measurements = _measure_all(asked, names, stored, others)
+        for judge in all_judges:
+            judge.check(measurements[0].answers)
+            verdicts += judging.add_wins(measurements, names, judge)
     paired = dict(zip(names, pairing.against_first(names, measurements, functions.names(settings.metric)), strict=True))
 
-    folders = {name: Path(each.source.name).parent for name, each in zip(names, found, strict=True) if each.record}
+    folders = {name: Path(model.source.name).parent for name, model in stored.items() if model.record}
     runs = comparison.read(list(map(str, folders.values()))) if folders else []
-    _write_page(runs, paired, output_dir)
+    _write_page(runs, paired, output_dir, verdicts)
     summaries = {run.path: run.summary for run in runs}
     return Comparison(
         summaries.get(folders.get(name, Path()), {})
         | {"run": name, "against_first": {key: value for key, value in against.items() if key != "changes"}}
         for name, against in sorted(paired.items(), key=lambda item: -item[1]["value"])
     )
+
+
+def _measure_all(
+    asked: Request[EvalSettings], names: list[str], stored: dict[str, "StoredModel"], others: OpenModels
+) -> list["Measurement"]:
+    """A name that isn't in `stored` is at the endpoint."""
+    from trainer.commands import evaluate
+    from trainer.setup.inference import eval_preflight
+
+    settings = asked.settings
+    provenances = {name: stored[name].provenance if name in stored else {} for name in names}
+    # Unless all have classes to choose from, all must write their answers.
+    have_classes = settings.classes and all((each.get("answers") or {}).get("classes") for each in provenances.values())
+    asked = asked.changed(generate=bool(settings.metric) or not have_classes)
+    # Any other model is given the rows as the first run among them was.
+    reading = next(filter(None, provenances.values()), {})
+    measurements = []
+    for name, provenance in provenances.items():
+        console.say(f"{name}:")
+        columns = {} if provenance else {key: tuple(reading[key]) for key in READING if reading.get(key)}
+        of_model = asked.changed(model=name).with_defaults(**columns)
+        if name in stored:
+            of_model = of_model.changed(endpoint=None)
+        elif stored:  # The flags for local models are theirs.
+            of_model = replace(
+                of_model, typed=of_model.typed - {*rules.ONLY_FOR_A_LOCAL_MODEL, *rules.FOR_ANY_LOCAL_MODEL}
+            )
+        measurements.append(evaluate.measure(eval_preflight.check(of_model).changed(output_dir=None), others)[0])
+    return measurements
 
 
 def _paired_table(result: Comparison) -> str:

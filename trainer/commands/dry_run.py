@@ -35,7 +35,7 @@ def as_text(plan: Plan) -> str:
     settings = plan.settings
     if prompts := plan["sampling_batch_size"]:
         unit = "prompts"
-        work = ("Sampling", f"{prompts} prompts at once, {settings['num_generations']} answers each")
+        work = ("Sampling", f"{prompts} prompts at once, {settings.get('num_generations', 1)} answer(s) each")
     else:
         unit = "packed rows" if settings["packing"] else "examples"
         skipped = f"about {plan.tokens_saved:.0%} are skipped, as shared prefixes or after the last label"

@@ -1,4 +1,4 @@
-"""`sft`, `lora`, `int8`, `dyntrain`, `dpo`, `kto` and `grpo`. They differ in objective and method."""
+"""`sft`, `lora`, `int8`, `dyntrain`, `dpo`, `kto`, `grpo` and `distill`. They differ in objective and method."""
 
 import os
 import shlex
@@ -82,7 +82,7 @@ def _train(request: Request[TrainSettings], folder: RunFolder, stop: StopRequest
     from trainer.training.trainer import Trainer
 
     with attempts.begin(inputs.with_absolute_paths(request), folder, stop) as attempt:
-        spec = resolve.resolve(attempt.request(), attempt.ranks.size, attempt.earlier)
+        spec = resolve.resolve(attempt.request(), attempt.ranks.size, attempt.earlier, attempt.ranks)
         record, base_files = attempt.record(spec)
         trainer = Trainer(spec, folder, record, base_files, attempt.ranks, stop, started)
         trainer.run(attempt.reward_was_fixed(record))
@@ -147,7 +147,7 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
     if "hub_url" in result:
         rows.append(("Hub", result.hub_url))
     rows.append(("Next", f"tunecrate eval --model {quoted} {_eval_flags(folder.require(), rewards)}"))
-    if folder.require().get("class_scores"):
+    if folder.require().get("class_scores") and not folder.teacher.exists():
         rows.append(("", f"tunecrate audit {quoted} --output suspects.csv"))
     if (folder.model / "adapter_config.json").exists() and not settings.adapter.save_merged_model:
         rows.append(("", f"tunecrate merge --adapter {quoted} --output_dir {shlex.quote(f'{folder.path}-merged')}"))

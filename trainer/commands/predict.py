@@ -34,6 +34,8 @@ def execute(request: Request[PredictSettings], stop: StopRequest) -> Predicted |
     processes.die_with_parent()
     settings = request.settings
     rules.check_model_flags(settings)
+    rules.check_endpoints(request)
+    rules.check_remote_model(request)
     request.without(FOR_TRAINING, "predict answers every row, and reads only its prompt")
     if not settings.temperature:
         request.without(("top_p", "seed"), "nothing is sampled (give a --temperature)")
@@ -56,9 +58,10 @@ def execute(request: Request[PredictSettings], stop: StopRequest) -> Predicted |
     record = None if settings.overwrite else output.record()
     if record:
         require_same(record["inputs"], spec.inputs, f"{output.file} was made")
-        console.notice(f"{output.file} already holds these answers.")
-        journal.remove()
-        return Predicted(output=str(output.file), **record["counts"])
+        if not (record["counts"].get("failed_requests") and journal.replies.path.exists()):
+            console.notice(f"{output.file} already holds these answers.")
+            journal.remove()
+            return Predicted(output=str(output.file), **record["counts"])
     return _predict(request, spec, stop)
 
 
@@ -95,13 +98,16 @@ def _predict(request: Request[PredictSettings], spec: "PredictSpec", stop: StopR
         else:
             predictor.answer_rows(spec, table.rows)
         result = Predicted(output=str(spec.output.file), **predictor.write(spec, table))
-        journal.remove()
+        if not result.failed_requests:
+            journal.remove()
     return result
 
 
 def _workers(settings: PredictSettings, chunks: int) -> int:
     from trainer.distributed import machine
 
+    if settings.endpoint:
+        return 1
     return min(chunks, settings.nproc or max(1, machine.visible_gpus(settings)))
 
 
@@ -109,6 +115,10 @@ def _as_text(result: Predicted, _settings: PredictSettings) -> str:
     rows = [("Output", result.output), ("Answered", f"{result.rows - result.errors:,} of {result.rows:,} rows")]
     if result.errors:
         rows.append(("Errors", f"{result.errors:,}, in the column `error`. The first is {result.first_error}"))
+    if result.get("failed_requests"):
+        rows.append(("", f"The server failed on {result.failed_requests:,}. The same command asks again for those."))
+    if usage := result.get("usage"):
+        rows.append(("Tokens", f"{usage['prompt_tokens']:,} of prompts, {usage['completion_tokens']:,} of answers"))
     return console.table(rows)
 
 

@@ -2,6 +2,7 @@
 
 from trainer.commands.results import Preview
 from trainer.data.dataset import Dataset
+from trainer.data.store.kinds import DataKind
 from trainer.reporting import preview
 from trainer.runtime import console
 from trainer.runtime.signals import StopRequest
@@ -29,7 +30,8 @@ def run(request: Request[PreviewSettings], _stop: StopRequest) -> None:
 def _prepare(request: Request[PreviewSettings]) -> tuple[Dataset, int]:
     """Also return how many examples to show."""
     request, source, parent = parents.find(rules.check_inputs(request))
-    request, dataset, _ = inputs.prepare_data(request, source, parent, "prompts" if request.settings.reward else None)
+    kind: DataKind | None = "prompts" if request.settings.command_for_prompts else None
+    request, dataset, _ = inputs.prepare_data(request, source, parent, kind)
     if dataset.by_source(dataset.train):  # The sampler counts what a run would draw from each source.
         batch.sampler_for(request, dataset, request.settings.nproc or 1)
     total = len(dataset.train)

@@ -151,6 +151,7 @@ class Predicted(Result):
     rows: int
     errors: int  # Rows without a whole answer.
     first_error: str | None
+    failed_requests: int  # Those among them that an endpoint may yet answer.
 
     def __fspath__(self) -> str:
         return self.output

@@ -91,11 +91,12 @@ def _choose(request: Request[Any], supervised: str, names: list[str]) -> tuple[s
     def choose(**values: object) -> None:
         choices.update({name: value for name, value in values.items() if name in names})
 
+    of_prompts = settings.command_for_prompts
     located, source, parent = parents.find(request)
-    located, dataset, _ = inputs.prepare_data(located, source, parent, "prompts" if settings.reward else None)
+    located, dataset, _ = inputs.prepare_data(located, source, parent, "prompts" if of_prompts else None)
     if dataset.spellings and not settings.similar_labels:
         raise UsageError(answer_format.describe_spellings(dataset.spellings))
-    command = supervised if dataset.kind == "supervised" else registry.command_for(dataset.kind)
+    command = supervised if dataset.kind == "supervised" else of_prompts or registry.command_for(dataset.kind)
     located = located.for_command(command)
     objective = registry.objective_for(command, located.settings)
     evaluates = settings.do_eval is not False
@@ -119,7 +120,7 @@ def _choose(request: Request[Any], supervised: str, names: list[str]) -> tuple[s
         device = "cuda" if machine.visible_gpus(settings) else "cpu"
         micro_batch_tokens = settings.micro_batch_tokens or strategy.MICRO_BATCH_TOKENS[device].usual
         step_tokens = dataset.train.lengths.mean() * sampler.batch_size
-        keeps_busy = step_tokens >= defaults.ELASTIC_ROUNDS * workers * micro_batch_tokens and not settings.reward
+        keeps_busy = step_tokens >= defaults.ELASTIC_ROUNDS * workers * micro_batch_tokens and not of_prompts
         has_global_batch = "global_batch_size" in choices or settings.global_batch_size
         choose(elastic=workers == 1 or bool(keeps_busy and has_global_batch))
     if "quantize" in names and settings.use_lora and not located.settings.quantize:

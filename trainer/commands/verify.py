@@ -122,8 +122,8 @@ def _reference(folder: RunFolder, record: Record) -> list[str]:
 
 
 def _kept_data(folder: RunFolder, record: Record) -> list[str]:
-    kept = [folder.path / name for name in record["kept_data"]]
-    return [f"{path.name} is missing or has changed" for path in kept if not kept_data.is_intact(path, record)]
+    changed = [name for name in record["kept_data"] if not kept_data.is_intact(folder, name, record)]
+    return [f"{name} is missing or has changed" for name in changed]
 
 
 def _result(folder: RunFolder, record: Record) -> list[str]:

@@ -1,7 +1,8 @@
 """A run's tokenized training and held-out examples, with their sources and the counts of rows."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ import numpy as np
 from trainer.data import answer_format, held_out
 from trainer.data.answer_format import AnswerFormat, Classes, Spelling
 from trainer.data.dataset_record import READER_VERSION, DataRecord, PromptColumns, SourceRecord, SplitCounts
+from trainer.data.formats.messages import Chat
 from trainer.data.held_out import NO_PROMPTS
-from trainer.data.images.image import Image
+from trainer.data.images.image import Image, ids_among
 from trainer.data.readers.sources import Source
 from trainer.data.store import cache
+from trainer.data.store.answers import TOKENS, AnsweredOriginals, Answers
 from trainer.data.store.examples import Examples
-from trainer.data.store.kinds import DataKind
+from trainer.data.store.kinds import DataKind, Prompts
 from trainer.data.store.originals import Originals
 from trainer.data.templates.formatter import Formatter
 from trainer.data.tokenization import counts
@@ -62,6 +65,8 @@ class Dataset:
     seen_prompts: np.ndarray = field(
         default_factory=NO_PROMPTS.copy
     )  # Hashes of the prompts that the model trained on.
+    teacher: Answers | None = None
+    asked: "Dataset | None" = None  # With a teacher: the prompts, as they were before it answered.
 
     def __post_init__(self) -> None:
         if self.has_images and self.formatter.images:
@@ -147,6 +152,34 @@ class Dataset:
         prompt = examples[position].ids[: examples.index["completion_start"][position]].tolist()
         return self.formatter.decode(prompt, skip_special_tokens=True).strip(), f"example {position + 1}"
 
+    def chat(self, prompts: Prompts, position: int) -> Chat:
+        """The conversation that asks for a prompt's answer, for any model."""
+        assert self.originals
+        fields = self.originals.of(prompts, position).chat
+        assert fields
+        return Chat(**fields, images=list(map(self.image, ids_among(prompts.prompt(position)))))
+
+    def answered_by(self, teacher: Answers, splits: Sequence[str]) -> "Dataset":
+        """`splits` names "train" or "held_out". Their prompts without an answer are left out."""
+        assert self.originals
+        answered = {split: teacher.to(getattr(self, split)) for split in splits}
+        dataset = replace(self, teacher=teacher, asked=self, originals=AnsweredOriginals(self.originals))
+        dataset.train = answered.get("train", self.train)
+        dataset.held_out = answered["held_out"]
+        dataset.counts = totals = copy.deepcopy(self.counts)
+        counts.add(totals["train"], teacher.summary["left_out"], teacher.summary["places"])
+        if "eval" in totals:
+            totals["eval"]["examples"] = len(dataset.held_out)
+        totals["train"]["held_out"] = 0 if "eval" in totals else len(dataset.held_out)
+        totals["train"]["examples"] = len(dataset.train) + totals["train"]["held_out"]
+        for of_split in totals.values():
+            of_split["no_reference"] = 0
+        if "train" in splits:
+            totals["train"]["trained_tokens"] = int(dataset.train.trained_tokens.sum())
+            dataset.answers = teacher.summary["answers"]
+            dataset.labels = teacher.summary["labels"]
+        return dataset
+
     def count_overlap(self) -> None:
         is_shared = np.isin(self.held_out.digests, self.train.digests)
         self.counts["train"]["shared_with_eval"] = int(is_shared.sum())
@@ -170,18 +203,21 @@ class Dataset:
         return "\n".join([*tables, answer_format.summary(self.classes)]).rstrip()
 
     def record(self) -> DataRecord:
+        read = self.asked or self
         record: DataRecord = {
             "reader": READER_VERSION,
             "sources": _source_records(self.train_sources),
             "eval_sources": _source_records(self.eval_sources),
-            "tokens_checksum": self.train.checksum(),
-            "held_out_checksum": self.held_out.checksum(),
+            "tokens_checksum": read.train.checksum(),
+            "held_out_checksum": read.held_out.checksum(),
             "shapes": self.formats,
             "counts": self.counts,
             "feedback": None if self.kind == "supervised" else self.kind,
         }
         if self.has_images:
             record["images_checksum"] = self.cache_entry.images.checksum()
+        if self.teacher:
+            record["answers_checksum"] = self.teacher.checksums[TOKENS]
         return record
 
 

@@ -51,6 +51,7 @@ class DataRecord(TypedDict):
     feedback: NotRequired["DataKind | None"]  # None or absent: "supervised".
     counts: dict[str, SplitCounts]  # By split: "train", and perhaps "eval".
     images_checksum: NotRequired[str]  # Of their contents, if the data has any.
+    answers_checksum: NotRequired[str]  # Of a teacher's answers. The other checksums are then of the prompts alone.
 
 
 def data_kind(record: DataRecord) -> "DataKind":

@@ -3,9 +3,9 @@
 import numpy as np
 import xxhash
 
+from trainer.data.formats import asking
 from trainer.data.formats.examples import Pretokenized, PromptCompletion
 from trainer.data.formats.messages import Chat
-from trainer.data.store import originals
 from trainer.errors import UsageError
 
 NO_PROMPTS = np.empty(0, dtype=np.uint64)
@@ -23,7 +23,7 @@ def prompt_hash(example: object) -> int | None:
         system = example.system.strip()
         question = example.question.strip()
     elif isinstance(example, Chat):
-        messages = originals.prompt_messages(example)
+        messages = asking.prompt_messages(example)
         system = "\0".join(message["content"].strip() for message in messages if message["role"] == "system")
         question = "\0".join(message["content"].strip() for message in messages if message["role"] != "system")
     else:

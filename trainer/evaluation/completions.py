@@ -1,7 +1,7 @@
 """`--generate`: sample a completion for each prompt, and score it against its reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.evaluation import fields, metrics, questions
 from trainer.evaluation.measurement import KnownScores, Measurement
@@ -12,19 +12,21 @@ from trainer.reporting import score_names
 from trainer.reporting.intervals import Ratio
 from trainer.rewards import aggregation, parsing
 from trainer.rewards import functions as rewards
+from trainer.rewards.calls import RewardInput, ScoringContext
 from trainer.runtime import console
 from trainer.settings.commands.evaluate import EvalSettings
+from trainer.settings.groups.endpoints import JUDGE_PREFIX
 
 
 @dataclass
-class _Prediction:
+class Prediction:
     question: Question
     prompt_text: str
-    completion: SampledCompletion
     text: str
     stopped: bool
     finished: bool  # It stopped, and not inside its reasoning.
-    scores: dict[str, float]
+    row: RewardInput | None  # With this answer, for `--metric`.
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 def generate(generator: Generator, prompts: list[Prompt], settings: EvalSettings) -> list[SampledCompletion]:
@@ -35,44 +37,60 @@ def generate(generator: Generator, prompts: list[Prompt], settings: EvalSettings
 
 def measure(generator: Generator, asked: list[Question], settings: EvalSettings) -> tuple[Measurement, KnownScores]:
     """A prompt is computed once, so this also returns its reference's scores, where the decoder gives them."""
-    measurement = Measurement()
-    functions = rewards.load("metric", settings.metric)
+    functions = load_metrics(asked, settings)
+    completions = generate(generator, [question.prompt for question in asked], settings)
+    predictions = [_decoded(generator, *pair) for pair in zip(asked, completions, strict=True)]
+    _note_unscored(predictions, completions, settings.max_new_tokens)
+    known = questions.known_scores(asked, [completion.reference_scores for completion in completions])
+    return score(predictions, functions, settings.seed), known
+
+
+def load_metrics(asked: list[Question], settings: EvalSettings) -> list[rewards.Scorer]:
+    """All but the judges, which wait until the model's memory is free."""
+    functions = rewards.load("metric", [entry for entry in settings.metric if not entry.startswith(JUDGE_PREFIX)])
     for function in functions:
         function.check([question.row for question in asked if question.row])
+    return functions
 
-    completions = generate(generator, [question.prompt for question in asked], settings)
-    predictions = [_score(generator, *pair) for pair in zip(asked, completions, strict=True)]
+
+def score(predictions: list[Prediction], functions: list[rewards.Scorer], seed: int) -> Measurement:
+    for prediction in predictions:
+        question = prediction.question
+        if question.reference or not question.is_prompt_only:
+            prediction.scores = metrics.score(
+                prediction.text, question.reference, prediction.finished, question.options
+            )
+        prediction.scores["stop_rate"] = float(prediction.stopped)
     by_field = _add_field_scores(predictions)
-    if functions:
-        _add_metric_scores(generator, predictions, functions, settings.seed)
-    _note_unscored(predictions, by_field, settings.max_new_tokens)
+    if by_field.fields_left_out:
+        console.notice(f"The {fields.MAX_FIELDS} commonest fields are scored, and {by_field.fields_left_out} are not.")
+    answers = [prediction.row for prediction in predictions if prediction.row]
+    _add_metric_scores(predictions, answers, functions, seed)
 
-    measurement.ratios |= _means(predictions)
-    measurement.details["answers"] = len(predictions)
-    if any(question.reference for question in asked):
+    measurement = Measurement(_means(predictions), {"answers": len(predictions)}, answers=answers)
+    if any(prediction.question.reference for prediction in predictions):
         measurement.details |= by_field.details
     measurement.predictions = [_line(prediction) for prediction in predictions]
     measurement.rows = [questions.outcome(each.question, each.text, each.scores) for each in predictions]
     names = [function.name for function in functions]
     measurement.worst_first = sorted(measurement.rows, key=lambda row: _quality(row["scores"], names))
-    return measurement, questions.known_scores(asked, [completion.reference_scores for completion in completions])
+    return measurement
 
 
-def _score(generator: Generator, question: Question, completion: SampledCompletion) -> _Prediction:
+def _decoded(generator: Generator, question: Question, completion: SampledCompletion) -> Prediction:
     text, stopped = generator.decode(completion.ids)
     prompt_text = generator.prompt_text(question.prompt.ids)
     opened = rewards.open_reasoning_marker(prompt_text, question.row)
     # A reference continues its prompt, and so any reasoning that the prompt opens. A bare result doesn't.
     whole_reference = question.reference if question.is_prompt_only else opened + question.reference
     finished = stopped and not parsing.ends_in_reasoning(opened + text, whole_reference)
-    scores = {}
-    if question.reference or not question.is_prompt_only:
-        scores = metrics.score(text, question.reference, finished, question.options)
-    scores["stop_rate"] = float(stopped)
-    return _Prediction(question, prompt_text, completion, text, stopped, finished, scores)
+    row = question.row
+    if row:
+        row = row._replace(text=generator.scored_text(completion), ids=completion.ids, finished=finished)
+    return Prediction(question, prompt_text, text, stopped, finished, row)
 
 
-def _add_field_scores(predictions: list[_Prediction]) -> fields.FieldScores:
+def _add_field_scores(predictions: list[Prediction]) -> fields.FieldScores:
     texts = [prediction.text if prediction.finished else None for prediction in predictions]
     by_field = fields.score(texts, [prediction.question.reference for prediction in predictions])
     for prediction, scores in zip(predictions, by_field.scores, strict=True):
@@ -81,16 +99,10 @@ def _add_field_scores(predictions: list[_Prediction]) -> fields.FieldScores:
 
 
 def _add_metric_scores(
-    generator: Generator, predictions: list[_Prediction], functions: list[rewards.ScoringFunction], seed: int
+    predictions: list[Prediction], rows: list[RewardInput], functions: list[rewards.Scorer], seed: int
 ) -> None:
-    rows = []
-    for prediction in predictions:
-        row = prediction.question.row
-        assert row
-        text = generator.scored_text(prediction.completion)
-        rows.append(row._replace(text=text, ids=prediction.completion.ids, finished=prediction.finished))
     for function in functions:
-        context = rewards.ScoringContext()
+        context = ScoringContext()
         rewards.seed([function], aggregation.combined_seed([seed]), context)
         values = function(rows, context)
         if all(value is None for value in values):
@@ -100,12 +112,10 @@ def _add_metric_scores(
                 prediction.scores[function.name] = value
 
 
-def _note_unscored(predictions: list[_Prediction], by_field: fields.FieldScores, max_new_tokens: int) -> None:
-    if by_field.fields_left_out:
-        console.notice(f"The {fields.MAX_FIELDS} commonest fields are scored, and {by_field.fields_left_out} are not.")
+def _note_unscored(predictions: list[Prediction], completions: list[SampledCompletion], max_new_tokens: int) -> None:
     total = len(predictions)
     cut = sum(not prediction.stopped for prediction in predictions)
-    is_at_flag = all(len(each.completion.ids) >= max_new_tokens for each in predictions if not each.stopped)
+    is_at_flag = all(len(each.ids) >= max_new_tokens for each in completions if not each.stopped)
     if cut:
         limit = f"--max_new_tokens {max_new_tokens}" if is_at_flag else "the model's positions"
         console.notice(f"{cut:,} of {total:,} answers didn't end within {limit}, and earn no built-in score.")
@@ -114,7 +124,7 @@ def _note_unscored(predictions: list[_Prediction], by_field: fields.FieldScores,
         console.notice(f"{in_reasoning:,} of {total:,} answers ended inside a thought, and earn no built-in score.")
 
 
-def _means(predictions: list[_Prediction]) -> dict[str, Ratio]:
+def _means(predictions: list[Prediction]) -> dict[str, Ratio]:
     """Each score's mean over the predictions that have it."""
     values: dict[str, list[float]] = {}
     for prediction in predictions:
@@ -123,7 +133,7 @@ def _means(predictions: list[_Prediction]) -> dict[str, Ratio]:
     return {name: Ratio.mean(values[name]) for name in values}
 
 
-def _line(prediction: _Prediction) -> dict[str, str | float]:
+def _line(prediction: Prediction) -> dict[str, str | float]:
     return {
         "example": prediction.question.position + 1,
         "prompt": prediction.prompt_text,

@@ -1,10 +1,21 @@
 """Run an evaluation: score the model, then its base, compare them, and save the result."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from trainer.data.store import kinds
-from trainer.evaluation import classes, completions, forgetting, harness, likelihood, outputs, preferences, questions
+from trainer.evaluation import (
+    classes,
+    completions,
+    forgetting,
+    harness,
+    judging,
+    likelihood,
+    outputs,
+    preferences,
+    questions,
+)
 from trainer.evaluation.measurement import KnownScores, Measurement, Scores
 from trainer.evaluation.spec import EvalData, EvalSpec, PromptSpec
 from trainer.inference import answering
@@ -14,12 +25,12 @@ from trainer.model.generation.requests import DecodedCompletion, Prompt, Samplin
 from trainer.model.runner import ModelRunner
 from trainer.reporting import intervals, score_names
 from trainer.rewards import functions
+from trainer.rewards.judge import Judge
 from trainer.runtime import console
+from trainer.settings.commands.evaluate import EvalSettings
 
 
-def evaluate(spec: EvalSpec) -> Scores:
-    settings = spec.settings
-    tuned, base = measure(spec)
+def conclude(settings: EvalSettings, tuned: Measurement, base: Measurement | None) -> Scores:
     scores = tuned.scores
     if tuned.ratios:
         scores["intervals"] = intervals.of_scores(tuned.ratios)
@@ -31,7 +42,7 @@ def evaluate(spec: EvalSpec) -> Scores:
     return scores
 
 
-def measure(spec: EvalSpec) -> tuple[Measurement, Measurement | None]:
+def measure(spec: EvalSpec, judges: Sequence[Judge] = ()) -> tuple[Measurement, Measurement | None]:
     """The model's scores, and with `--compare` its base's. A run keeps them for its report."""
     settings = spec.settings
     general = spec.general_format
@@ -52,9 +63,19 @@ def measure(spec: EvalSpec) -> tuple[Measurement, Measurement | None]:
         gc.collect()
     if base:
         _add_rewards(spec, tuned, base)
+    grade(judges, tuned, base)
     _require_unchanged(spec)
     outputs.add_to_report(spec, tuned, base)
     return tuned, base
+
+
+def grade(judges: Sequence[Judge], tuned: Measurement, base: Measurement | None = None) -> None:
+    for judge in judges:
+        judge.check(tuned.answers)
+        console.say("The judge grades the answers.")
+        for measurement in filter(None, (tuned, base)):
+            judging.add_grades(measurement, judge)
+        judging.add_agreement(tuned, judge)
 
 
 def _measure(spec: EvalSpec, runner: ModelRunner) -> Measurement:
@@ -73,7 +94,7 @@ def _answer(spec: EvalSpec, data: EvalData, runner: ModelRunner) -> tuple[Measur
     settings = spec.settings
     answers = spec.model.answers(settings.classes)
     has_free_names = set(functions.names(settings.metric)).isdisjoint(score_names.OF_CLASSES)
-    chooses = answers and answers["classes"] and data.dataset.kind == "supervised" and has_free_names
+    chooses = answers and answers["classes"] and not data.is_preference and _has_references(data) and has_free_names
     generator = Generator.of(runner, data.dataset.formatter)
     asked = (
         questions.of(generator, data.dataset, kinds.preferred(data.examples)) if chooses or settings.generate else []
@@ -95,6 +116,11 @@ def _answer(spec: EvalSpec, data: EvalData, runner: ModelRunner) -> tuple[Measur
             measurement.add(generated)
             known |= more
     return measurement, known
+
+
+def _has_references(data: EvalData) -> bool:
+    examples = data.examples
+    return not isinstance(examples, kinds.Prompts) or len(examples.with_references) == len(examples)
 
 
 def _add_rewards(spec: EvalSpec, tuned: Measurement, base: Measurement) -> None:

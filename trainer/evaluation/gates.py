@@ -49,7 +49,10 @@ def _require_score(gate: Gate, settings: EvalSettings) -> None:
     known = (*score_names.BUILT_IN, *score_names.OF_CLASSES, *functions.names(settings.metric))
     may_be_task = settings.tasks and "/" in score
     if not (
-        score in known or is_field or score.startswith((score_names.SOURCE_LOSS_PREFIX, "accuracy/")) or may_be_task
+        score in known
+        or is_field
+        or score.startswith((score_names.SOURCE_LOSS_PREFIX, "accuracy/", "judge_"))
+        or may_be_task
     ):
         raise UsageError(
             f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, "

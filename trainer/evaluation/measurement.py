@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.reporting.intervals import Ratio
+from trainer.rewards.calls import RewardInput
 
 Scores = dict[str, Any]  # What `eval --json` prints. The keys depend on the data, the metrics and the tasks.
 RowOutcome = dict[str, Any]  # A row's `place`, `prompt` and `reference`, and the model's `prediction` and `scores`.
@@ -21,12 +22,14 @@ class Measurement:
     predictions: list[dict[str, Any]] = field(default_factory=list)  # The lines of predictions.jsonl.
     rows: list[RowOutcome] = field(default_factory=list)
     worst_first: list[RowOutcome] = field(default_factory=list)  # For the run's report.
+    answers: list[RewardInput] = field(default_factory=list)  # For a judge: one for each of `predictions`.
 
     def add(self, other: "Measurement") -> None:
         """A row keeps its first prediction, and gets the scores of both."""
         self.ratios |= other.ratios
         self.details |= other.details
         self.predictions = self.predictions or other.predictions
+        self.answers = self.answers or other.answers
         self.worst_first = self.worst_first or other.worst_first
         scores = {row["example"]: row["scores"] for row in other.rows}
         self.rows = [

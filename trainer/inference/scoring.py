@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -16,7 +17,7 @@ from trainer.errors import TrainingError
 from trainer.model import sharding, structure
 from trainer.model.generation import prefill
 from trainer.model.runner import PADDED, ForwardPath, ModelRunner
-from trainer.objectives.base import Reduce, Unit
+from trainer.objectives.base import Reduce, Score, Unit
 from trainer.settings.groups.model import ComputeSettings
 
 EXAMPLES_AT_ONCE = 256
@@ -80,6 +81,9 @@ class Scoring:
             return torch.stack([reduce(list(islice(log_probs, len(unit.sequences))), unit) for unit in micro_batch])
 
         return self._score_all(len(units), units.__getitem__, score, width)
+
+    def score(self, units: Sequence[Unit], score: Score, width: int) -> np.ndarray:
+        return self._score_all(len(units), units.__getitem__, partial(score, self.runner), width)
 
     @torch.no_grad()
     def _score_all(

@@ -61,7 +61,8 @@ class RunMemory:
         self._optimizer_bytes = largest_step.optimizer_bytes
         rereads_prefixes = recurrent.rereads_prefixes(meta_model, setup.settings.shares_recurrent_states)
         self.workload = Workload(objective, ranks, device.attention == PADDED, rereads_prefixes)
-        self.reserved: Uses = {}  # On top of every step's peak.
+        self._other_models = objective.other_memory()
+        self.reserved: Uses = dict(self._other_models.beside)  # On top of every step's peak.
         if objective.keeps_starting_weights:
             self.reserved["reference"] = FP32 * self.weights.trainable
         if self.settings.elastic:
@@ -98,6 +99,8 @@ class RunMemory:
         if self._loads_beside_files():
             while_loading = uses["libraries"] + uses["weights"] + self.model.parameters * self.stored_dtype.itemsize
             uses["loading"] = max(0, while_loading - sum(uses.values()))
+        for use, size in self._other_models.before.items():
+            uses[use] = max(0, uses["libraries"] + size - sum(uses.values()))
         return uses
 
     def _loads_beside_files(self) -> bool:

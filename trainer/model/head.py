@@ -3,6 +3,7 @@
 `head` is the model's output layer: a linear layer, or peft's wrapper of one. `hidden` is [labels, hidden size].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,10 @@ FUSED_CHUNKS_AT_ONCE = 4  # The fused kernel needs no fp32 copy of the logits, s
 FP16_GRADIENT_SCALE = 2.0**14  # Keeps small probabilities above fp16's smallest number.
 CACHED_VOCABULARY_CHUNK = 1024  # With a micro-batch's positions, these logits fit a CPU's cache.
 LOGIT_SCALE_NAMES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+AUTOGRAD_COPIES = 4  # Of a chunk's logits, in a loss that isn't written by hand.
+
+# Takes the logits of some labels, and which those are. It returns a value, or a row of them, for each.
+OfLogits = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,26 @@ def token_losses(head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tens
     return _LossByRows.apply(hidden.to(weight.device), weight, layer.bias, None, [], targets, rule, fused, None)
 
 
+def map_logits(head: nn.Linear, rule: LogitRule, hidden: Tensor, function: OfLogits) -> Tensor:
+    """Apply any function to the labels' logits, a chunk at a time. With a gradient, it must give one value a label."""
+    weight = _weight(head)
+    hidden = hidden.to(weight.device)
+    size = chunk_rows(len(hidden), AUTOGRAD_COPIES * len(weight), weight.device.type)
+    spans = [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+    def of_chunk(hidden_chunk: Tensor, span: slice) -> Tensor:
+        return function(rule(_head_output(head, hidden_chunk)), span)
+
+    chunks = list(zip(hidden.split(size), spans, strict=True))
+    if not torch.is_grad_enabled():
+        return torch.cat([of_chunk(*chunk) for chunk in chunks])
+    layer = bare_linear(head)
+    # In fp16, small probabilities need the loss scale, which only the backward pass has.
+    if layer is None or _is_trained(head, layer) or compute_dtype(hidden) == torch.float16:
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([_AnyLoss.apply(*chunk, of_chunk) for chunk in chunks])
+
+
 @torch.no_grad()
 def token_scores(head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor) -> Tensor:
     """`scores_from_logits`, in chunks."""
@@ -229,6 +254,18 @@ class _LossWithGradient(torch.autograd.Function):
                 gradient.mul_(grad_output)
         other_inputs = len(ctx.needs_input_grad) - len(gradients)
         return *gradients, *[None] * other_inputs
+
+
+class _AnyLoss(_LossWithGradient):
+    """Each row's loss under a frozen head, in two matmuls."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, span: slice, losses_of: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        with torch.enable_grad():
+            hidden = hidden.detach().requires_grad_()
+            losses = losses_of(hidden, span)
+            ctx.gradients = list(torch.autograd.grad(losses.sum(), hidden))
+        return losses.detach()
 
 
 def _gradient_sum(tensor: Tensor | None, needs_grad: bool) -> Tensor | None:

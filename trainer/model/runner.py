@@ -114,6 +114,10 @@ class ModelRunner(nn.Module):
         losses = self(sequences, partial(self._label_losses, temperature=temperature))
         return (-losses).split([int(sequence.trained.sum()) for sequence in sequences])
 
+    def map_logits(self, sequences: Sequence[Tokens], function: head.OfLogits) -> Tensor:
+        """What `function` makes of each trained token's logits. Those exist only a chunk at a time."""
+        return self(sequences, partial(self._map_logits, function=function))
+
     def example_scores(self, examples: Sequence[Tokens]) -> Tensor:
         """[examples, 2]: the summed loss and the correctly predicted tokens, in fp64 on the CPU."""
         return self(examples, partial(self._example_scores, examples=len(examples)))
@@ -168,6 +172,14 @@ class ModelRunner(nn.Module):
         rule = path.rule.at_temperature(temperature)
         layer = self.model.get_output_embeddings()
         return head.token_losses(layer, rule, hidden, batch.targets, path.fused_loss).to(self.device)
+
+    def _map_logits(self, batch: CollatedBatch, function: head.OfLogits) -> Tensor:
+        self.computed_tokens += batch.inputs["input_ids"].numel()
+        rule = self.forward_path.rule
+        if rule is None:
+            return function(self._model_logits(batch), slice(None))
+        hidden = self._hidden_states(batch)
+        return head.map_logits(self.model.get_output_embeddings(), rule, hidden, function).to(self.device)
 
     def _example_scores(self, batch: CollatedBatch, examples: int) -> Tensor:
         self.computed_tokens += batch.inputs["input_ids"].numel()

@@ -6,6 +6,7 @@ That sum doesn't depend on how the units are dealt to ranks and micro-batches.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -22,6 +23,7 @@ from trainer.errors import UsageError
 from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.objectives import averaging
+from trainer.objectives.context import RunContext
 from trainer.run.folder import RunFolder
 from trainer.run.metrics import Line
 from trainer.run.scores import Metric
@@ -60,10 +62,19 @@ class RolloutShape(NamedTuple):
     prompts_at_once: int | None  # Unset: the plan chooses.
 
 
+class OtherMemory(NamedTuple):
+    """The bytes of other models on the device, by use."""
+
+    beside: Mapping[str, int] = {}
+    before: Mapping[str, int] = {}  # These are gone when the run's own weights load.
+
+
 SettingsGroups = tuple[type[SettingsGroup], ...]
 Loss = tuple[Tensor, Mapping[str, Tensor | float]]  # With its metrics.
 # Makes a vector of a unit's log-probabilities.
 Reduce = Callable[[Sequence[Tensor], Unit], Tensor]
+# Makes a row for each unit of a micro-batch.
+Score = Callable[[ModelRunner, Sequence[Unit]], Tensor]
 # Takes the positions of some prompts, their completions as tokens and as text, and a check for a stop signal.
 # It returns a result for each of those prompts.
 Reward = Callable[[range, list[SampledCompletion], list[str], Callable[[], bool]], list[T]]
@@ -81,6 +92,12 @@ class Policy(Protocol):
     def measure(self, units: Sequence[Unit], reduce: Reduce, width: int) -> np.ndarray:
         """[units, width]: what `reduce` makes of each unit."""
 
+    def score(self, units: Sequence[Unit], score: Score, width: int, other: ModelRunner | None = None) -> np.ndarray:
+        """[units, width]: what `score` computes with the model, or with an `other` one."""
+
+    def as_started(self) -> AbstractContextManager[None]:
+        """Within it, the model has its starting weights. It needs `keeps_starting_weights`."""
+
     def roll_out(
         self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: SamplingParams, reward: Reward[T]
     ) -> list[T]:
@@ -95,16 +112,19 @@ class Objective(Generic[S]):
 
     data_kind: ClassVar[DataKind] = "supervised"
     settings_groups: ClassVar[SettingsGroups] = ()  # Those that it reads, besides the shared ones.
-    metrics: ClassVar[tuple[str, ...]] = ()  # What `loss` also returns. Each is summed and divided like the loss.
+    metrics: tuple[str, ...] = ()  # What `loss` also returns. Each is summed and divided like the loss.
     shown_shares: ClassVar[tuple[str, ...]] = ()  # Those metrics that the progress and the summary show, in percent.
+    # Held-out shares that the summary shows before and after, and what each is a share of.
+    compared_shares: ClassVar[Mapping[str, str]] = {}
     logged_names: ClassVar[tuple[str, ...]] = ()  # The keys of `Batch.logged`, which `metrics` must not repeat.
-    lowers_cross_entropy: ClassVar[bool] = False  # If so, a result whose cross-entropy has doubled is refused.
+    lowers_cross_entropy = False  # If so, a result whose cross-entropy has doubled is refused.
     uses_dropout: ClassVar[bool] = True  # The model's own. An adapter's is up to the user.
     main_metric = Metric()
     temperature = 1.0  # The logits are divided by it.
     # Memory besides training's:
     keeps_starting_weights = False
     rollouts: RolloutShape | None = None
+    context: RunContext  # Set-up adds it.
 
     def __init__(self, dataset: Dataset, sampler: Sampler, settings: S) -> None:
         self.dataset = dataset
@@ -113,6 +133,14 @@ class Objective(Generic[S]):
         self.settings = settings
 
     # Before training
+
+    @classmethod
+    def with_answers(cls, dataset: Dataset, settings: S, context: RunContext) -> Dataset:
+        """The data to train on, if another model has to complete it first. The run's own weights aren't loaded yet."""
+        return dataset
+
+    def other_memory(self) -> OtherMemory:
+        return OtherMemory()
 
     @classmethod
     def learning_rate_factor(cls, settings: S) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 from trainer.data.store.kinds import DataKind
 from trainer.errors import UsageError
 from trainer.objectives.base import Objective
+from trainer.objectives.distill import Distill
 from trainer.objectives.dpo import Dpo
 from trainer.objectives.grpo import Grpo
 from trainer.objectives.kto import Kto
@@ -23,6 +24,7 @@ BY_COMMAND: dict[str, type[Objective[Any]]] = {
     "dpo": Dpo,
     "kto": Kto,
     "grpo": Grpo,
+    "distill": Distill,
 }
 LOGGED_NAMES = {
     *("step", "epoch", "seconds", "loss", "eval_loss", "loss_scale", "learning_rate", "grad_norm", "generation"),

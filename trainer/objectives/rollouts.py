@@ -18,12 +18,14 @@ from trainer.data.store.kinds import Prompts
 from trainer.errors import RewardError, UsageError
 from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.objectives import groups as rollout_groups
-from trainer.objectives.base import Batch, Objective, Policy, RolloutShape, SettingsGroups, Unit
+from trainer.objectives import scoring
+from trainer.objectives.base import Batch, Objective, OtherMemory, Policy, RolloutShape, SettingsGroups, Unit
 from trainer.objectives.groups import RolloutGroup, finite_mean
 from trainer.objectives.preference import LEARNING_RATE_FACTOR
+from trainer.respondents.reply_log import ReplyLog
 from trainer.rewards import aggregation, functions
 from trainer.rewards.aggregation import RewardAggregator
-from trainer.rewards.functions import ScoringContext
+from trainer.rewards.calls import ScoringContext
 from trainer.rewards.rows import reward_input
 from trainer.run.metrics import Line
 from trainer.run.scores import SOURCE_PREFIX, Metric
@@ -31,7 +33,6 @@ from trainer.settings.commands.grpo import GrpoSettings, RewardSettings
 from trainer.settings.legacy import Legacy
 from trainer.user_code import loading
 
-CHECKED_ROWS = 1000
 PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 WHOLE_REFERENCE = ("exact_match", "json_fields")  # Only a completion as long as its reference earns all of these.
 STEPS_WITH_COMPLETIONS = 20  # About this many steps log a group's best and worst.
@@ -69,9 +70,11 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     @cached_property
     def _aggregator(self) -> RewardAggregator:
-        settings = self.settings
-        loaded = functions.load("reward", settings.reward, settings.keeps(Legacy.FIRST_REWARDS))
-        return RewardAggregator(loaded, settings.weights_of_rewards)
+        scorers = scoring.load(self.settings, self.context, ReplyLog(self.context.folder.grades))
+        return RewardAggregator(scorers, self.settings.weights_of_rewards)
+
+    def other_memory(self) -> OtherMemory:
+        return OtherMemory(beside=scoring.judge_memory(self.settings, self.context))
 
     @classmethod
     def learning_rate_factor(cls, settings: GrpoSettings) -> float:
@@ -79,16 +82,13 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     def check_setup(self) -> None:
         for prompts in filter(len, (self.dataset.train, self.dataset.held_out)):
-            spread = np.unique(np.linspace(0, len(prompts) - 1, CHECKED_ROWS).astype(int))
-            rows = [reward_input(self.dataset, prompts, position) for position in spread]
-            for function in self._aggregator.functions:
-                function.check(rows)
+            scoring.check(self._aggregator.functions, self.dataset, prompts)
             _check_room_for_references(cast(Prompts, prompts), self.settings)
 
     def units(self, step: int) -> list[Unit]:
         """For the memory plan: the step as it would be if every completion had the greatest length."""
         return [
-            Unit((_sequence(self.prompts.prompt(example), [number] * self.settings.max_completion_length),))
+            Unit((Tokens.of(self.prompts.prompt(example), [number] * self.settings.max_completion_length),))
             for example in self.sampler.examples(step)
             for number in range(self.settings.num_generations)
         ]
@@ -99,7 +99,7 @@ class RolloutObjective(Objective[GrpoSettings]):
         groups = self._roll_out(policy, self.prompts, self.sampler.examples(step), sampling, step, step - 1)
         advantages = [aggregation.advantages(group.rewards) for group in groups]
         units = [
-            Unit((_sequence(group.prompt, sample.ids),), CompletionInfo(float(reward), float(advantage)))
+            Unit((Tokens.of(group.prompt, sample.ids),), CompletionInfo(float(reward), float(advantage)))
             for group, of_group in zip(groups, advantages, strict=True)
             for sample, reward, advantage in zip(group.samples, group.rewards, of_group, strict=True)
         ]
@@ -203,11 +203,6 @@ class RolloutObjective(Objective[GrpoSettings]):
         logged = self.settings.logging_steps
         interval = logged * math.ceil(self.sampler.steps / logged / STEPS_WITH_COMPLETIONS)
         return step in (logged, self.sampler.steps) or step % interval == 0
-
-
-def _sequence(prompt: np.ndarray, completion: Sequence[int]) -> Tokens:
-    ids = np.concatenate([prompt, np.array(completion, dtype=prompt.dtype)])
-    return Tokens(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def _rewards_are_shares(settings: RewardSettings) -> bool:

@@ -2,16 +2,18 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UsageError
+from trainer.respondents.reply_log import ReplyLog
 from trainer.storage import files, ownership
 
 INPUTS = "inputs.json"
-FILES = r"inputs\.json|\d+\.answers"
+FILES = r"inputs\.json|(\d+|endpoint)\.answers"
 
 Entry = dict[str, Any]
 
@@ -19,6 +21,7 @@ Entry = dict[str, Any]
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.replies = ReplyLog(folder / "endpoint.answers")
 
     def begin(self, inputs: dict[str, str], overwrite: bool, output: Path) -> None:
         """`inputs` has a fingerprint of each thing that the answers depend on."""
@@ -46,6 +49,13 @@ class Journal:
             file.write("".join(f"\n{json.dumps(item)}" for item in entries.items()))
             file.flush()
             os.fsync(file.fileno())
+
+    def usage(self) -> dict[str, int]:
+        """The tokens that an endpoint has counted."""
+        usage: Counter[str] = Counter()
+        for entry in self.replies.entries():
+            usage.update({name: entry[name] for name in ("prompt_tokens", "completion_tokens")})
+        return dict(usage)
 
     def remove(self) -> None:
         ownership.remove_named(self.folder, FILES)

@@ -30,7 +30,7 @@ Examples = dict[int, Chat | PromptCompletion]  # By the row's number in its chun
 
 class Responder(Protocol):
     def respond(self, first_row: int, examples: Examples) -> dict[int, Entry]:
-        """An entry has `text` and `problem`, and may have `confidences`."""
+        """An entry has `text` and `problem`. It may have `confidences`, or `retry` if the server failed."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ def answer_rows(spec: PredictSpec, rows: int | None, worker: int = 0, workers: i
     def unfinished() -> Iterator[tuple[int, Examples]]:
         for index, chunk in itertools.islice(enumerate(spec.chunks()), worker, None, workers):
             examples = _examples(chunk)
-            if examples.keys() <= spec.journal.read(index).keys():
+            settled = {number for number, entry in spec.journal.read(index).items() if not entry.get("retry")}
+            if examples.keys() <= settled:
                 progress.skip(len(chunk))
             else:
                 yield index, examples
@@ -142,7 +143,9 @@ class _Progress:
 
 def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
     """Return the counts."""
-    counts: dict[str, Any] = {"rows": table.rows, "errors": 0, "first_error": None}
+    counts: dict[str, Any] = {"rows": table.rows, "errors": 0, "first_error": None, "failed_requests": 0}
+    if usage := spec.journal.usage():
+        counts["usage"] = usage
     full_fields: Counter[str] = Counter()
 
     def rows() -> Iterator[tuple[Cells, Cells]]:
@@ -155,6 +158,7 @@ def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
                 full_fields.update(answering.full_fields(entry["text"], spec.answers) if spec.answers else ())
                 if entry["problem"]:
                     counts["errors"] += 1
+                    counts["failed_requests"] += entry.get("retry", False)
                     counts["first_error"] = counts["first_error"] or f"{row.place}: {entry['problem']}"
                 yield row.cells, _added_cells(entry, spec.added_columns)
         spec.require_unchanged()

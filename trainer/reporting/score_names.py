@@ -18,7 +18,10 @@ FIELD_PREFIX = "field/"  # A field of JSON completions.
 SOURCE_LOSS_PREFIX = "loss/"  # The loss on one source of the data.
 
 COUNTS = ("tokens", "examples", "answers", "fields_left_out")
-DETAILS = ("base", "comparison", "computed_tokens", "predictions", "intervals", "confusions", "confusions_left_out")
+DETAILS = (
+    *("base", "comparison", "computed_tokens", "predictions", "intervals", "confusions", "confusions_left_out"),
+    *("unanswered", "usage"),
+)
 CLASS_DETAILS = ("classes", "confusion_matrix", "threshold_at_95", "threshold_at_99", "forgetting")
 IN_PREDICTIONS = ("example", "prompt", "reference", "prediction")
 RESERVED = {*BUILT_IN, *COUNTS, *DETAILS, *CLASS_DETAILS, *IN_PREDICTIONS}  # No `--metric` may have these names.

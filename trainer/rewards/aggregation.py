@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.rewards import functions
-from trainer.rewards.calls import RewardInput
-from trainer.rewards.functions import ScoringContext, ScoringFunction
+from trainer.rewards.calls import RewardInput, ScoringContext
+from trainer.rewards.functions import Scorer
 
 STD_EPSILON = 1e-4
 
 
 @dataclass(frozen=True)
 class RewardAggregator:
-    functions: list[ScoringFunction]
+    functions: list[Scorer]
     weights: Sequence[float]
 
     def scores(self, inputs: Sequence[RewardInput], context: ScoringContext, seed: Sequence[int]) -> np.ndarray:

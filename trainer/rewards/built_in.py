@@ -15,7 +15,7 @@ REQUIRED_REFERENCE = {
     "final_number": "a reference answer with a number",
     "json_fields": "a reference answer that is a JSON object",
 }
-CHOICES = (*REQUIRED_REFERENCE, "json_valid", "regex:PATTERN", "length_limit:TOKENS")
+CHOICES = (*REQUIRED_REFERENCE, "json_valid", "regex:PATTERN", "length_limit:TOKENS", "judge:RUBRIC.md")
 
 
 def _exact_match(completion: str, reference: str, _ids: list[int]) -> float | None:

@@ -7,6 +7,7 @@ import inspect
 import math
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,6 +37,19 @@ class RewardInput(NamedTuple):
     place: str  # Where the row is in the data, such as "line 7".
     ids: Sequence[int] = ()
     finished: bool = True  # It ended by itself, and not inside its reasoning.
+
+
+@dataclass
+class ScoringContext:
+    """What a reward function is told about the run, and what it logs."""
+
+    steps_done: int = 0
+    steps: int = 0
+    epoch: float = 0.0
+    seconds: float = math.inf  # The time limit of one call.
+    is_stopping: Callable[[], bool] = lambda: False
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # From `log_metric`.
+    extras: dict[str, list[str]] = field(default_factory=dict)  # From `log_extra`.
 
 
 class FunctionSpec(NamedTuple):

@@ -1,31 +1,33 @@
 """Reward functions as a command sees them. Each runs in a separate process."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
-from trainer.errors import RewardError
+from trainer.errors import RewardError, UsageError
+from trainer.respondents.base import Respondent, never
+from trainer.respondents.reply_log import ReplyLog
 from trainer.rewards import built_in, calls, parsing
-from trainer.rewards.calls import FunctionSpec, RewardInput
+from trainer.rewards.calls import FunctionSpec, RewardInput, ScoringContext
+from trainer.rewards.judge import Judge
+from trainer.settings.groups.endpoints import JUDGE_PREFIX
 from trainer.user_code import loading, process, seeds
 
 
-def _never() -> bool:
-    return False
+class Scorer(Protocol):
+    """An entry of --reward or --metric."""
 
+    @property
+    def name(self) -> str: ...
 
-@dataclass
-class ScoringContext:
-    """What a reward function is told about the run, and what it logs."""
+    def check(self, rows: Sequence[RewardInput]) -> None:
+        """Raise if it can't score these rows."""
 
-    steps_done: int = 0
-    steps: int = 0
-    epoch: float = 0.0
-    seconds: float = math.inf  # The time limit of one call.
-    is_stopping: Callable[[], bool] = _never
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # From `log_metric`.
-    extras: dict[str, list[str]] = field(default_factory=dict)  # From `log_extra`.
+    def __call__(self, inputs: Sequence[RewardInput], context: ScoringContext) -> list[float | None]: ...
+
+    def passes(self, score: float | None) -> bool:
+        """Whether an answer with this score is fit to learn from."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class ScoringFunction:
     def name(self) -> str:
         return self.spec.name
 
-    def start(self, is_stopping: Callable[[], bool] = _never) -> None:
+    def start(self, is_stopping: Callable[[], bool] = never) -> None:
         """Load the function in its process, unless that is done."""
         self._call_untimed(calls.load, self.spec, is_stopping=is_stopping)
 
@@ -63,6 +65,12 @@ class ScoringFunction:
         context.extras |= reply.extras
         return reply.scores
 
+    def passes(self, score: float | None) -> bool:
+        """A built-in reward has 1 as its full marks. A user's may have any scale."""
+        if score is None:
+            return True
+        return score >= 1 if isinstance(self.spec.code, str) else score > 0
+
     def _raise_at_failing_row(self, inputs: Sequence[RewardInput], context: ScoringContext) -> None:
         """Score each row's completions on their own, so that the error names one row."""
         by_row: dict[str, list[RewardInput]] = {}
@@ -85,7 +93,7 @@ class ScoringFunction:
             raise calls.failure(self.spec, inputs, f"{error}. Fix it") from None
 
     def _call_untimed(
-        self, function: Callable[..., None], *arguments: object, is_stopping: Callable[[], bool] = _never
+        self, function: Callable[..., None], *arguments: object, is_stopping: Callable[[], bool] = never
     ) -> None:
         """Set-up has no time limit: an import may download a model."""
         try:
@@ -105,24 +113,45 @@ def names(entries: Sequence[str]) -> list[str]:
     return unique
 
 
-def load(flag: str, entries: Sequence[str], keeps_first_rewards: bool = False) -> list[ScoringFunction]:
+def load(
+    flag: str,
+    entries: Sequence[str],
+    judge: Callable[[], Respondent] | None = None,
+    grades: ReplyLog | None = None,
+    keeps_first_rewards: bool = False,
+) -> list[Scorer]:
     """The functions of one folder share a process, and so their modules. Two folders may each have a `utils.py`."""
-    functions = []
+    scorers: list[Scorer] = []
     for name, entry in zip(names(entries), entries, strict=True):
-        if loading.names_user_code(entry):
+        if entry.startswith(JUDGE_PREFIX):
+            assert judge
+            scorers.append(Judge(name, _read_rubric(entry), judge, grades))
+        elif loading.names_user_code(entry):
             code = loading.locate(flag, entry)
             function = ScoringFunction(FunctionSpec(flag, name, code), process.shared(str(code.folders)))
             function.start()
+            scorers.append(function)
         else:
             built_in.load(flag, entry)  # Refuse a wrong name now, without starting a process.
-            function = ScoringFunction(FunctionSpec(flag, name, entry, keeps_first_rewards), process.shared("built-in"))
-        functions.append(function)
-    return functions
+            spec = FunctionSpec(flag, name, entry, keeps_first_rewards)
+            scorers.append(ScoringFunction(spec, process.shared("built-in")))
+    return scorers
 
 
-def seed(functions: Sequence[ScoringFunction], state: int, context: ScoringContext) -> None:
+def _read_rubric(entry: str) -> str:
+    path = loading.locate_rubric(entry)
+    try:
+        rubric = path.read_text("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise UsageError(f"The rubric {path} is not UTF-8 text. Save it as that.") from None
+    if not rubric:
+        raise UsageError(f"The rubric {path} is empty. Write in it what makes an answer good.")
+    return rubric
+
+
+def seed(scorers: Sequence[Scorer], state: int, context: ScoringContext) -> None:
     """Seed each process once. A user's function may draw random numbers."""
-    by_process = {function.process: function for function in functions}
+    by_process = {scorer.process: scorer for scorer in scorers if isinstance(scorer, ScoringFunction)}
     for function in by_process.values():
         function.seed(state, context.is_stopping)
 

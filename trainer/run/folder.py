@@ -50,6 +50,8 @@ class RunFolder:
         self.model = self.path / run_files.MODEL
         self.merged = self.path / run_files.MERGED
         self.reference = self.path / run_files.REFERENCE
+        self.teacher = self.path / run_files.TEACHER
+        self.grades = self.path / run_files.GRADES
         self.masters = self.path / run_files.MASTERS
         self.trackers = self.path / run_files.TRACKERS
         self.stop_marker = self.path / run_files.STOP_MARKER
@@ -164,6 +166,7 @@ class RunFolder:
             self.held_out,
             self.prompt_hashes,
             self.example_losses,
+            self.grades,
             self.metrics,
             self.report,
             self.evaluation,

@@ -50,6 +50,7 @@ class Notes(TypedDict, total=False):
 
     base_losses: dict[str, float]  # Before training: on some "trained" examples, and on the "held_out" ones.
     samples: list[dict[str, str]]
+    other_models: dict[str, str]  # The checksum or the commit of a local teacher or judge, by its name.
     kept_data: dict[str, str]  # The checksums of the held-out rows' and the prompt hashes' files.
     saved_scores: dict[str, float]  # On the held-out rows, if saving rounded the weights.
     classes: dict[str, dict[str, int]]  # See `AnswerFormat`.

@@ -18,6 +18,7 @@ from trainer.settings.fields import Role
 from trainer.storage import files, run_files
 
 NOT_REPLAYED = AnyTrainSettings.having(Role.NOT_REPLAYED)
+REPLAY_OF = "TUNECRATE_REPLAY_OF"  # The run whose records stand in for endpoints and tools.
 COMPARED = ("loss", "grad_norm", "eval_loss")
 
 
@@ -38,7 +39,7 @@ def compare(folder: RunFolder, record: Record, steps: int | None, scratch: Path,
     stop.defer()
     with tempfile.TemporaryDirectory(dir=scratch, prefix="replay-") as temporary:
         replayed = RunFolder(temporary)
-        _train(record, replayed, last_step, stop)
+        _train(record, folder, replayed, last_step, stop)
         now = replayed.require()["starts"][0]
         first_step, differences = _metrics_difference(folder, replayed, last_step)
         differences = differences or _weights_difference(folder, replayed, last_step)
@@ -46,8 +47,14 @@ def compare(folder: RunFolder, record: Record, steps: int | None, scratch: Path,
     return Replay(last_step, first_step, differences, list(dict.fromkeys(changes)))
 
 
-def _train(record: Record, folder: RunFolder, last_step: int, stop: StopRequest) -> None:
+def original() -> RunFolder | None:
+    """The run that this process replays, if any."""
+    return RunFolder(os.environ[REPLAY_OF]) if REPLAY_OF in os.environ else None
+
+
+def _train(record: Record, run: RunFolder, folder: RunFolder, last_step: int, stop: StopRequest) -> None:
     variables = {TERMINATION_LOG: os.devnull, console.ALREADY_NOTED: "1"}  # The original run has printed the notes.
+    variables[REPLAY_OF] = str(run.path.absolute())
     hardware = record["starts"][0]["hardware"]
     if "threads" in hardware:
         variables["OMP_NUM_THREADS"] = str(hardware["threads"])

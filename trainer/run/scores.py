@@ -27,7 +27,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        return self.name.replace("_", " ")
+        return "KL divergence" if self.name == "kl" else self.name.replace("_", " ")
 
     @property
     def key(self) -> str:
@@ -64,7 +64,7 @@ class HeldOutScores:
     def start(self) -> Line:
         """The scores of the model that the run started from, if they were measured."""
         base = self._record.get("base_losses", {})
-        scores = self._lines.get(0, {}) | {name: base[name] for name in base if name.startswith(SOURCE_PREFIX)}
+        scores = self._lines.get(0, {}) | {name: base[name] for name in base if name.startswith("eval_")}
         if base.get("held_out") is not None:
             scores["eval_loss"] = base["held_out"]
         return scores

@@ -31,7 +31,7 @@ OF_AN_ATTEMPT = (
     *("packages", "image", "hardware", "attention", "kernels"),
 )
 OF_THE_DATA = ("reader", "sources", "eval_sources", "tokens_checksum", "held_out_checksum", "shapes", "feedback")
-MAY_BE_A_ROW = ("eval_prompt",)
+MAY_BE_A_ROW = ("eval_prompt", "teacher_system_prompt")
 # The keys under which libraries and our provenance store a location. A token or a prompt may begin with a slash too.
 LOCATION_KEY = re.compile(r"(.*_)?(path|file|dir|folder|name|model|adapter|checkpoint|tokenizer)s?|Auto\w+")
 LOCAL_PATH = re.compile(r"~?/[^/\s]+/")

@@ -41,6 +41,7 @@ class Role(enum.Flag):
     BESIDE_RECIPE = enum.auto()  # A recipe may give that path relative to itself.
     TEMPLATE = enum.auto()  # May also be a template's own text.
     CODE = enum.auto()  # Has the form FILE.py:NAME, and the file's checksum is part of the run.
+    ENDPOINT = enum.auto()  # The URL of a server that gets rows.
     NEEDS_HELD_OUT = enum.auto()
     COMMON = enum.auto()  # Listed by the short `--help`.
     RECORD_ONLY = enum.auto()  # A record or a replay needs it, so `--help` leaves it out.

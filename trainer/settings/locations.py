@@ -8,11 +8,12 @@ from trainer.errors import UsageError
 from trainer.settings import recipes
 from trainer.settings.commands.train import AnyTrainSettings
 from trainer.settings.fields import Role, Values
+from trainer.settings.groups.endpoints import JUDGE_PREFIX
 from trainer.storage import paths
 from trainer.storage.buckets import address
 
 OUTPUTS = ("output_dir", "output")
-MODELS = ("model", "tokenizer", "base_model", "adapter_base", "adapter", "run", "runs")
+MODELS = ("model", "tokenizer", "base_model", "adapter_base", "adapter", "run", "runs", "teacher", "judge")
 FROM_BUCKETS = ("data", "eval_data", "image_folder", *MODELS)
 TEMPLATES = AnyTrainSettings.having(Role.TEMPLATE)
 CODE = (*AnyTrainSettings.having(Role.CODE), "metric")
@@ -76,6 +77,8 @@ def _file_beside(recipe: Path, name: str) -> str:
 
 
 def _code_beside(recipe: Path, name: str) -> str:
+    if name.startswith(JUDGE_PREFIX):
+        return JUDGE_PREFIX + _file_beside(recipe, name.removeprefix(JUDGE_PREFIX))
     file, _, member = name.rpartition(":")
     return f"{_file_beside(recipe, file)}:{member}" if file.endswith(".py") else name
 

@@ -2,14 +2,16 @@
 
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from trainer.errors import UsageError
 from trainer.runtime import console
 from trainer.settings import slurm
 from trainer.settings.commands.finetune import TrainSettings
-from trainer.settings.fields import Role
+from trainer.settings.fields import Role, SettingsGroup
 from trainer.settings.groups.adapter import AdapterSettings
 from trainer.settings.groups.data import DataSettings, PromptSettings
+from trainer.settings.groups.endpoints import JUDGE_PREFIX, OPENAI_KEY, AccessSettings, JudgeSettings, is_openai
 from trainer.settings.groups.model import ModelSettings
 from trainer.settings.groups.output import HubSettings
 from trainer.settings.request import Request
@@ -17,10 +19,18 @@ from trainer.storage import paths
 
 D = TypeVar("D", bound=DataSettings)
 H = TypeVar("H", bound=HubSettings)
+S = TypeVar("S", bound=SettingsGroup)
 T = TypeVar("T", bound=TrainSettings)
 
 ADAPTER_ONLY = tuple(name for name in AdapterSettings.model_fields if name not in ("use_lora", "adapter_base"))
 NEEDS_HELD_OUT = TrainSettings.having(Role.NEEDS_HELD_OUT)
+ONLY_FOR_A_LOCAL_MODEL = (
+    *("revision", "tokenizer", "tokenizer_revision", "base_model", "chat_template", "prompt_template", "template_date"),
+    *("noresize", "max_length", "source_max_len", "target_max_len", "train_on_inputs", "classes", "similar_labels"),
+    *("quantize", "attn_implementation", "share_prefixes", "micro_batch_tokens", "per_device_eval_batch_size"),
+    *("nproc", "compare", "forgetting", "tasks"),
+)
+FOR_ANY_LOCAL_MODEL = ("bf16", "fp16", "tf32", "use_cpu", "deterministic", "trust_remote_code")
 EXCLUSIVE = (
     ("bf16", "fp16"),
     ("warmup_steps", "warmup_ratio"),
@@ -74,6 +84,7 @@ def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
     request = _check_machine(request)
     request = _check_trackers(request)
     request = check_hub(request)
+    request = check_endpoints(request)
     name = Path(request.recipe).stem if request.recipe else request.command
     return request.changed(output_dir=str(Path(request.settings.output_dir or paths.outputs() / name)))
 
@@ -185,3 +196,42 @@ def check_hub(request: Request[H]) -> Request[H]:
     if request.settings.push_to_hub:
         return request
     return request.without(("hub_model_id", "hub_private_repo"), "nothing is uploaded (add --push_to_hub)")
+
+
+def check_endpoints(request: Request[S]) -> Request[S]:
+    """A key goes to one host only."""
+    request = _check_judge(request)
+    settings = request.settings
+    if not isinstance(settings, AccessSettings):
+        return request
+    if not settings.endpoints:
+        return request.without(tuple(AccessSettings.model_fields), "there is no endpoint")
+    hosts = sorted({urlsplit(url).netloc for url in settings.endpoints if not is_openai(url)})
+    if hosts and settings.api_key_env == OPENAI_KEY:
+        raise UsageError(
+            f"{OPENAI_KEY} goes only to OpenAI, and not to {hosts[0]}. Put that server's key in another variable, "
+            "and name it with --api_key_env."
+        )
+    if len(hosts) > 1 and settings.api_key_env:
+        raise UsageError(f"--api_key_env would send one key to both {' and '.join(hosts)}. Use one such server.")
+    return request
+
+
+def check_remote_model(request: Request[S]) -> None:
+    settings = dict(request.settings)
+    if settings["endpoint"]:
+        has_local_judge = settings.get("judge") and not settings["judge_endpoint"]
+        names = ONLY_FOR_A_LOCAL_MODEL + (() if has_local_judge else FOR_ANY_LOCAL_MODEL)
+        request.without([name for name in names if name in settings], "the model is behind an endpoint")
+
+
+def _check_judge(request: Request[S]) -> Request[S]:
+    settings = request.settings
+    if not isinstance(settings, JudgeSettings):
+        return request
+    scores = (*getattr(settings, "reward", ()), *getattr(settings, "metric", ()))
+    if not any(entry.startswith(JUDGE_PREFIX) for entry in scores):
+        return request.without(("judge", "judge_endpoint"), "no metric or reward is judge:RUBRIC.md")
+    if not settings.judge:
+        raise UsageError("judge:RUBRIC.md needs --judge: a hub id, a folder, or a model's name at --judge_endpoint.")
+    return request

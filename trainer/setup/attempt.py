@@ -74,6 +74,8 @@ class Attempt:
         }
         if spec.parent:
             record["parent"] = self.ranks.on_rank_0(spec.parent.record)
+        if other_models := spec.objective.context.models.identities():
+            record["other_models"] = other_models
         if code := loading.checksums(spec.settings):
             record["code"] = code
         if self.earlier:
@@ -100,6 +102,9 @@ def _continued(earlier: Record, now: Record) -> Record:
     data = now["data"]
     differences = resume.compare_inputs(earlier, data, now["model"]["checksum"])
     differences += resume.compare_parent(earlier, now.get("parent"))
+    for name, weights in now.get("other_models", {}).items():
+        if earlier.get("other_models", {}).get(name, weights) != weights:
+            differences.append(f"the weights of {name} have changed")
     if differences:
         raise resume.refusal(now["settings"]["output_dir"], differences)
     if earlier["data"]["held_out_checksum"] != data["held_out_checksum"]:

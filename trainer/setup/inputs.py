@@ -26,7 +26,7 @@ from trainer.run.folder import RunFolder
 from trainer.run.parent import Parent
 from trainer.run.record import Record
 from trainer.runtime import console
-from trainer.settings import rules
+from trainer.settings import locations, rules
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.model import ModelSettings
@@ -44,9 +44,11 @@ def with_absolute_paths(request: Request[T]) -> Request[T]:
     """Make the settings' paths absolute, so that the run's record works from any working directory."""
     settings = request.settings
     request = request.changed(data=sources.absolute(settings.data), eval_data=sources.absolute(settings.eval_data))
-    for name in ("model", "tokenizer", "adapter_base"):
-        given = getattr(settings, name, None)
-        if given and (folder := model_sources.local_folder(given)):
+    values = dict(settings)
+    for name in locations.MODELS:
+        given = values.get(name)
+        is_remote = values.get(f"{name}_endpoint")
+        if given and not is_remote and (folder := model_sources.local_folder(given)):
             request = request.changed(**{name: str(folder)})
     for name in ("chat_template", "prompt_template", "image_folder"):
         given = getattr(settings, name)

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from trainer.data.dataset import Dataset
 from trainer.data.tokenization.encoder import DEFAULT_BLOCK
 from trainer.distributed.machine import Machine, no_gpu
+from trainer.distributed.ranks import Ranks
 from trainer.errors import UsageError
 from trainer.memory import plan as plans
 from trainer.methods.base import Method, MethodSetup
@@ -17,13 +18,20 @@ from trainer.model.layers import quantized
 from trainer.model.loading import load
 from trainer.objectives import registry
 from trainer.objectives.base import Objective
+from trainer.objectives.context import RunContext
+from trainer.respondents.reply_log import ReplyLog
+from trainer.run import replay
+from trainer.run.folder import RunFolder
 from trainer.run.record import Record
+from trainer.run.sweep_folder import SweepFolder
 from trainer.runtime import console
 from trainer.settings import redaction, remarks
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.legacy import Legacy
 from trainer.settings.request import Request
 from trainer.setup import batch, defaults, device, inherited_classes, inputs, new_tokens, parents, vision
+from trainer.setup.other_models import OpenModels
+from trainer.storage import run_files
 from trainer.training.callbacks import user
 from trainer.training.spec import RunSpec
 
@@ -31,8 +39,8 @@ TrainRequest = Request[TrainSettings]
 LARGEST_FOR_A_CPU = 3 * 10**9
 
 
-def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) -> RunSpec:
-    """`earlier` is the record of the run to resume."""
+def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None, group: Ranks | None = None) -> RunSpec:
+    """`earlier` is the record of the run to resume. Without the `group` of ranks, the run is only planned."""
     # The machine, the classes and the model.
     request, machine = device.choose(request, bool(request.settings.device_map), bool(request.settings.device_memory))
     if request.settings.offload_activations and not (machine.has_gpu or request.settings.device_memory):
@@ -54,9 +62,17 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
         request, dataset, added_rows = inputs.prepare_data(request, source, parent, objective_class.data_kind, earlier)
     request = inputs.check_held_out(request, dataset, earlier)
     _refuse_secrets(request.settings, dataset, earlier)
+    context = _context(request.settings, earlier, group)
+    dataset = objective_class.with_answers(dataset, request.settings, context)
     sampler = batch.sampler_for(request, dataset, ranks)
     console.say(dataset.summary())
-    objective = objective_class(dataset, sampler, request.settings)
+
+    def objective_with(settings: TrainSettings) -> Objective[Any]:
+        objective = objective_class(dataset, sampler, settings)
+        objective.context = context
+        return objective
+
+    objective = objective_with(request.settings)
     objective.check_setup()
     _check_room_for_completions(objective, config)
     remarks.on_length(request, sampler.steps)
@@ -105,7 +121,7 @@ def resolve(request: TrainRequest, ranks: int, earlier: Record | None = None) ->
         sampler=sampler,
         schedule=defaults.schedule(settings, sampler),
         plan=plan,
-        objective=objective_class(dataset, sampler, settings),
+        objective=objective_with(settings),
         method=method,
         method_setup=replace(setup, settings=settings),
         callbacks=callbacks,
@@ -118,6 +134,17 @@ def _objective(request: TrainRequest) -> tuple[TrainRequest, type[Objective[Any]
     objective = registry.objective_for(request.command, request.settings)
     unread = registry.unread_settings(request.command, objective)
     return request.without(unread, f"{objective.__name__} doesn't read it"), objective
+
+
+def _context(settings: TrainSettings, earlier: Record | None, group: Ranks | None) -> RunContext:
+    """The points of a sweep share an endpoint's replies."""
+    folder = RunFolder(str(settings.output_dir))
+    replayed = replay.original()
+    home = (replayed or folder).path
+    if home.name in SweepFolder(home.parent).points():
+        home = home.parent
+    models = OpenModels(settings, ReplyLog(home / run_files.REPLIES), may_send=bool(group) and not replayed)
+    return RunContext(folder, replayed, earlier, group, models)
 
 
 def _refuse_impossible(settings: TrainSettings, machine: Machine, meta_model: PreTrainedModel) -> None:

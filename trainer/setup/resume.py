@@ -139,6 +139,8 @@ def compare_inputs(record: Record, data: DataRecord, model_checksum: str | None)
         )
     if settings_of(record).evaluation_decides and before["held_out_checksum"] != data["held_out_checksum"]:
         differences.append("eval_data, which picks the best model, has changed")
+    if not differences and data.get("answers_checksum") not in (None, before.get("answers_checksum")):
+        differences.append("the teacher's answers in the run are lost, and it now gives others")
     if record["model"]["checksum"] != model_checksum:
         differences.append(f"the model's files are not those of {record['model']['name']} as the run began")
     return differences

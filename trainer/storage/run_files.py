@@ -7,6 +7,8 @@ REPORT = "report.html"
 HELD_OUT = "held_out.rows"
 PROMPT_HASHES = "prompts.hashes"
 EXAMPLE_LOSSES = "examples.losses"
+GRADES = "judge.grades"
+REPLIES = ".replies"  # Also in a sweep's folder. It outlasts --overwrite, since they were paid for.
 EVALUATION = ".evaluation.json"
 STOP_MARKER = ".stopped"
 LOCK = ".lock"
@@ -16,12 +18,13 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model"
 MERGED = "merged"
 REFERENCE = "reference"
+TEACHER = "teacher"
 MASTERS = "masters"
 TRACKERS = "trackers"
 
 # A new run refuses to start beside these if there is no record.
 RESERVED = (MODEL, MERGED, CHECKPOINTS, MASTERS, TRACKERS, HELD_OUT, PROMPT_HASHES, EXAMPLE_LOSSES, METRICS, REPORT)
-ALL = (RECORD, *RESERVED, REFERENCE, EVALUATION, STOP_MARKER, LOCK)
+ALL = (RECORD, *RESERVED, REFERENCE, GRADES, EVALUATION, STOP_MARKER, LOCK)
 
 # Files in a checkpoint
 MANIFEST = "manifest.json"

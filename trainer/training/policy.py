@@ -13,11 +13,12 @@ from torch.nn import functional
 from trainer.data.store.examples import Examples
 from trainer.distributed.ranks import Ranks
 from trainer.errors import CommandError, TrainingError
-from trainer.inference.scoring import Scoring
+from trainer.inference.scoring import Scoring, micro_batcher
 from trainer.methods.base import Method
 from trainer.model.generation.generator import Generator
 from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
-from trainer.objectives.base import Reduce, Reward, Unit
+from trainer.model.runner import ModelRunner
+from trainer.objectives.base import Reduce, Reward, Score, Unit
 from trainer.runtime.numbers import ceil_div
 
 T = TypeVar("T")
@@ -43,6 +44,15 @@ class ModelPolicy:
 
     def measure(self, units: Sequence[Unit], reduce: Reduce, width: int) -> np.ndarray:
         return self.scoring.measure(units, reduce, width)
+
+    def score(self, units: Sequence[Unit], score: Score, width: int, other: ModelRunner | None = None) -> np.ndarray:
+        if not other:
+            return self.scoring.score(units, score, width)
+        longest = max(len(sequence.ids) for unit in units for sequence in unit.sequences)
+        ours = self.scoring.batcher
+        batcher = micro_batcher(other.forward_path, other.model.config, longest, ours.tokens, None)
+        scoring = replace(self.scoring, runner=other, batcher=replace(batcher, elastic=ours.elastic))
+        return scoring.score(units, score, width)
 
     def roll_out(
         self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: SamplingParams, reward: Reward[T]
@@ -106,12 +116,12 @@ class ModelPolicy:
         def padded(log_probs: Sequence[Tensor], _unit: Unit) -> Tensor:
             return functional.pad(log_probs[0], (0, width - len(log_probs[0])))
 
-        with self._with_starting_weights():
+        with self.as_started():
             rows = self.scoring.measure(units, padded, width, temperature)
         return [row[: unit.trained_tokens] for row, unit in zip(rows, units, strict=True)]
 
     @contextmanager
-    def _with_starting_weights(self) -> Iterator[None]:
+    def as_started(self) -> Iterator[None]:
         """Only the trained tensors are swapped, so an adapter's base is shared."""
         current = {name: parameter.data for name, parameter in self.method.parameters.items()}
         try:

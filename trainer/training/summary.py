@@ -76,6 +76,11 @@ def show(spec: RunSpec, logger: RunLogger) -> None:
     for name in spec.objective.shown_shares:
         if (share := scores.result.get(f"eval_{name}")) is not None:
             rows.append((name.replace("_", " ").capitalize(), f"{share:.0%} of the held-out examples"))
+    for name, whole in spec.objective.compared_shares.items():
+        if shares := [end[f"eval_{name}"] for end in (scores.start, scores.result) if f"eval_{name}" in end]:
+            change = " -> ".join(f"{share:.0%}" for share in shares)
+            rows.append((name.replace("_", " ").capitalize(), f"{change} of {whole}"))
+    rows += [("Endpoint", line) for line in spec.objective.context.models.usage()]
     rows += [(f"  {source}", _as_change(values)) for source, values in scores.values_by_source().items()]
     console.say("\n" + console.table(rows))
     if not (scores.has_gained() or spec.settings.require_gain):

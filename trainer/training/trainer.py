@@ -268,7 +268,8 @@ class Trainer:
     def _held_out_losses(self) -> dict[str, float]:
         scores = self._score_held_out()
         by_source = {name: loss for name, loss in scores.items() if name.startswith(SOURCE_PREFIX)}
-        return {"held_out": scores["eval_loss"]} | by_source
+        shares = {f"eval_{name}": scores[f"eval_{name}"] for name in self.objective.compared_shares}
+        return {"held_out": scores["eval_loss"]} | by_source | shares
 
     def _loss_on_trained_examples(self) -> float:
         examples = self.spec.dataset.train.select(self.spec.sampler.spread())

@@ -3,10 +3,12 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from trainer.errors import UsageError, nearest
 from trainer.settings.fields import Role, SettingsGroup
+from trainer.settings.groups.endpoints import JUDGE_PREFIX
 from trainer.storage import files, paths
 from trainer.user_code import modules
 from trainer.user_code.modules import UserCode
@@ -14,7 +16,7 @@ from trainer.user_code.modules import UserCode
 T = TypeVar("T")
 CodeSettings = dict[str, str | tuple[str, ...]]  # By setting: its entry, or its entries.
 
-BUILT_IN_PREFIXES = ("regex:", "length_limit:")  # These built-in rewards look like MODULE:NAME.
+BUILT_IN_PREFIXES = ("regex:", "length_limit:", JUDGE_PREFIX)  # These built-in rewards look like MODULE:NAME.
 MODULE_AND_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 # The file of a function that was passed from Python states its checksums, since not all of its content counts.
 STATED_CHECKSUMS = re.compile(rb'"""Code that was passed to tunecrate .*\n# Checksums: (\w{32}\+\w{32})\n')
@@ -52,15 +54,30 @@ def _code_settings(settings: SettingsGroup) -> CodeSettings:
     return {setting: value for setting, value in values.items() if value}
 
 
-def _rewritten(values: CodeSettings, rewrite: Callable[[UserCode], str]) -> CodeSettings:
-    """Apply `rewrite` to every entry, except to built-in rewards."""
+def locate_rubric(entry: str) -> Path:
+    name = entry.removeprefix(JUDGE_PREFIX)
+    path = paths.find_input(paths.local_path(name, JUDGE_PREFIX)) if name else None
+    if not (path and path.is_file()):
+        raise UsageError(f"There is no file for {entry}. Write judge:RUBRIC.md, with a file that says how to grade.")
+    return path.absolute()
+
+
+def _rewritten(
+    values: CodeSettings, of_code: Callable[[UserCode], str], of_rubric: Callable[[Path], str]
+) -> CodeSettings:
+    """Rewrite every entry that names a file."""
+
+    def rewrite(setting: str, entry: str) -> str:
+        if entry.startswith(JUDGE_PREFIX):
+            return JUDGE_PREFIX + of_rubric(locate_rubric(entry))
+        return of_code(locate(setting, entry)) if names_user_code(entry) else entry
+
     rewritten: CodeSettings = {}
     for setting, value in values.items():
         if isinstance(value, str):
-            rewritten[setting] = rewrite(locate(setting, value))
+            rewritten[setting] = of_code(locate(setting, value))
         else:
-            entries = (rewrite(locate(setting, entry)) if names_user_code(entry) else entry for entry in value)
-            rewritten[setting] = tuple(entries)
+            rewritten[setting] = tuple(rewrite(setting, entry) for entry in value)
     return rewritten
 
 
@@ -75,14 +92,15 @@ def code_entries(settings: SettingsGroup) -> list[str]:
 
 def absolute(settings: SettingsGroup) -> CodeSettings:
     """The settings that name code, with absolute paths. It raises if a file is missing."""
-    return _rewritten(_code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}")
+    return _rewritten(_code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}", str)
 
 
 def checksums(settings: SettingsGroup) -> dict[str, str]:
     """By setting: NAME@CHECKSUM of each file, then +CHECKSUM of it and the user's modules that it imports."""
     values = _code_settings(settings)
     values.pop("callback", None)  # It can't change the weights, so it is no part of the run.
-    return {setting: " ".join(_entries(value)) for setting, value in _rewritten(values, _checksum).items()}
+    rewritten = _rewritten(values, _checksum, files.checksum)
+    return {setting: " ".join(_entries(value)) for setting, value in rewritten.items()}
 
 
 def _checksum(code: UserCode) -> str:

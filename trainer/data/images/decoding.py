@@ -80,10 +80,10 @@ def size_of(image: Image) -> tuple[int, int]:
     return picture.size[::-1] if is_turned and picture.format != "TIFF" else picture.size  # A TIFF opens upright.
 
 
-def as_url(picture: Picture, file_format: str) -> str:
+def as_url(picture: Picture, file_format: str, quality: int = 75) -> str:
     buffer = io.BytesIO()
     bare = Pillow.frombytes(picture.mode, picture.size, picture.tobytes())  # Without the file's comments.
-    bare.save(buffer, file_format)
+    bare.save(buffer, file_format, quality=quality)
     return f"data:image/{file_format.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 

@@ -36,6 +36,12 @@ class Tokens(NamedTuple):
     ids: np.ndarray  # A negative one is an image's: see `data/images/`.
     trained: np.ndarray  # The loss mask: whether predicting each token has a loss.
 
+    @classmethod
+    def of(cls, prompt: Sequence[int] | np.ndarray, completion: Sequence[int] | np.ndarray) -> "Tokens":
+        prompt = np.asarray(prompt)
+        ids = np.concatenate([prompt, np.asarray(completion, dtype=prompt.dtype)])
+        return cls(ids, np.arange(len(ids)) >= len(prompt))
+
     @property
     def labels(self) -> list[int]:
         return np.where(self.trained, self.ids, IGNORED).tolist()
@@ -109,9 +115,9 @@ class Examples:
 
     @classmethod
     def open(cls, folder: Path, image_ids: np.ndarray) -> "Examples":
-        tokens = _StoredTokens(_memory_map(folder / TOKENS_FILE, np.dtype("<i4")), image_ids)
-        trained = _memory_map(folder / MASKS_FILE, np.dtype(bool))
-        return cls(tokens, trained, _memory_map(folder / INDEX_FILE, INDEX))
+        tokens = _StoredTokens(memory_map(folder / TOKENS_FILE, np.dtype("<i4")), image_ids)
+        trained = memory_map(folder / MASKS_FILE, np.dtype(bool))
+        return cls(tokens, trained, memory_map(folder / INDEX_FILE, INDEX))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -170,7 +176,7 @@ class Examples:
         return xxhash.xxh3_128_hexdigest(self.index["digest"].tobytes() + self.index["trained"].tobytes())
 
 
-def _memory_map(path: Path, dtype: np.dtype) -> np.ndarray:
+def memory_map(path: Path, dtype: np.dtype) -> np.ndarray:
     if not path.stat().st_size:  # An empty file can't be mapped.
         return np.empty(0, dtype)
     return np.memmap(path, dtype, "r").view(np.ndarray)

@@ -64,7 +64,13 @@ class Prompts(Examples):
         return Prompts(self._tokens, self._trained, self.index[positions])
 
     def prompt(self, position: int) -> np.ndarray:
-        return self[position].ids[: self.index["completion_start"][position]]
+        entry = self.index[position]
+        return self._tokens[entry["offset"] : entry["offset"] + entry["completion_start"]]
+
+    def together_with(self, others: Examples) -> "Prompts":
+        """Of one store, and in its order."""
+        index = np.concatenate([self.index, others.index])
+        return Prompts(self._tokens, self._trained, index[np.argsort(index["offset"])])
 
     @property
     def with_references(self) -> Examples:

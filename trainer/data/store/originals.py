@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.formats import asking
 from trainer.data.formats.examples import PromptCompletion
-from trainer.data.formats.messages import Chat, Message
+from trainer.data.formats.messages import Chat
 from trainer.data.images import image
 from trainer.data.store.examples import Examples
 
@@ -22,6 +23,7 @@ class Original(NamedTuple):
     columns: dict[str, Any]
     place: str
     reference: str
+    chat: dict[str, Any] | None = None  # For prompts: the fields of the `Chat` that asks, with its images' marks.
 
     @property
     def question(self) -> str:
@@ -36,9 +38,14 @@ class Original(NamedTuple):
         return self.place.rpartition("/")[2]
 
 
-def line_for(row: object, example: object, place: str) -> bytes:
+def line_for(row: object, example: object, place: str, with_chat: bool) -> bytes:
     columns = row if isinstance(row, dict) else {}
-    fields = [_prompt_of(example), columns, place, reference_of(example)]
+    fields: list[object] = [prompt_of(example), columns, place, reference_of(example)]
+    if with_chat and isinstance(example, Chat | PromptCompletion):
+        question = asking.question_of(example)
+        fields.append(
+            {"messages": question.messages, "tools": question.tools, "template_kwargs": question.template_kwargs}
+        )
     return json.dumps(fields, default=_as_text, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
@@ -46,20 +53,11 @@ def _as_text(cell: object) -> str:
     return f"({len(cell):,} bytes)" if isinstance(cell, bytes) else str(cell)
 
 
-def _prompt_of(example: object) -> list[dict[str, object]] | str | None:
+def prompt_of(example: object) -> list[dict[str, object]] | str | None:
     if isinstance(example, Chat):
-        messages = [message | {"content": image.with_tags(message["content"])} for message in prompt_messages(example)]
-        return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+        messages = asking.question_of(example).messages
+        return [message | {"content": image.with_tags(message["content"])} for message in messages]
     return image.with_tags(example.question) if isinstance(example, PromptCompletion) else None
-
-
-def prompt_messages(chat: Chat) -> list[Message]:
-    """The messages before the assistant's last one, or all if it has none."""
-    messages = chat.messages
-    for index in reversed(range(len(messages))):
-        if messages[index]["role"] == "assistant":
-            return messages[:index]
-    return messages
 
 
 def reference_of(example: object) -> str:

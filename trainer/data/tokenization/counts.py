@@ -31,6 +31,11 @@ LABELS = {
     "good": "answers marked good",
     "not_good": "answers marked bad",
     "no_reference": "prompts without a reference answer",
+    "teacher_cut": "prompts left out: the teacher's answer was cut, or is too long",
+    "teacher_empty": "prompts left out: the teacher's answer is empty",
+    "teacher_refused": "prompts left out: the teacher refused",
+    "teacher_failed": "prompts left out: the teacher gave no answer",
+    "teacher_unrewarded": "prompts left out: the teacher's answer fails the reward",
     "cut": "rows cut by max_length",
     "duplicated": "examples that repeat another",
     "shared_with_eval": "held-out examples also in training",
@@ -95,6 +100,12 @@ class RowCounter:
     def split_counts(self, sources: list[SourceCounts]) -> SplitCounts:
         examples = sum(source["examples"] for source in sources)
         return cast(SplitCounts, {**self.totals, "examples": examples, "places": self.places})
+
+
+def add(counts: Any, totals: Mapping[str, int], places: Mapping[str, list[str]]) -> None:
+    """Add the events of a later stage to a `SplitCounts`."""
+    counts.update(totals)
+    counts["places"].update(places)
 
 
 def describe(counts: Mapping[str, Any]) -> list[tuple[str, str, str]]:

@@ -1,4 +1,4 @@
-"""Tokenize prompts for `grpo`: alone, or in any supervised format, whose last completion becomes the reference."""
+"""Tokenize prompts: alone, or in any supervised format, whose last completion becomes the reference."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from trainer.data.formats import examples
+from trainer.data.formats.asking import EMPTY_COMPLETION
 from trainer.data.formats.cell_text import as_text_or_json
 from trainer.data.formats.detection import CHAT_EXTRAS, DATASET_FORMATS
 from trainer.data.formats.examples import PROMPT_MEANINGS, Example, PromptCompletion
@@ -20,8 +21,6 @@ from trainer.data.tokenization.encoder import Encoded, Encoder
 from trainer.data.tokenization.offsets import Encoding
 from trainer.data.tokenization.supervised import Tokenization
 from trainer.errors import UsageError
-
-EMPTY_COMPLETION = {"role": "assistant", "content": ""}
 
 
 class PromptParser(RowParser):
@@ -38,7 +37,7 @@ class PromptParser(RowParser):
         for row, example in super().examples(rows, source):
             if not isinstance(example, Chat | PromptCompletion | BadRowError):
                 raise UsageError(
-                    f"{source} has plain text or tokens, and `grpo` needs prompts. Put them in a column named "
+                    f"{source} has plain text or tokens, and this command needs prompts. Put them in a column named "
                     "`prompt` or `messages`, or name yours with --columns prompt=COLUMN."
                 )
             if isinstance(example, Chat) and example.messages[-1]["role"] != "assistant":
@@ -58,6 +57,7 @@ class PromptParser(RowParser):
 class PromptTokenization(Tokenization):
     parser_class = PromptParser
     screen_class = PromptScreen
+    keeps_chats = True
 
 
 def _has_empty_prompt(example: Chat | PromptCompletion | BadRowError) -> bool:

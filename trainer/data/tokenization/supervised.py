@@ -48,6 +48,7 @@ class Tokenization:
 
     parser_class = RowParser
     screen_class = Screen
+    keeps_chats = False  # In the originals, so that another model can be asked.
 
     def __init__(self, encoder: Encoder, writer: StoreWriter, originals_file: BinaryIO | None) -> None:
         """`originals_file` gets a line for each stored example."""
@@ -141,7 +142,7 @@ class Tokenization:
         labels: tuple[bool, ...] = (),
     ) -> None:
         place = f"{source.name}, {row.unit} {row.number}"
-        original = originals.line_for(row.value, example, place) if self._originals_file else b""
+        original = originals.line_for(row.value, example, place, self.keeps_chats) if self._originals_file else b""
         prompt_hash = held_out.prompt_hash(example)
         images = example.images if isinstance(example, Chat | PromptCompletion) else ()
         self._pending.append(PendingRow(place, row.size, source_counts, original, prompt_hash, images, labels))

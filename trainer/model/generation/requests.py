@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trainer.data.store.examples import Tokens
+from trainer.model.top_k import TopK
 
 
 class Prompt(NamedTuple):
@@ -43,6 +44,7 @@ class SamplingParams:
     top_p: float = 1
     copies: int = 1  # Completions for each prompt.
     grammar: Grammar | None = None
+    top_k: TopK | None = None  # What to keep of each position's distribution.
 
 
 @dataclass
@@ -53,6 +55,7 @@ class SampledCompletion:
     stopped: bool = False
     entropy: float = 0.0  # Summed over its tokens. It is 0 at temperature 0.
     log_probs: list[float] = field(default_factory=list)  # Under a grammar: each token's, among the allowed ones.
+    top_k: list[np.ndarray] = field(default_factory=list)  # For each token, a row of `SamplingParams.top_k`.
     # The reference's summed loss and correctly predicted tokens, if the decoder scores references.
     reference_scores: tuple[float, float] | None = None
 

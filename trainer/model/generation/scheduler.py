@@ -97,16 +97,21 @@ class Scheduler:
             logits = _without_forbidden(logits, [row.matcher for row in rows if row.matcher])
         uniforms = np.stack([row.uniforms[len(row.completion.ids) :][:count] for row in rows], 1)  # [count, rows]
         drawn: list[tuple[Tensor, Tensor]] = []
+        likeliest: list[Tensor] = []
         for uniform in send(uniforms, logits.device):
             if drawn:
                 self.decoder.step(drawn[-1][0])
                 logits = self.decoder.logits()
             drawn.append(draws.draw(logits, sampling.temperature, sampling.top_p, uniform[:, None]))
+            if sampling.top_k:
+                likeliest.append(sampling.top_k(logits))
         tokens, entropies = (torch.stack(values, 1).double() for values in zip(*drawn, strict=True))
         for row, of_row in zip(rows, torch.stack([tokens, entropies], 2).tolist(), strict=True):  # The only wait.
             for token, entropy in of_row:
                 if self._is_unfinished(row.completion):
                     self._append(row.completion, int(token), entropy)
+        if likeliest:
+            _keep_likeliest(rows, torch.stack(likeliest, 1).cpu().numpy())
         if sampling.grammar:
             _advance_matchers(rows, logits.log_softmax(-1).gather(1, drawn[-1][0][:, None]))
         return drawn[-1][0]
@@ -135,6 +140,11 @@ def _without_forbidden(logits: Tensor, matchers: list[Matcher]) -> Tensor:
         allowed = matcher.allowed()[: len(of_row)]
         of_row[: len(allowed)] = allowed
     return logits.where(send(is_allowed, logits.device), -torch.inf)
+
+
+def _keep_likeliest(rows: list[_Row], likeliest: np.ndarray) -> None:
+    for (completion, *_), of_row in zip(rows, likeliest, strict=True):
+        completion.top_k.extend(of_row[: len(completion.ids) - len(completion.top_k)])
 
 
 def _advance_matchers(rows: list[_Row], log_probs: Tensor) -> None:

@@ -12,7 +12,14 @@ from trainer.storage.buckets.store import ObjectInfo
 from trainer.storage.run_files import MANIFEST
 
 # A key's `run` is its prefix: "" for the folder itself, or "POINT/" in a sweep.
-SUBFOLDERS = (run_files.MODEL, run_files.MERGED, run_files.REFERENCE, run_files.TRACKERS, "additional_chat_templates")
+SUBFOLDERS = (
+    run_files.MODEL,
+    run_files.MERGED,
+    run_files.REFERENCE,
+    run_files.TEACHER,
+    run_files.TRACKERS,
+    "additional_chat_templates",
+)
 IN_CHECKPOINT = re.compile(rf"checkpoints/step-(\d+)/({run_files.CHECKPOINT_FILES})")
 # A run's files apart from checkpoints and results: those that --overwrite removes, and the history that it keeps.
 OF_ONE_RUN = re.compile(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.settings.commands.chat import ChatSettings
 from trainer.settings.commands.compare import CompareSettings
+from trainer.settings.commands.distill import DistillSettings, TeacherSettings
 from trainer.settings.commands.doctor import DoctorSettings
 from trainer.settings.commands.dpo import DpoSettings, PairSettings
 from trainer.settings.commands.dyntrain import DyntrainSettings, RotationSettings
@@ -102,6 +103,12 @@ COMMANDS = {
         "finetune",
         example=f"{_INPUTS} --use_lora --reward final_number --max_completion_length 256",
     ),
+    "distill": Command(
+        "Learn from a teacher: a larger model, here or at an endpoint, or a long prompt.",
+        DistillSettings,
+        "finetune",
+        example=f"{_TRAINING} --use_lora --teacher HuggingFaceTB/SmolLM2-360M-Instruct",
+    ),
     "merge": Command(
         "Fold an adapter into its base.", MergeSettings, "merge", "adapter", "outputs/lora --output_dir outputs/merged"
     ),
@@ -161,6 +168,7 @@ COMMANDS = {
             ReferenceSettings,
             PairSettings,
             RewardSettings,
+            TeacherSettings,
             RotationSettings,
             ComputeSettings,
             SaveSettings,

@@ -2,12 +2,13 @@
 
 from trainer.settings.fields import Role, flag
 from trainer.settings.groups.data import DataSettings
+from trainer.settings.groups.endpoints import EndpointSettings, JudgeSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
 from trainer.settings.groups.output import OutputSettings
 from trainer.settings.groups.training import DEFAULT_SEED
 
 
-class EvalSettings(ModelSettings, DataSettings, ComputeSettings, OutputSettings):
+class EvalSettings(ModelSettings, DataSettings, ComputeSettings, EndpointSettings, JudgeSettings, OutputSettings):
     """Evaluation"""
 
     limit: int = flag(
@@ -16,7 +17,7 @@ class EvalSettings(ModelSettings, DataSettings, ComputeSettings, OutputSettings)
     generate: bool = flag(False, "Also generate answers and score them against the references.", roles=Role.COMMON)
     metric: tuple[str, ...] = flag(
         (),
-        "More scores of the generated answers: FILE.py:FUNCTION, MODULE:FUNCTION, or one of grpo's built-in rewards.",
+        "More scores of the answers: judge:RUBRIC.md, FILE.py:FUNCTION, MODULE:FUNCTION, or a built-in reward.",
         roles=Role.COMMON,
     )
     compare: bool = flag(False, "Score the base model too, side by side.", roles=Role.COMMON)

@@ -6,27 +6,38 @@ from trainer.errors import UsageError
 from trainer.settings.commands.finetune import Reasons
 from trainer.settings.commands.preference import LastAnswerSettings
 from trainer.settings.fields import Role, SettingsGroup, flag
+from trainer.settings.groups.endpoints import JudgeSettings
 
 
-class RewardSettings(SettingsGroup):
+class ScoringSettings(JudgeSettings):
     """Rewards"""
 
     reward: tuple[str, ...] = flag(
         (),
-        "exact_match, final_number, json_valid, json_fields, regex:PATTERN, length_limit:TOKENS, FILE.py:FUNCTION "
-        "or MODULE:FUNCTION.",
+        "exact_match, final_number, json_valid, json_fields, regex:PATTERN, length_limit:TOKENS, judge:RUBRIC.md, "
+        "FILE.py:FUNCTION or MODULE:FUNCTION.",
         "reward_funcs",
         roles=Role.CODE | Role.BY_CONTENT | Role.COMMON,
         replaces=("reward_weights",),
     )
-    reward_weights: tuple[float, ...] = flag((), "Each reward's weight in their sum (unset: 1).")
     reward_timeout: float = flag(300, "Seconds that one call of a reward function may take.", free=True, gt=0)
-    num_generations: int = flag(8, "Completions sampled for each prompt.", ge=2, le=4096)
+
+
+class SamplingSettings(SettingsGroup):
+    """Sampling"""
+
     max_completion_length: int = flag(512, "Most tokens in a sampled completion.", ge=1, le=1 << 17, roles=Role.COMMON)
     temperature: float = flag(1.0, "Sampling temperature.", ge=0.01, le=100)
     sampling_batch_size: int | None = flag(
         None, "Most prompts that a worker samples at once (unset: from the memory plan).", ge=1, roles=Role.CHOSEN
     )
+
+
+class RewardSettings(ScoringSettings, SamplingSettings):
+    """Groups of answers"""
+
+    reward_weights: tuple[float, ...] = flag((), "Each reward's weight in their sum (unset: 1).")
+    num_generations: int = flag(8, "Completions sampled for each prompt.", ge=2, le=4096)
 
     @property
     def weights_of_rewards(self) -> tuple[float, ...]:

@@ -2,6 +2,7 @@
 
 from trainer.settings.fields import Role, SettingsGroup, flag
 from trainer.settings.groups.data import DataSettings
+from trainer.settings.groups.endpoints import EndpointSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
 from trainer.settings.groups.output import OutputSettings
 from trainer.settings.groups.training import DEFAULT_SEED
@@ -18,7 +19,7 @@ class TableSettings(SettingsGroup):
     )
 
 
-class PredictSettings(ModelSettings, DataSettings, ComputeSettings, TableSettings, OutputSettings):
+class PredictSettings(ModelSettings, DataSettings, ComputeSettings, TableSettings, EndpointSettings, OutputSettings):
     """Prediction"""
 
     overwrite: bool = flag(False, "Replace what predict wrote there before, and start again.", roles=Role.COMMON)

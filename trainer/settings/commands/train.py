@@ -1,5 +1,6 @@
 """The settings of `train` and `preview`, which learn from the data what kind of run it is."""
 
+from trainer.settings.commands.distill import TeacherSettings
 from trainer.settings.commands.dpo import PairSettings
 from trainer.settings.commands.dyntrain import RotationSettings
 from trainer.settings.commands.finetune import TrainSettings
@@ -26,8 +27,17 @@ CHOICES = {
 }
 
 
-class AutoSettings(TrainSettings, AdapterSettings, ReferenceSettings, PairSettings, LabelSettings, RewardSettings):
+class AutoSettings(
+    TrainSettings, AdapterSettings, ReferenceSettings, PairSettings, LabelSettings, TeacherSettings, RewardSettings
+):
     """The settings of every command that `train` may choose"""
+
+    @property
+    def command_for_prompts(self) -> str | None:
+        """If a flag says that the rows are prompts."""
+        if self.has_teacher:
+            return "distill"
+        return "grpo" if self.reward else None
 
 
 class AnyTrainSettings(AutoSettings, RotationSettings):

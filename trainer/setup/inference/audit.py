@@ -28,7 +28,7 @@ def resolve(request: Request[AuditSettings], output: OutputFile) -> tuple[Audit,
     if not record:
         raise UsageError(f"{settings.model} is not a run folder, so its training rows aren't known. Name the run.")
     if record["data"].get("feedback") or {"text", "passage"} & set(record["data"]["shapes"]):
-        raise UsageError("audit needs a run on prompts with their answers. This one has preferences, rewards or prose.")
+        raise UsageError("audit needs a run on prompts with their answers. This one has other data.")
     base = stored.base(settings, settings.base_model) if stored.is_adapter else None
     shared, model = models.load(request, stored, base)
     dataset, examples = rows.of_training(model, record, settings.data, settings.cache_dir)

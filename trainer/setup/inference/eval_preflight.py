@@ -11,6 +11,7 @@ from trainer.settings import rules
 from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.fields import Role
 from trainer.settings.groups.data import DataSettings
+from trainer.settings.groups.endpoints import JUDGE_PREFIX
 from trainer.settings.request import Request
 from trainer.storage import files, paths
 from trainer.user_code import loading
@@ -21,8 +22,13 @@ FOR_SCORING = (*FOR_READING_ROWS, "limit", "forgetting", "metric", "tasks", "fai
 
 def check(request: Request[EvalSettings]) -> Request[EvalSettings]:
     """Also fill in `--output_dir`, if there will be predictions to save."""
+    rules.check_model_flags(request.settings)
+    rules.check_remote_model(request)
+    if request.settings.endpoint:
+        request = _for_an_endpoint(request)
+    if any(metric.startswith(JUDGE_PREFIX) for metric in request.settings.metric):
+        request = request.with_defaults(generate=True)
     settings = request.settings
-    rules.check_model_flags(settings)
     _refuse_unused_flags(request)
     sources.require_present(settings.data)
     _check_metrics(settings.metric)
@@ -32,6 +38,18 @@ def check(request: Request[EvalSettings]) -> Request[EvalSettings]:
         files.require_writable(Path(output_dir), "--output_dir")
         EvalFolder(Path(output_dir), with_predictions=settings.generate).refuse_conflicts()
     return request
+
+
+def _for_an_endpoint(request: Request[EvalSettings]) -> Request[EvalSettings]:
+    """It gives text, and neither tokens nor probabilities."""
+    from trainer.respondents.endpoint import DEFAULT_TOKENS
+
+    settings = request.settings
+    if not settings.data and settings.prompt is None:
+        raise UsageError("Give --data or --prompt: a model at an endpoint has no held-out rows.")
+    if any(metric.startswith("length_limit:") for metric in settings.metric):
+        raise UsageError("length_limit counts tokens, and an endpoint gives only text. Use a function of your own.")
+    return request.changed(generate=settings.prompt is None).with_defaults(max_new_tokens=DEFAULT_TOKENS)
 
 
 def _refuse_unused_flags(request: Request[EvalSettings]) -> None:
@@ -49,7 +67,7 @@ def _refuse_unused_flags(request: Request[EvalSettings]) -> None:
 
 
 def _check_metrics(metrics: tuple[str, ...]) -> None:
-    functions.load("metric", metrics)
+    functions.load("metric", [metric for metric in metrics if not metric.startswith(JUDGE_PREFIX)])
     names = [metric.rpartition(":")[2] for metric in metrics if loading.names_user_code(metric)]
     for name in names:
         if name in score_names.RESERVED or names.count(name) > 1:

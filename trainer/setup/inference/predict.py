@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from trainer.data.prompt_rows import PromptReader
 from trainer.data.readers.sources import Source
@@ -23,20 +24,23 @@ from trainer.settings.commands.predict import PredictSettings
 from trainer.settings.request import Request
 from trainer.setup.inference import models
 from trainer.setup.inference.evaluate import ROOM_FOR_COMPLETIONS
+from trainer.setup.other_models import OpenModels
 from trainer.storage import files
 
-CHUNK_ROWS = {"cpu": 256, "cuda": 4096}
+CHUNK_ROWS = {"cpu": 256, "cuda": 4096, "endpoint": 1024}
 DEFAULT_NEW_TOKENS = 256
 # They say where things are, or how the work is done, and not what the answers are.
 NOT_FINGERPRINTED = {
     *("model", "base_model", "data", "output", "overwrite", "nproc", "as_json", "cache_dir", "trust_remote_code"),
-    "template_date",
+    *("template_date", "api_key_env", "concurrency"),
 }
 
 
 def resolve(
     request: Request[PredictSettings], sources: list[Source], output: OutputFile, journal: Journal
 ) -> PredictSpec:
+    if request.settings.endpoint:
+        return _resolve_remote(request.settings, sources, output, journal)
     stored = models.find(request)
     base = stored.base(request.settings, request.settings.base_model) if stored.is_adapter else None
     if not base:
@@ -85,6 +89,18 @@ def resolve(
     }
     chunk_rows = CHUNK_ROWS[machine.device.type]
     return PredictSpec(reader, output, journal, answers, inputs, chunk_rows, responder, require_unchanged)
+
+
+def _resolve_remote(
+    settings: PredictSettings, sources: list[Source], output: OutputFile, journal: Journal
+) -> PredictSpec:
+    from trainer.prediction.remote import RemoteResponder
+
+    endpoint = OpenModels(settings, journal.replies).remote(str(settings.model), str(settings.endpoint))
+    reader = PromptReader(sources, settings, trained_with=None, takes_images=True)
+    inputs = {"weights": endpoint.model, **fingerprints(settings, sources), "images": reader.images_checksum()}
+    responder = partial(nullcontext, RemoteResponder(endpoint, settings))
+    return PredictSpec(reader, output, journal, None, inputs, CHUNK_ROWS["endpoint"], responder, lambda: None)
 
 
 def fingerprints(settings: PredictSettings, sources: list[Source]) -> dict[str, str]:

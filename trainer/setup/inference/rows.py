@@ -97,7 +97,7 @@ def _held_out(
         )
     run = _run_settings(model, record)
     kept_file = model.run_folder.held_out
-    if kept_data.is_intact(kept_file, record) and not settings.tokenizer:
+    if kept_data.is_intact(model.run_folder, kept_file.name, record) and not settings.tokenizer:
         formatter = Formatter(model.tokenizer, run, model.images)
         dataset = held_out_rows.read(kept_file, record["data"], formatter, settings.cache_dir)
         if dataset.originals or not keeps_originals:

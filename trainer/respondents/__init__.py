@@ -1,0 +1,1 @@
+"""Models that answer conversations for us: a teacher, a judge, or one behind an endpoint."""
