@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import common, contenders, tiny
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-STUDENT = common.SMALL_MODEL
+STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 8
 EPOCHS = 3
 MOST_TOKENS = 64

@@ -77,6 +77,8 @@ WIDER_TYPES = {
     **dict.fromkeys(("columns", "fail_under", "fail_over"), "str | float | Sequence[str] | Mapping[str, object]"),
     **dict.fromkeys(("reward", "metric"), "Functions"),
     **dict.fromkeys(("objective", "method"), "Class"),
+    "tools": "StrPath | Functions",
+    "environment": "str | Callable[[], object]",
     "callback": "Class | Sequence[Class]",
     "chat_template_kwargs": "str | Mapping[str, object]",
     "data_weights": "str | Sequence[float] | Mapping[str, float]",

@@ -48,8 +48,10 @@ def stored(value: object, flag: str, setting: str, cache: Path) -> object:
     if setting in ("data", "eval_data"):
         are_paths = items and all(map(_is_path, items))
         return value if are_paths else [_rows.store(value, flag, cache / "rows")]
-    if setting in ("reward", "metric"):
+    if setting in ("reward", "metric", "tools"):
         return [_callables.store(item, flag, code_folder) if callable(item) else item for item in items]
+    if setting == "environment":
+        return _callables.store(value, flag, code_folder) if callable(value) else value
     if setting in ("objective", "method"):
         return _stored_class(value, flag, code_folder)
     if setting == "callback":

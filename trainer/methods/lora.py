@@ -90,17 +90,22 @@ class Lora(Method):
         return False  # An adapter is saved in fp32.
 
     def export(self, folder: Path | None, dtype: torch.dtype) -> None:
+        tensors = self.write(folder)
+        if folder:
+            self._check_saved(folder / adapters.WEIGHTS, tensors)
+
+    def write(self, folder: Path | None) -> dict[str, Tensor]:
         trained = {
             name: shards.whole(parameter).detach().cpu()  # Every rank takes part in gathering the shards.
             for name, parameter in self.peft_model.named_parameters(remove_duplicate=False)
             if parameter.requires_grad
         }
         if not folder:
-            return
+            return {}
         tensors = self.frozen_tensors | get_peft_model_state_dict(self.peft_model, trained, save_embedding_layers=False)
         tensor_files.write(folder / adapters.WEIGHTS, tensors)
         self._write_config(folder / adapters.CONFIG)
-        self._check_saved(folder / adapters.WEIGHTS, tensors)
+        return tensors
 
     def _write_config(self, path: Path) -> None:
         config = copy.copy(self.peft_model.peft_config["default"])

@@ -8,6 +8,7 @@ That sum doesn't depend on how the units are dealt to ranks and micro-batches.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from trainer.data.store.examples import Examples, Tokens
 from trainer.data.store.kinds import DataKind
 from trainer.distributed.ranks import Ranks
 from trainer.errors import UsageError
+from trainer.model.generation.generator import Generator
 from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
 from trainer.objectives import averaging
@@ -31,6 +33,7 @@ from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.fields import SettingsGroup
 
 S = TypeVar("S", bound=TrainSettings)
+P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -78,6 +81,7 @@ Score = Callable[[ModelRunner, Sequence[Unit]], Tensor]
 # Takes the positions of some prompts, their completions as tokens and as text, and a check for a stop signal.
 # It returns a result for each of those prompts.
 Reward = Callable[[range, list[SampledCompletion], list[str], Callable[[], bool]], list[T]]
+RewardPlayed = Callable[[range, P, Callable[[], bool]], list[T]]
 
 
 class Policy(Protocol):
@@ -85,6 +89,10 @@ class Policy(Protocol):
 
     @property
     def ranks(self) -> Ranks: ...
+
+    @property
+    def is_result(self) -> bool:
+        """Whether the weights are rounded as they will be saved."""
 
     def cross_entropy(self, examples: Examples) -> np.ndarray:
         """[examples, 3]: the summed loss, the correctly predicted tokens and the trained tokens."""
@@ -102,6 +110,14 @@ class Policy(Protocol):
         self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: SamplingParams, reward: Reward[T]
     ) -> list[T]:
         """Sample completions, and reward them on the rank that sampled them."""
+
+    def play(
+        self, count: int, copies: int, sample: Callable[[range, Generator], P], reward: RewardPlayed[P, T]
+    ) -> list[T]:
+        """Like `roll_out`, for an objective that samples each batch of its `count` prompts itself."""
+
+    def write_adapter(self, folder: Path) -> None:
+        """As it is now, in peft's format. Only on rank 0."""
 
     def starting_log_probs(self, units: Sequence[Unit], temperature: float) -> list[np.ndarray]:
         """Of each unit's trained tokens. It needs `keeps_starting_weights`."""

@@ -4,6 +4,7 @@
     kl   = exp(reference - logp) - (reference - logp) - 1
 
 Each sample trains once, so the policy ratio is 1, with the gradient of logp, and TRL's clipping never acts.
+If a server has sampled, each token's loss is weighted by min(our probability / the server's, 3).
 """
 
 from collections.abc import Sequence
@@ -20,10 +21,12 @@ from trainer.run.metrics import Line
 from trainer.settings.commands.grpo import GrpoSettings, RewardSettings
 from trainer.settings.commands.preference import ReferenceSettings
 
+LARGEST_CORRECTION = 3.0
+
 
 class Grpo(RolloutObjective):
     settings_groups = (RewardSettings, ReferenceSettings)
-    metrics = ("kl",)
+    metrics = ("kl", "sampler_gap", "compared_tokens")
 
     def __init__(self, dataset: Dataset, sampler: Sampler, settings: GrpoSettings) -> None:
         super().__init__(dataset, sampler, settings)
@@ -42,14 +45,26 @@ class Grpo(RolloutObjective):
         (logp,) = log_probs
         completion: CompletionInfo = unit.extra
         ratio = (logp - logp.detach()).exp()
+        metrics: dict[str, Tensor | float] = {"kl": 0.0, "sampler_gap": 0.0, "compared_tokens": len(logp)}
+        if completion.sampler is not None:
+            mismatch = logp.detach() - send(completion.sampler, logp.device, torch.float32)
+            ratio = ratio * mismatch.exp().clamp(max=LARGEST_CORRECTION)
+            metrics["sampler_gap"] = mismatch.abs().sum()
         if completion.reference is None:
-            return -completion.advantage * ratio.sum(), {"kl": 0.0}
+            return -completion.advantage * ratio.sum(), metrics
         gap = send(completion.reference, logp.device, torch.float32) - logp
         kl = ((gap.exp() - gap - 1) * ratio).sum()
-        return self.settings.beta * kl - completion.advantage * ratio.sum(), {"kl": kl}
+        return self.settings.beta * kl - completion.advantage * ratio.sum(), metrics | {"kl": kl}
 
     def reported(self, metrics: dict[str, float]) -> dict[str, float]:
-        return {name: value for name, value in metrics.items() if name != "kl" or self.settings.beta}
+        """Completions without an advantage aren't computed, so the gap is a mean over the others."""
+        ours = Grpo.metrics
+        reported = {name: value for name, value in metrics.items() if name not in ours}
+        if self.settings.beta and "kl" in metrics:
+            reported["kl"] = metrics["kl"]
+        if self.settings.sampler_endpoint and metrics.get("compared_tokens"):
+            reported["sampler_gap"] = metrics["sampler_gap"] / metrics["compared_tokens"]
+        return reported
 
     def explain_no_signal(self, line: Line) -> str | None:
         if line["equal_groups"] < 1:

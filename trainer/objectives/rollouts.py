@@ -6,32 +6,44 @@ loss      = sum over completions of loss(completion) / sampled tokens
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, cast
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
+from trainer.agents import summary as episode_summary
+from trainer.agents import toolbox
+from trainer.agents.toolbox import Toolbox
 from trainer.data.batching.sampler import Sampler
 from trainer.data.dataset import Dataset
 from trainer.data.store.examples import Tokens
 from trainer.data.store.kinds import Prompts
 from trainer.errors import RewardError, UsageError
-from trainer.model.generation.requests import SampledCompletion, SamplingParams
+from trainer.model.generation.generator import Generator
+from trainer.model.generation.playing import Played, Player
+from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
 from trainer.objectives import groups as rollout_groups
 from trainer.objectives import scoring
 from trainer.objectives.base import Batch, Objective, OtherMemory, Policy, RolloutShape, SettingsGroups, Unit
+from trainer.objectives.episode_record import EpisodeRecord
 from trainer.objectives.groups import RolloutGroup, finite_mean
 from trainer.objectives.preference import LEARNING_RATE_FACTOR
 from trainer.respondents.reply_log import ReplyLog
 from trainer.rewards import aggregation, functions
 from trainer.rewards.aggregation import RewardAggregator
 from trainer.rewards.calls import ScoringContext
+from trainer.rewards.functions import EnvironmentReward
 from trainer.rewards.rows import reward_input
 from trainer.run.metrics import Line
 from trainer.run.scores import SOURCE_PREFIX, Metric
 from trainer.settings.commands.grpo import GrpoSettings, RewardSettings
 from trainer.settings.legacy import Legacy
 from trainer.user_code import loading
+
+if TYPE_CHECKING:
+    from trainer.objectives.server_sampling import ServerSampling
 
 PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 WHOLE_REFERENCE = ("exact_match", "json_fields")  # Only a completion as long as its reference earns all of these.
@@ -44,6 +56,7 @@ class CompletionInfo(NamedTuple):
     reward: float  # NaN if every function abstained.
     advantage: float
     reference: np.ndarray | None = None  # The starting model's log-probability of each token.
+    sampler: np.ndarray | None = None  # A server's, if it did the sampling.
 
 
 class RolloutObjective(Objective[GrpoSettings]):
@@ -51,7 +64,7 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     data_kind = "prompts"
     settings_groups: ClassVar[SettingsGroups] = (RewardSettings,)
-    logged_names = ("reward", "entropy", "answers", "answer_tokens", "cut_answers", "unscored_answers", "equal_groups")
+    logged_names = ("reward", "entropy", "answers", "answer_tokens", "cut_answers", "unscored_answers", "equal_groups", "turns", "tool_calls", "tool_errors")
     uses_dropout = False  # The completions were sampled without it.
     rollouts: RolloutShape
 
@@ -71,7 +84,25 @@ class RolloutObjective(Objective[GrpoSettings]):
     @cached_property
     def _aggregator(self) -> RewardAggregator:
         scorers = scoring.load(self.settings, self.context, ReplyLog(self.context.folder.grades))
-        return RewardAggregator(scorers, self.settings.weights_of_rewards)
+        weights = list(self.settings.weights_of_rewards)
+        if self._toolbox and (name := self._toolbox.definitions.reward_name):
+            scorers.append(EnvironmentReward(name))
+            weights.append(1.0)
+        return RewardAggregator(scorers, weights)
+
+    @cached_property
+    def _toolbox(self) -> Toolbox | None:
+        return toolbox.of(self.settings)
+
+    @cached_property
+    def _record(self) -> EpisodeRecord:
+        return EpisodeRecord((self.context.replayed or self.context.folder).episodes)
+
+    @cached_property
+    def _server(self) -> "ServerSampling":
+        from trainer.objectives.server_sampling import ServerSampling
+
+        return ServerSampling(self.settings, self.context.folder, self.dataset.formatter)
 
     def other_memory(self) -> OtherMemory:
         return OtherMemory(beside=scoring.judge_memory(self.settings, self.context))
@@ -81,8 +112,10 @@ class RolloutObjective(Objective[GrpoSettings]):
         return LEARNING_RATE_FACTOR
 
     def check_setup(self) -> None:
+        if not any(self._aggregator.weights):
+            raise UsageError("There is no reward. Give --reward, or the environment a method get_reward.")
         for prompts in filter(len, (self.dataset.train, self.dataset.held_out)):
-            scoring.check(self._aggregator.functions, self.dataset, prompts)
+            scoring.check(self._aggregator.functions, self.dataset, prompts, self._toolbox)
             _check_room_for_references(cast(Prompts, prompts), self.settings)
 
     def units(self, step: int) -> list[Unit]:
@@ -99,16 +132,16 @@ class RolloutObjective(Objective[GrpoSettings]):
         groups = self._roll_out(policy, self.prompts, self.sampler.examples(step), sampling, step, step - 1)
         advantages = [aggregation.advantages(group.rewards) for group in groups]
         units = [
-            Unit((Tokens.of(group.prompt, sample.ids),), CompletionInfo(float(reward), float(advantage)))
+            Unit((sample.after(prompt),), CompletionInfo(float(reward), float(advantage), sampler=_log_probs(sample)))
             for group, of_group in zip(groups, advantages, strict=True)
-            for sample, reward, advantage in zip(group.samples, group.rewards, of_group, strict=True)
+            for prompt, sample, reward, advantage in zip(group.prompts, group.samples, group.rewards, of_group, strict=True)
         ]
         samples = [sample for group in groups for sample in group.samples]
-        sampled_tokens = sum(len(sample.ids) for sample in samples)
+        sampled_tokens = sum(sample.sampled_tokens for sample in samples)
         logged: dict[str, Any] = self._summary(groups)
         logged["equal_groups"] = float(np.mean([not of_group.any() for of_group in advantages]))
         logged["entropy"] = sum(sample.entropy for sample in samples) / max(1, sampled_tokens)
-        logged["tokens"] = sampled_tokens + sum(len(group.prompt) * len(group.samples) for group in groups)
+        logged["tokens"] = sum(len(unit.sequences[0].ids) for unit in units)
         if self._logs_completions(step):
             with_signal = (group for group, of_group in zip(groups, advantages, strict=True) if of_group.any())
             logged["answers"] = rollout_groups.best_and_worst(next(with_signal, groups[0]))
@@ -139,8 +172,9 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     def progress_text(self, line: Line, tokens_per_second: float) -> str:
         reward = f"{line['reward']:.3f}" if "reward" in line else "none"
+        turns = f"{line['turns']:.1f} turns  {line['tool_errors']:.1f} tool errors  " if "turns" in line else ""
         return (
-            f"reward {reward}  {line['answer_tokens']:.0f} tokens an answer  {line['cut_answers']:.0%} cut  "
+            f"reward {reward}  {turns}{line['answer_tokens']:.0f} tokens an answer  {line['cut_answers']:.0%} cut  "
             f"{line['equal_groups']:.0%} equal groups"
         )
 
@@ -153,51 +187,76 @@ class RolloutObjective(Objective[GrpoSettings]):
         step: int,
         steps_done: int,
     ) -> list[RolloutGroup]:
+        """`step` is 0 for the held-out prompts."""
         seeds = [(self.settings.seed, step, example) for example in examples]
         epoch = steps_done / self.sampler.steps_per_epoch
 
-        def reward(
-            positions: range, samples: list[SampledCompletion], texts: list[str], is_stopping: Callable[[], bool]
-        ) -> list[RolloutGroup]:
+        def reward(positions: range, played: list[Played], is_stopping: Callable[[], bool]) -> list[RolloutGroup]:
             context = ScoringContext(steps_done, self.sampler.steps, epoch, self.settings.reward_timeout, is_stopping)
-            chosen = [examples[position] for position in positions]
-            return self._rewarded(prompts, chosen, samples, texts, context, seeds[positions[0]])
+            return self._rewarded(played, sampling.copies, context, seeds[positions[0]])
 
-        return policy.roll_out([prompts.prompt(example).tolist() for example in examples], seeds, sampling, reward)
+        def of_one_turn(positions: range, samples: list[SampledCompletion], texts: list[str]) -> list[Played]:
+            chosen = [examples[position] for position in positions for _ in range(sampling.copies)]
+            return list(map(partial(self._as_played, prompts), chosen, samples, texts))
+
+        uses_server = bool(self.settings.sampler_endpoint and step)  # The held-out scores are of our own model.
+        if not (self._toolbox or uses_server):
+            return policy.roll_out(
+                [prompts.prompt(example).tolist() for example in examples],
+                seeds,
+                sampling,
+                lambda positions, samples, texts, stop: reward(positions, of_one_turn(positions, samples, texts), stop),
+            )
+
+        def sample(positions: range, generator: Generator) -> list[Played]:
+            chosen = [(examples[position], seeds[position]) for position in positions]
+            remote = server and replace(server, stop_ids=generator.stop_ids, between_tokens=generator.between_tokens)
+            if self._toolbox:
+                player = Player(self._toolbox, self.dataset, prompts)
+                return player.play(generator, chosen, sampling, remote.episodes if remote else None)
+            assert remote
+            samples = remote.episodes([Prompt(prompts.prompt(each).tolist(), seed) for each, seed in chosen], sampling)
+            return of_one_turn(positions, samples, list(map(generator.scored_text, samples)))
+
+        name = f"step-{step}" if step else f"{'result' if policy.is_result else 'held_out'}-{steps_done}"
+        if self.context.replayed:
+            return self._record.read(name)
+        with self._server.lending(policy) if uses_server else nullcontext() as server:
+            groups = policy.play(len(examples), sampling.copies, sample, reward)
+        if policy.ranks.is_rank_0:
+            self.context.folder.require_held()
+            self._record.write(name, groups)
+        return groups
+
+    def _as_played(self, prompts: Prompts, example: int, sample: SampledCompletion, text: str) -> Played:
+        prompt = prompts.prompt(example).tolist()
+        prompt_end = self.dataset.formatter.decode(prompt[-PROMPT_END:])
+        row = reward_input(self.dataset, prompts, example)
+        return Played(prompt, sample, functions.with_completion(row, prompt_end, text, sample.ids, sample.stopped))
 
     def _rewarded(
-        self,
-        prompts: Prompts,
-        examples: list[int],
-        samples: list[SampledCompletion],
-        texts: list[str],
-        context: ScoringContext,
-        seed: Sequence[int],
+        self, played: list[Played], size: int, context: ScoringContext, seed: Sequence[int]
     ) -> list[RolloutGroup]:
-        """Each function is called once, with all these examples' completions."""
-        size = len(samples) // len(examples)
-        spans = [slice(start, start + size) for start in range(0, len(samples), size)]
-        answers = []
-        for example, span in zip(examples, spans, strict=True):
-            row = reward_input(self.dataset, prompts, example)
-            prompt_end = self.dataset.formatter.decode(prompts.prompt(example)[-PROMPT_END:].tolist())
-            for text, sample in zip(texts[span], samples[span], strict=True):
-                answers.append(functions.with_completion(row, prompt_end, text, sample.ids, sample.stopped))
-        scores = self._aggregator.scores(answers, context, seed)
+        """Each function is called once, with all these groups' completions."""
+        scores = self._aggregator.scores([each.answer for each in played], context, seed)
+        spans = [slice(start, start + size) for start in range(0, len(played), size)]
         return [
             RolloutGroup(
-                prompt=np.array(prompts.prompt(example)),
-                samples=samples[span],
-                answers=answers[span],
+                prompts=[np.array(each.prompt) for each in played[span]],
+                samples=[each.sample for each in played[span]],
+                answers=[each.answer._replace(environment=None) for each in played[span]],
                 scores=scores[span],
                 logged=context.metrics if span.start == 0 else {},
                 extras={name: values[span] for name, values in context.extras.items()},
             )
-            for example, span in zip(examples, spans, strict=True)
+            for span in spans
         ]
 
     def _summary(self, groups: list[RolloutGroup]) -> dict[str, float]:
-        return rollout_groups.summary(groups, [function.name for function in self._aggregator.functions])
+        summary = rollout_groups.summary(groups, [function.name for function in self._aggregator.functions])
+        if self._toolbox:
+            summary |= episode_summary.means([each for group in groups for each in group.answers], self._toolbox.names)
+        return summary
 
     def _logs_completions(self, step: int) -> bool:
         logged = self.settings.logging_steps
@@ -205,10 +264,14 @@ class RolloutObjective(Objective[GrpoSettings]):
         return step in (logged, self.sampler.steps) or step % interval == 0
 
 
+def _log_probs(sample: SampledCompletion) -> np.ndarray | None:
+    return np.array(sample.log_probs) if sample.log_probs else None
+
+
 def _rewards_are_shares(settings: RewardSettings) -> bool:
     """A built-in reward gives 0 to 1."""
     weights = settings.weights_of_rewards
-    return min(weights) >= 0 and sum(weights) <= 1 and not any(map(loading.names_user_code, settings.reward))
+    return not settings.environment and min(weights) >= 0 and sum(weights) <= 1 and not any(map(loading.names_user_code, settings.reward))
 
 
 def _check_room_for_references(prompts: Prompts, settings: GrpoSettings) -> None:

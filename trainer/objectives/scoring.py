@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainer.agents.toolbox import Toolbox
 from trainer.data.dataset import Dataset
 from trainer.data.store.examples import Examples
 from trainer.objectives.context import RunContext
@@ -25,11 +26,11 @@ def load(settings: ScoringSettings, context: RunContext, grades: ReplyLog | None
     return functions.load("reward", settings.reward, judge, grades, settings.keeps(Legacy.FIRST_REWARDS))
 
 
-def check(scorers: Sequence[Scorer], dataset: Dataset, prompts: Examples) -> None:
+def check(scorers: Sequence[Scorer], dataset: Dataset, prompts: Examples, tools: Toolbox | None = None) -> None:
     spread = np.unique(np.linspace(0, len(prompts) - 1, CHECKED_ROWS).astype(int))
     rows = [reward_input(dataset, prompts, position) for position in spread]
     for scorer in scorers:
-        scorer.check(rows)
+        scorer.check(tools.as_episodes(rows) if tools else rows)
 
 
 def judge_memory(settings: ScoringSettings, context: RunContext) -> dict[str, int]:

@@ -27,7 +27,11 @@ TITLES = {
     "entropy": "Entropy per token",
     "cut_answers": "Share of completions truncated",
     "equal_groups": "Share of groups with equal rewards",
-    "kl": "KL divergence from the reference",
+    "kl": "KL divergence",
+    "turns": "Turns per episode",
+    "tool_calls": "Tool calls per episode",
+    "tool_errors": "Tool errors per episode",
+    "sampler_gap": "Difference from the server's log-probabilities",
 }
 
 

@@ -77,7 +77,7 @@ class Connection:
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    async def post(self, route: str, body: Mapping[str, object]) -> Any:
+    async def post(self, route: str, body: Mapping[str, object], is_json: bool = True) -> Any:
         """The response's JSON. A server that is down or refuses us ends the command."""
         attempt = 0
         while True:
@@ -86,7 +86,7 @@ class Connection:
             try:
                 text = await self._client.post(route, body=body, cast_to=str)
                 self._last_answer = time.monotonic()
-                return json.loads(text)
+                return json.loads(text) if is_json else text
             except openai.RateLimitError as error:
                 self._slow_down(error)
             except (openai.APIError, ValueError) as error:

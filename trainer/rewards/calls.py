@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import math
+import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,14 @@ REFERENCE_NAMES = ("solution", "answer", "ground_truth")
 TrainerState = dict[str, float]  # The attributes of the function's `trainer_state`. Empty before training starts.
 
 
+class EnvironmentState(NamedTuple):
+    """An episode's environment, as the episode left it."""
+
+    code: UserCode
+    reward: float | None
+    attributes: dict[str, bytes]  # Pickled.
+
+
 class RewardInput(NamedTuple):
     """One completion and its row: all that a reward function may ask for."""
 
@@ -37,6 +46,10 @@ class RewardInput(NamedTuple):
     place: str  # Where the row is in the data, such as "line 7".
     ids: Sequence[int] = ()
     finished: bool = True  # It ended by itself, and not inside its reasoning.
+    # Of an episode with tools, whose last turn is `text`:
+    messages: Sequence[dict[str, Any]] = ()  # All after the prompt.
+    tool_calls: Sequence[tuple[str, bool]] = ()  # Each one's tool, and whether it failed.
+    environment: EnvironmentState | None = None
 
 
 @dataclass
@@ -143,9 +156,13 @@ def _event_loop() -> "AbstractEventLoop":
 
 def _arguments(spec: FunctionSpec, inputs: Sequence[RewardInput], state: TrainerState, reply: Reply) -> dict[str, Any]:
     """The keywords that the function takes."""
+    if isinstance(spec.code, str):  # A built-in reward scores the last turn.
+        inputs = [row._replace(messages=()) for row in inputs]
     keywords = _all_keywords(inputs, state, reply)
     if isinstance(spec.code, str):  # A column of that name must not reach a built-in reward.
         keywords["finished"] = [row.finished for row in inputs]
+    elif any(row.environment for row in inputs):
+        keywords["environments"] = [row.environment and _rebuilt(row.environment) for row in inputs]
     # Before training, rows without any reference are refused. Later on, a batch may happen to have none.
     offers_reference = bool(state) or any(keywords["reference"])
     named = []
@@ -165,6 +182,16 @@ def _arguments(spec: FunctionSpec, inputs: Sequence[RewardInput], state: Trainer
     return {name: keywords[name] for name in named if name in keywords}
 
 
+def _rebuilt(state: EnvironmentState) -> object:
+    """A copy without whatever can't be pickled."""
+    factory = modules.member("environment", state.code, in_own_process=True)
+    environment: Any = object.__new__(factory) if isinstance(factory, type) else SimpleNamespace()
+    for name, pickled in state.attributes.items():
+        with contextlib.suppress(Exception):
+            vars(environment)[name] = pickle.loads(pickled)
+    return environment
+
+
 def _all_keywords(inputs: Sequence[RewardInput], state: TrainerState, reply: Reply) -> dict[str, Any]:
     """As in TRL, the completion of a chat is a list of one message. Each completion gets its own copy of its row."""
     column_names = dict.fromkeys(name for row in inputs for name in row.columns)
@@ -175,7 +202,9 @@ def _all_keywords(inputs: Sequence[RewardInput], state: TrainerState, reply: Rep
             prompts.append(texts.PromptText(row.prompt))
         else:
             prompts.append(copy.deepcopy(row.prompt))
-        if isinstance(row.prompt, list):
+        if row.messages:
+            completions.append(copy.deepcopy(row.messages))
+        elif isinstance(row.prompt, list):
             completions.append([{"role": "assistant", "content": row.text}])
         else:
             completions.append(texts.CompletionText(row.text))

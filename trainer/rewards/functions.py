@@ -102,6 +102,22 @@ class ScoringFunction:
             raise RewardError(f"--{self.spec.flag}: the code of {self.name} {error}. Fix it.") from None
 
 
+@dataclass(frozen=True)
+class EnvironmentReward:
+    """What each episode's own `get_reward` has returned."""
+
+    name: str
+
+    def check(self, rows: Sequence[RewardInput]) -> None:
+        pass
+
+    def __call__(self, inputs: Sequence[RewardInput], context: ScoringContext) -> list[float | None]:
+        return [row.environment.reward if row.environment else None for row in inputs]
+
+    def passes(self, score: float | None) -> bool:
+        return score is None or score > 0
+
+
 def names(entries: Sequence[str]) -> list[str]:
     """The name of each entry of --reward or --metric. Repeated names are numbered: f, f_2."""
     counts: Counter[str] = Counter()

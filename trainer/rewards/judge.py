@@ -144,7 +144,8 @@ def _answer(row: RewardInput) -> str:
 
 def _material(row: RewardInput, **answers: str) -> dict[str, Any]:
     reference = {"reference": _reference(row)} if _reference(row) else {}
-    return {"prompt": row.prompt, **reference, **answers}
+    steps = {"tool_calls_and_results": row.messages[:-1]} if row.messages[1:] and "answer" in answers else {}
+    return {"prompt": row.prompt, **reference, **steps, **answers}
 
 
 def _as_message(material: dict[str, Any]) -> str:

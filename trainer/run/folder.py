@@ -51,6 +51,7 @@ class RunFolder:
         self.merged = self.path / run_files.MERGED
         self.reference = self.path / run_files.REFERENCE
         self.teacher = self.path / run_files.TEACHER
+        self.episodes = self.path / run_files.EPISODES
         self.grades = self.path / run_files.GRADES
         self.masters = self.path / run_files.MASTERS
         self.trackers = self.path / run_files.TRACKERS
@@ -160,6 +161,7 @@ class RunFolder:
                 ownership.remove_named(checkpoint, CHECKPOINT_FILES)
         self.remove_masters()
         ownership.remove_named(self.reference, REFERENCE_FILES)
+        ownership.remove_named(self.episodes, run_files.EPISODE_FILES)
         ownership.remove_named(self.trackers / "tensorboard", TENSORBOARD_FILES)
         ownership.remove_named(self.trackers, TRACKER_FILES)
         for path in (

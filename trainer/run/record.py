@@ -14,7 +14,7 @@ class Ending(TypedDict, total=False):
     peak_memory: int
     message: str
     out_of_memory: bool
-    failed_reward: str  # The checksums of the reward files, if one of their functions ended the run.
+    failed_reward: str  # The checksums of the run's code, if a reward or an environment ended the run.
 
 
 class AttemptRecord(Environment, Ending):

@@ -53,7 +53,7 @@ def refuse_ambiguous(values: Values) -> None:
         if isinstance(names, str):
             names = (names,)
         for name in names:
-            path = name.rpartition(":")[0] if setting in CODE else name
+            path = name.rpartition(":")[0] if setting in CODE and ":" in name else name
             if path:
                 paths.refuse_ambiguous(path, f"--{setting}", is_model=setting in MODELS)
 
@@ -79,6 +79,8 @@ def _file_beside(recipe: Path, name: str) -> str:
 def _code_beside(recipe: Path, name: str) -> str:
     if name.startswith(JUDGE_PREFIX):
         return JUDGE_PREFIX + _file_beside(recipe, name.removeprefix(JUDGE_PREFIX))
+    if name.endswith(".py"):
+        return _file_beside(recipe, name)
     file, _, member = name.rpartition(":")
     return f"{_file_beside(recipe, file)}:{member}" if file.endswith(".py") else name
 

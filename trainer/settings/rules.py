@@ -10,6 +10,7 @@ from trainer.settings import slurm
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.fields import Role, SettingsGroup
 from trainer.settings.groups.adapter import AdapterSettings
+from trainer.settings.groups.agents import AgentSettings
 from trainer.settings.groups.data import DataSettings, PromptSettings
 from trainer.settings.groups.endpoints import JUDGE_PREFIX, OPENAI_KEY, AccessSettings, JudgeSettings, is_openai
 from trainer.settings.groups.model import ModelSettings
@@ -28,7 +29,7 @@ ONLY_FOR_A_LOCAL_MODEL = (
     *("revision", "tokenizer", "tokenizer_revision", "base_model", "chat_template", "prompt_template", "template_date"),
     *("noresize", "max_length", "source_max_len", "target_max_len", "train_on_inputs", "classes", "similar_labels"),
     *("quantize", "attn_implementation", "share_prefixes", "micro_batch_tokens", "per_device_eval_batch_size"),
-    *("nproc", "compare", "forgetting", "tasks"),
+    *("nproc", "compare", "forgetting", "tasks", "tools", "environment"),
 )
 FOR_ANY_LOCAL_MODEL = ("bf16", "fp16", "tf32", "use_cpu", "deterministic", "trust_remote_code")
 EXCLUSIVE = (
@@ -85,6 +86,7 @@ def check_training(request: Request[TrainSettings]) -> Request[TrainSettings]:
     request = _check_trackers(request)
     request = check_hub(request)
     request = check_endpoints(request)
+    request = check_tools(request)
     name = Path(request.recipe).stem if request.recipe else request.command
     return request.changed(output_dir=str(Path(request.settings.output_dir or paths.outputs() / name)))
 
@@ -234,4 +236,10 @@ def _check_judge(request: Request[S]) -> Request[S]:
         return request.without(("judge", "judge_endpoint"), "no metric or reward is judge:RUBRIC.md")
     if not settings.judge:
         raise UsageError("judge:RUBRIC.md needs --judge: a hub id, a folder, or a model's name at --judge_endpoint.")
+    return request
+
+
+def check_tools(request: Request[S]) -> Request[S]:
+    if isinstance(request.settings, AgentSettings) and not request.settings.has_tools:
+        return request.without(("max_turns", "tool_timeout"), "there are no --tools")
     return request

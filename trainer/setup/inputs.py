@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from trainer.agents import toolbox
 from trainer.data import preparation
 from trainer.data.dataset import DataError, Dataset
 from trainer.data.dataset_record import READER_VERSION
@@ -32,7 +33,7 @@ from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.model import ModelSettings
 from trainer.settings.legacy import Legacy
 from trainer.settings.request import Request
-from trainer.setup import data_flags, lineage, new_tokens, vision
+from trainer.setup import data_flags, lineage, new_tokens, tools, vision
 from trainer.storage import paths
 from trainer.user_code import loading
 
@@ -82,6 +83,7 @@ def prepare_data(
     request = with_template_date(fit_length(request, config))
     request, tokenizer, knows_chatml = _tokenizer(request, parent.tokenizer_source if parent else source)
     new_tokens.add(tokenizer, request.settings.add_tokens, config)
+    request = tools.offered(request, toolbox.of(request.settings), tokenizer)
     request, images = vision.processor_for(request, source, config, tokenizer)
     dataset = _tokenize(request, tokenizer, images, config, kind)
     request = data_flags.check_use(request, dataset)

@@ -19,12 +19,13 @@ MODEL = "model"
 MERGED = "merged"
 REFERENCE = "reference"
 TEACHER = "teacher"
+EPISODES = "episodes"
 MASTERS = "masters"
 TRACKERS = "trackers"
 
 # A new run refuses to start beside these if there is no record.
 RESERVED = (MODEL, MERGED, CHECKPOINTS, MASTERS, TRACKERS, HELD_OUT, PROMPT_HASHES, EXAMPLE_LOSSES, METRICS, REPORT)
-ALL = (RECORD, *RESERVED, REFERENCE, GRADES, EVALUATION, STOP_MARKER, LOCK)
+ALL = (RECORD, *RESERVED, REFERENCE, EPISODES, GRADES, EVALUATION, STOP_MARKER, LOCK)
 
 # Files in a checkpoint
 MANIFEST = "manifest.json"
@@ -34,6 +35,7 @@ STATE = "state.json"
 MASTER_FILES = r"group-\d+\.safetensors"
 CHECKPOINT_FILES = rf"(manifest|state)\.json|(weights|optimizer)(\.\d+)?\.safetensors|{MASTER_FILES}"
 REFERENCE_FILES = r"(train|held_out)\.log_probs"
+EPISODE_FILES = r"(step|held_out|result)-\d+\.jsonl\.gz"
 TRACKER_FILES = r"(wandb|mlflow|tensorboard)\.(json|lock)"
 TENSORBOARD_FILES = r"events\.out\.tfevents\.\d+\..*"
 

@@ -53,6 +53,7 @@ def provenance(spec: RunSpec, record: Record) -> dict[str, Any]:
         "grown_vocabulary": len(spec.tokenizer) if has_grown else None,
         "beta": settings.get("beta"),
         "data": [Path(source.name).name for source in spec.dataset.train_sources],
+        "tools": [tool["function"]["name"] for tool in spec.dataset.formatter.tools or ()],
         "plain_text": spec.dataset.is_plain_text,
         "images": spec.dataset.has_images or bool(spec.parent and spec.parent.result.provenance.get("images")),
         **prompt_format,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -12,15 +13,17 @@ from torch.nn import functional
 
 from trainer.data.store.examples import Examples
 from trainer.distributed.ranks import Ranks
-from trainer.errors import CommandError, TrainingError
+from trainer.errors import CommandError, LostPeerError, Stopped
 from trainer.inference.scoring import Scoring, micro_batcher
 from trainer.methods.base import Method
+from trainer.methods.lora import Lora
 from trainer.model.generation.generator import Generator
 from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams
 from trainer.model.runner import ModelRunner
-from trainer.objectives.base import Reduce, Reward, Score, Unit
+from trainer.objectives.base import Reduce, Reward, RewardPlayed, Score, Unit
 from trainer.runtime.numbers import ceil_div
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -34,6 +37,7 @@ class ModelPolicy:
     completions_at_once: int
     starting_weights: dict[str, Tensor]
     is_stopping: Callable[[], bool]  # On this rank.
+    is_result: bool = False
 
     @property
     def ranks(self) -> Ranks:
@@ -57,28 +61,50 @@ class ModelPolicy:
     def roll_out(
         self, prompts: list[list[int]], seeds: Sequence[Sequence[int]], sampling: SamplingParams, reward: Reward[T]
     ) -> list[T]:
+        batches = self._sampling_batches(len(prompts), sampling.copies)
+
+        def sample(generator: Generator) -> list[list[SampledCompletion]]:
+            sampled: list[SampledCompletion] = []
+            for stream in self._streams(batches):
+                chosen = [Prompt(prompts[position], seeds[position]) for position in stream]
+                sampled += generator.sample(chosen, sampling, self.completions_at_once)
+            remaining = iter(sampled)
+            return [list(islice(remaining, len(batch) * sampling.copies)) for batch in batches]
+
+        def with_texts(batch: range, samples: list[SampledCompletion], is_stopping: Callable[[], bool]) -> list[T]:
+            return reward(batch, samples, list(map(self.generator.scored_text, samples)), is_stopping)
+
+        return self._sampled_and_rewarded(batches, sample, with_texts)
+
+    def play(
+        self, count: int, copies: int, sample: Callable[[range, Generator], P], reward: RewardPlayed[P, T]
+    ) -> list[T]:
+        batches = self._sampling_batches(count, copies)
+        return self._sampled_and_rewarded(batches, lambda generator: [sample(each, generator) for each in batches], reward)
+
+    def write_adapter(self, folder: Path) -> None:
+        assert isinstance(self.method, Lora)
+        self.method.write(folder)
+
+    def _sampled_and_rewarded(
+        self, batches: list[range], sample: Callable[[Generator], list[P]], reward: RewardPlayed[P, T]
+    ) -> list[T]:
         """A failure on one rank waits until all have met, and is then raised on all."""
-        batches = self._sampling_batches(len(prompts), sampling.copies)[self.ranks.rank :: self.ranks.size]
-        generator = replace(self.generator, between_tokens=self._keep_sampling)
-        sampled: list[SampledCompletion] = []
+        sampled: list[P] = []
         failure: CommandError | None = None
         try:
             with self.method.accumulating():  # Adapters are then cast once, and not for every token.
-                for stream in self._streams(batches):
-                    chosen = [Prompt(prompts[position], seeds[position]) for position in stream]
-                    sampled += generator.sample(chosen, sampling, self.completions_at_once)
-        except TrainingError as error:
-            batches.clear()
+                sampled = sample(replace(self.generator, between_tokens=self._keep_sampling))
+        except (Stopped, LostPeerError):
+            raise
+        except CommandError as error:
             failure = error
         self._wait_for_samplers()
 
         results: dict[int, T] = {}
         try:
-            remaining = iter(sampled)
-            for batch in batches:
-                samples = list(islice(remaining, len(batch) * sampling.copies))
-                texts = [generator.scored_text(sample) for sample in samples]
-                results.update(zip(batch, reward(batch, samples, texts, self.is_stopping), strict=True))
+            for batch, of_batch in zip(batches, sampled, strict=False):
+                results.update(zip(batch, reward(batch, of_batch, self.is_stopping), strict=True))
         except CommandError as error:
             failure = error
         outcomes = self.ranks.gather((results, failure))
@@ -87,12 +113,14 @@ class ModelPolicy:
             if failure:
                 raise failure
             results = results | of_rank
-        return [results[position] for position in range(len(prompts))]
+        return [results[position] for position in range(len(results))]
 
     def _sampling_batches(self, prompts: int, completions: int) -> list[range]:
+        """This rank's."""
         per_rank = prompts if self.scoring.batcher.elastic else ceil_div(prompts, self.ranks.size)
         size = max(1, min(self.completions_at_once // completions, per_rank))
-        return [range(start, min(prompts, start + size)) for start in range(0, prompts, size)]
+        batches = [range(start, min(prompts, start + size)) for start in range(0, prompts, size)]
+        return batches[self.ranks.rank :: self.ranks.size]
 
     def _streams(self, batches: list[range]) -> Sequence[Sequence[int]]:
         """A rank's prompts follow each other through the slots. In an elastic run, a batch keeps to itself."""

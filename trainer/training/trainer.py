@@ -262,8 +262,9 @@ class Trainer:
             self.learner.optimizer.offload(to_host=False)
         return line
 
-    def _score_held_out(self) -> dict[str, float]:
-        return self.objective.evaluate(self.learner.policy(self.check_stop, for_evaluation=True), self.state.step)
+    def _score_held_out(self, is_result: bool = False) -> dict[str, float]:
+        policy = self.learner.policy(self.check_stop, for_evaluation=True)
+        return self.objective.evaluate(replace(policy, is_result=is_result), self.state.step)
 
     def _held_out_losses(self) -> dict[str, float]:
         scores = self._score_held_out()
@@ -303,7 +304,7 @@ class Trainer:
         self._load_best()
         # From here on the model is the one that the user gets, so every last score and sample is that one's.
         if self.spec.evaluates and method.round_as_saved(final_save.saved_dtype(self.spec)):
-            scores = self._score_held_out()
+            scores = self._score_held_out(is_result=True)
             self.check_inputs()
             self.logger.note(saved_scores=scores)
         if self.objective.lowers_cross_entropy:
@@ -341,7 +342,7 @@ class Trainer:
         if error:
             ending = {"message": first_line(error), "out_of_memory": checks.is_out_of_memory(error)}
         if isinstance(error, RewardError):
-            ending["failed_reward"] = self.record.get("code", {}).get("reward", "")
+            ending["failed_reward"] = " ".join(self.record.get("code", {}).values())
         ending["peak_memory"] = self.spec.machine.peak_memory()
         self.logger.end_attempt(status, self.state.step, ending)
         try:

@@ -24,14 +24,18 @@ BOTH_CHECKSUMS = re.compile(r"@(\w{32})\+(\w{32})")
 
 
 def locate(setting: str, entry: str) -> UserCode:
-    source, _, name = entry.rpartition(":")
-    if source.endswith(".py") and name.isidentifier():
+    """The name is empty for a whole file of tools."""
+    is_whole_file = setting == "tools" and entry.endswith(".py")
+    source, _, name = f"{entry}:".rpartition(":") if is_whole_file else entry.rpartition(":")
+    if source.endswith(".py") and (is_whole_file or name.isidentifier()):
         path = paths.find_input(source)
         if not path or not path.is_file():
             raise UsageError(f"--{setting}: there is no file {source}.")
         return UserCode(path.absolute(), name)
     if setting in ("reward", "metric"):
         advice = "Write FILE.py:FUNCTION or MODULE:FUNCTION; docs/rewards.md has an example."
+    elif setting in ("tools", "environment"):
+        advice = "Write --tools FILE.py, or --environment FILE.py:CLASS; docs/agents.md has examples."
     else:
         advice = "Write FILE.py:CLASS or MODULE:CLASS; docs/extending.md has an example."
     if not MODULE_AND_NAME.fullmatch(entry):
@@ -70,7 +74,7 @@ def _rewritten(
     def rewrite(setting: str, entry: str) -> str:
         if entry.startswith(JUDGE_PREFIX):
             return JUDGE_PREFIX + of_rubric(locate_rubric(entry))
-        return of_code(locate(setting, entry)) if names_user_code(entry) else entry
+        return of_code(locate(setting, entry)) if setting == "tools" or names_user_code(entry) else entry
 
     rewritten: CodeSettings = {}
     for setting, value in values.items():
@@ -92,7 +96,7 @@ def code_entries(settings: SettingsGroup) -> list[str]:
 
 def absolute(settings: SettingsGroup) -> CodeSettings:
     """The settings that name code, with absolute paths. It raises if a file is missing."""
-    return _rewritten(_code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}", str)
+    return _rewritten(_code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}".removesuffix(":"), str)
 
 
 def checksums(settings: SettingsGroup) -> dict[str, str]:

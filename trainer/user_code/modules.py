@@ -162,13 +162,13 @@ def _add_to_path(code: UserCode, in_own_process: bool) -> None:
 
 
 def member(flag: str, code: UserCode, in_own_process: bool) -> object:
-    """Import the function or class.
+    """Import the function or class, or without a name the module.
 
     In a process of their own, the user's modules come first on `sys.path`, as in their script. In ours they come last.
     """
     try:
         module = _import(code._replace(name=""), code.path.read_bytes(), in_own_process)
-        value = getattr(module, code.name, None)
+        value = getattr(module, code.name, None) if code.name else module
     except (Exception, SystemExit) as error:  # The user's code can raise anything.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(code.path)]

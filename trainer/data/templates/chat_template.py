@@ -93,6 +93,10 @@ class ChatTemplate:
         """Whether a `chat_template_kwargs` entry of this name can have an effect."""
         return variable in self._words
 
+    def first_control_token(self, text: str) -> str:
+        token = self._control_token.search(text)
+        return token[0] if token else ""
+
     def common_prefix(self, first: str, second: str) -> str:
         """The longest that splits no word and no control token."""
         length = 0

@@ -47,6 +47,7 @@ class Formatter:
         self._image_placeholder = images.family.placeholder if images else None
         self.system = settings.system_prompt
         self.template_kwargs: dict[str, Any] = json.loads(settings.chat_template_kwargs or "{}")
+        self.tools = json.loads(settings.tool_schemas or "null")  # If there are any, they replace a row's own.
         self.today = settings.template_date or date.today()
         self.template = tokenizer_setup.chat_template(
             tokenizer, self.today, self.template_kwargs, self._image_placeholder
@@ -221,6 +222,8 @@ class Formatter:
 
     def _chat(self, example: Chat | PromptCompletion) -> Chat:
         chat = example.as_chat() if isinstance(example, PromptCompletion) else example
+        if self.tools:
+            chat = replace(chat, tools=self.tools)
         if self.system and chat.messages[0]["role"] != "system":
             return Chat([{"role": "system", "content": self.system}, *chat.messages], chat.tools)
         return chat

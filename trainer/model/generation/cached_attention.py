@@ -52,8 +52,8 @@ class Occupancy:
     def selected(self, rows: np.ndarray) -> "Occupancy":
         return Occupancy(self.prefix_length, self.copies, *self._columns[:, rows])
 
-    def advanced(self) -> "Occupancy":
-        return replace(self, lengths=self.lengths + 1)
+    def advanced(self, tokens: np.ndarray | int) -> "Occupancy":
+        return replace(self, lengths=self.lengths + tokens)
 
     @property
     def positions(self) -> np.ndarray:
@@ -77,6 +77,7 @@ def attend(
     scale: float,
     options: Options,
     sinks: Tensor | None,
+    slot_width: int | None = None,
 ) -> Tensor:
     count, heads, size = query.shape
     key_heads = key.shape[1]
@@ -84,7 +85,7 @@ def attend(
     layer.completions.keys[slots, :, places] = key.float()
     layer.completions.values[slots, :, places] = value
 
-    widths = [occupancy.prefix_length, int(occupancy.prompt_lengths.max()), int(occupancy.lengths.max()) + 1]
+    widths = [occupancy.prefix_length, int(occupancy.prompt_lengths.max()), slot_width or int(occupancy.lengths.max()) + 1]
     parts = [
         (multiply, part.keys[:, :, :width], part.values[:, :, :width])
         for multiply, part, width in zip((_by_prefix, _by_prompt, _by_slot), layer, widths, strict=True)

@@ -12,10 +12,11 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from trainer.data.templates import reasoning
 from trainer.data.templates.formatter import Formatter
 from trainer.model import structure
-from trainer.model.generation import draws, packed_decoder, stacking
+from trainer.model.generation import draws, episode_scheduler, packed_decoder, stacking
+from trainer.model.generation.episode_scheduler import EpisodeScheduler
 from trainer.model.generation.packed_decoder import PackedDecoder
 from trainer.model.generation.padded_decoder import ConversationDecoder, PaddedDecoder, needs_transformers_cache
-from trainer.model.generation.requests import DecodedCompletion, Prompt, SampledCompletion, SamplingParams
+from trainer.model.generation.requests import DecodedCompletion, Prompt, SampledCompletion, SamplingParams, Turns
 from trainer.model.generation.scheduler import Scheduler
 from trainer.model.layers import attention
 from trainer.model.runner import PADDED, ModelRunner
@@ -109,6 +110,24 @@ class Generator:
         """Each prompt's completions in turn. At most `slots` of them are sampled at once; by default, all."""
         with self.prepared():
             return self._sample(prompts, sampling, slots or len(prompts) * sampling.copies, on_token)
+
+    def episodes(self, prompts: Sequence[Prompt], sampling: SamplingParams, turns: Turns) -> list[SampledCompletion]:
+        """Each prompt's episodes in turn, all at once. `max_new_tokens` bounds an episode, with its tools' results."""
+        model = self.runner.model
+        end = max(len(prompt.ids) for prompt in prompts) + sampling.max_new_tokens
+        has_room = structure.is_rotary(model.config) or end < (structure.position_limit(model.config) or sys.maxsize)
+        with self.prepared():
+            if not (self.is_packed and has_room and end <= (structure.longest_batched(model.config) or end)):
+                return episode_scheduler.in_rounds(self.sample, prompts, sampling, turns, self.between_tokens)
+            self.runner.expect(prompt.ids for prompt in prompts)
+            decoder = PackedDecoder(self.runner, prompts, sampling, len(prompts) * sampling.copies, fixed_shapes=True)
+            # An expert's matmul has the rows that were routed to it, and int8 picks its outliers among all rows.
+            rows_interact = bool(structure.experts(model)) or any("8bit" in type(each).__name__ for each in model.modules())
+            scheduler = EpisodeScheduler(decoder, sampling, self.stop_ids, self.between_tokens, turns, rows_interact)
+            return scheduler.run(prompts)
+
+    def turn_text(self, ids: Sequence[int]) -> str:
+        return self.scored_text(SampledCompletion(list(ids), stopped=bool(ids) and ids[-1] in self.stop_ids))
 
     @cached_property
     def is_packed(self) -> bool:

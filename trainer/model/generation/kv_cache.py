@@ -53,7 +53,9 @@ class KeyValueCache:
     The completions always fill the first slots.
     """
 
-    def __init__(self, shape: CacheShape, device: torch.device, fused: bool) -> None:
+    def __init__(self, shape: CacheShape, device: torch.device, fused: bool, fixed_shapes: bool = False) -> None:
+        """With `fixed_shapes`, attention spans a slot's whole capacity, so no row's length changes another's sums."""
+        self._width = shape.parts[-1][1] if fixed_shapes else None
         self.shape = shape
         self.device = device
         self.fused = fused
@@ -159,16 +161,44 @@ class KeyValueCache:
             self._state_is_stale = False
         return self._state[4, : len(self)]
 
-    def end_token(self) -> None:
-        self._state[2:].add_(1)
-        self.occupancy = self.occupancy.advanced()
+    def end_token(self, advances: np.ndarray | None = None) -> None:
+        """By default, every completion has one more token."""
+        if advances is None:
+            self._state[2:].add_(1)
+        else:
+            self._state_is_stale = True
+        self.occupancy = self.occupancy.advanced(1 if advances is None else advances)
+
+    def position_of(self, row: int) -> tuple[int, int]:
+        """Its cached tokens, and what its images add to that for the next one's position."""
+        return int(self.occupancy.positions[row]), int(self._shifts[row])
+
+    def extending(self, row: int, count: int) -> ThroughCache:
+        """Store `count` more tokens in one slot. Their keys come after all that it has cached."""
+        occupancy = self.occupancy
+        length = occupancy.lengths[row]
+        parts = [(0, occupancy.prefix_length), (occupancy.prompt_slots[row], occupancy.prompt_lengths[row]), (row, length)]
+        self.occupancy = occupancy.advanced(count * (np.arange(len(self)) == row))
+        self._state_is_stale = True
+        self._next_layer = 0
+
+        def through_cache(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            layer = self._take_layer(key, value)
+            joined = []
+            for of_parts, new in zip(zip(*layer, strict=True), (key, value), strict=True):
+                of_parts[-1][row, :, length : length + count] = new.transpose(0, 1)
+                cached = [stored[slot, :, :size] for stored, (slot, size) in zip(of_parts, parts, strict=True) if size]
+                joined.append(torch.cat([*(states.transpose(0, 1).to(value.dtype) for states in cached), new]))
+            return joined[0], joined[1]
+
+        return through_cache
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
         """Store the next layer's key and value, and attend. Takes and returns [completions, heads, size]."""
         layer = self._take_layer(key, value)
         scale = options.scale or query.shape[-1] ** -0.5
         if not self.fused:
-            return cached_attention.attend(query, key, value, layer, self.occupancy, scale, options, sinks)
+            return cached_attention.attend(query, key, value, layer, self.occupancy, scale, options, sinks, self._width)
         from trainer.model.kernels import decode
 
         cached = [stored for part in layer for stored in part]

@@ -1,6 +1,7 @@
 """The fast decoder. Prompts run as packed sequences, as in training, and completions in the slots of one cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class PackedDecoder:
         prompts: Sequence[Prompt],
         sampling: SamplingParams,
         slots: int,
+        fixed_shapes: bool = False,
     ) -> None:
         self.runner = runner
         self.tokens_per_wait = 1 if sampling.grammar else TOKENS_PER_WAIT[runner.device.type]
@@ -40,7 +42,7 @@ class PackedDecoder:
             longest_prompt=max(len(prompt.ids) for prompt in prompts) - len(self.prefix),
             longest_completion=sampling.max_new_tokens + self.tokens_per_wait,
         )
-        self.cache = KeyValueCache(shape, runner.device, runner.forward_path.fused_decoding)
+        self.cache = KeyValueCache(shape, runner.device, runner.forward_path.fused_decoding, fixed_shapes)
         self._hidden: Tensor | None = None  # [rows, hidden]: what the head gets next.
         self._is_filling = True
 
@@ -69,12 +71,21 @@ class PackedDecoder:
     def keep(self, rows: np.ndarray) -> None:
         self.cache.keep(rows)
 
-    def step(self, tokens: Tensor) -> None:
+    def step(self, tokens: Tensor, advances: np.ndarray | None = None) -> None:
+        """A row that doesn't advance computes something that is never used."""
         runner = self.runner
         inputs = runner.packed_inputs(tokens.to(runner.device), self.cache.begin_token(), self.cache)
         self._hidden = runner.head_inputs(inputs, None)
-        self.cache.end_token()
-        runner.sampled_tokens += len(tokens)
+        self.cache.end_token(advances)
+        runner.sampled_tokens += len(tokens) if advances is None else int(advances.sum())
+
+    def extend(self, row: int, ids: Sequence[int]) -> None:
+        """Add several tokens to one row."""
+        assert self._hidden is not None
+        cached, shift = self.cache.position_of(row)
+        sequence = Prefill.of([Prompt([0] * cached + list(ids))], share=False, cached=cached).sequence
+        sequence = replace(sequence, positions=sequence.positions + shift)
+        (self._hidden[row],) = prefill.hidden_states(self.runner, sequence, self.cache.extending(row, len(ids)))
 
 
 def _shared_prefix(prompts: Sequence[Prompt]) -> list[int]:

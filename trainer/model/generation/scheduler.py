@@ -109,21 +109,22 @@ class Scheduler:
         for row, of_row in zip(rows, torch.stack([tokens, entropies], 2).tolist(), strict=True):  # The only wait.
             for token, entropy in of_row:
                 if self._is_unfinished(row.completion):
-                    self._append(row.completion, int(token), entropy)
+                    append_token(row.completion, int(token), entropy, self.stop_ids)
         if likeliest:
             _keep_likeliest(rows, torch.stack(likeliest, 1).cpu().numpy())
         if sampling.grammar:
             _advance_matchers(rows, logits.log_softmax(-1).gather(1, drawn[-1][0][:, None]))
         return drawn[-1][0]
 
-    def _append(self, completion: SampledCompletion, token: int, entropy: float) -> None:
-        if np.isnan(entropy):
-            raise TrainingError(
-                "The model's output is NaN while sampling. In fp16, give --fp16 false; or lower --learning_rate."
-            )
-        completion.ids.append(token)
-        completion.stopped = token in self.stop_ids
-        completion.entropy += entropy
+
+def append_token(completion: SampledCompletion, token: int, entropy: float, stop_ids: Sequence[int]) -> None:
+    if np.isnan(entropy):
+        raise TrainingError(
+            "The model's output is NaN while sampling. In fp16, give --fp16 false; or lower --learning_rate."
+        )
+    completion.ids.append(token)
+    completion.stopped = token in stop_ids
+    completion.entropy += entropy
 
 
 def _filling_gaps(is_kept: np.ndarray) -> np.ndarray:

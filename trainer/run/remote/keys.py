@@ -13,18 +13,15 @@ from trainer.storage.run_files import MANIFEST
 
 # A key's `run` is its prefix: "" for the folder itself, or "POINT/" in a sweep.
 SUBFOLDERS = (
-    run_files.MODEL,
-    run_files.MERGED,
-    run_files.REFERENCE,
-    run_files.TEACHER,
-    run_files.TRACKERS,
-    "additional_chat_templates",
+    *(run_files.MODEL, run_files.MERGED, run_files.REFERENCE, run_files.TEACHER, run_files.EPISODES),
+    *(run_files.TRACKERS, "additional_chat_templates"),
 )
 IN_CHECKPOINT = re.compile(rf"checkpoints/step-(\d+)/({run_files.CHECKPOINT_FILES})")
 # A run's files apart from checkpoints and results: those that --overwrite removes, and the history that it keeps.
 OF_ONE_RUN = re.compile(
     "|".join(map(re.escape, run_files.ALL))
     + f"|reference/({run_files.REFERENCE_FILES})"
+    + f"|episodes/({run_files.EPISODE_FILES})"
     + f"|trackers/({run_files.TRACKER_FILES}|tensorboard/{run_files.TENSORBOARD_FILES})"
 )
 TRACKER_HISTORY = re.compile(r"trackers/(wandb|mlruns)/.+")

@@ -1,13 +1,14 @@
 """The settings of `chat`."""
 
 from trainer.settings.fields import Role, flag
+from trainer.settings.groups.agents import AgentSettings
 from trainer.settings.groups.data import PromptSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
 from trainer.settings.groups.output import OutputSettings
 from trainer.settings.groups.training import DEFAULT_SEED
 
 
-class ChatSettings(ModelSettings, PromptSettings, ComputeSettings, OutputSettings):
+class ChatSettings(ModelSettings, PromptSettings, ComputeSettings, AgentSettings, OutputSettings):
     """Chat"""
 
     compare: bool = flag(False, "Show the base model's answer too.", roles=Role.COMMON)

@@ -1,13 +1,14 @@
 """The settings of `compare`."""
 
 from trainer.settings.fields import Role, flag
+from trainer.settings.groups.agents import AgentSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.endpoints import EndpointSettings, JudgeSettings
 from trainer.settings.groups.model import ComputeSettings
 from trainer.settings.groups.output import OutputSettings
 
 
-class CompareSettings(DataSettings, ComputeSettings, EndpointSettings, JudgeSettings, OutputSettings):
+class CompareSettings(DataSettings, ComputeSettings, AgentSettings, EndpointSettings, JudgeSettings, OutputSettings):
     """Comparison"""
 
     runs: tuple[str, ...] = flag((), "Run folders, or the folder of a sweep. With data, any models.", roles=Role.PATH)

@@ -1,6 +1,7 @@
 """The settings of `eval`."""
 
 from trainer.settings.fields import Role, flag
+from trainer.settings.groups.agents import AgentSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.endpoints import EndpointSettings, JudgeSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
@@ -8,7 +9,7 @@ from trainer.settings.groups.output import OutputSettings
 from trainer.settings.groups.training import DEFAULT_SEED
 
 
-class EvalSettings(ModelSettings, DataSettings, ComputeSettings, EndpointSettings, JudgeSettings, OutputSettings):
+class EvalSettings(ModelSettings, DataSettings, ComputeSettings, AgentSettings, EndpointSettings, JudgeSettings, OutputSettings):
     """Evaluation"""
 
     limit: int = flag(

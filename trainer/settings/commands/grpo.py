@@ -6,7 +6,8 @@ from trainer.errors import UsageError
 from trainer.settings.commands.finetune import Reasons
 from trainer.settings.commands.preference import LastAnswerSettings
 from trainer.settings.fields import Role, SettingsGroup, flag
-from trainer.settings.groups.endpoints import JudgeSettings
+from trainer.settings.groups.agents import AgentSettings
+from trainer.settings.groups.endpoints import JudgeSettings, Url
 
 
 class ScoringSettings(JudgeSettings):
@@ -33,11 +34,14 @@ class SamplingSettings(SettingsGroup):
     )
 
 
-class RewardSettings(ScoringSettings, SamplingSettings):
+class RewardSettings(ScoringSettings, SamplingSettings, AgentSettings):
     """Groups of answers"""
 
     reward_weights: tuple[float, ...] = flag((), "Each reward's weight in their sum (unset: 1).")
     num_generations: int = flag(8, "Completions sampled for each prompt.", ge=2, le=4096)
+    sampler_endpoint: Url | None = flag(
+        None, "Base URL of a vLLM server with the same base, to sample there.", roles=Role.ENDPOINT
+    )
 
     @property
     def weights_of_rewards(self) -> tuple[float, ...]:
@@ -50,14 +54,19 @@ class GrpoSettings(LastAnswerSettings, RewardSettings):
     DEFAULTS: ClassVar = {"beta": 0.0}
 
     def check(self) -> None:
-        if not self.reward:
+        if self.sampler_endpoint and (not self.use_lora or self.quantize or self.temperature != 1):
+            raise UsageError(
+                "--sampler_endpoint needs --use_lora, without --quantize or a --temperature: the server holds the plain "
+                "base, and reports its log-probabilities at a temperature of 1."
+            )
+        if not (self.reward or self.environment):
             raise UsageError("--reward is missing. Give a built-in one, such as final_number, or FILE.py:FUNCTION.")
         if len(self.weights_of_rewards) != len(self.reward):
             raise UsageError(
                 f"--reward_weights has {len(self.reward_weights)} value(s) for {len(self.reward)} reward(s). "
                 "Give one for each."
             )
-        if not any(self.weights_of_rewards):
+        if not (any(self.weights_of_rewards) or self.environment):
             raise UsageError("--reward_weights are all 0, so nothing would be learned. Raise one.")
 
     def refused(self) -> Reasons:

@@ -37,7 +37,7 @@ class AutoSettings(
         """If a flag says that the rows are prompts."""
         if self.has_teacher:
             return "distill"
-        return "grpo" if self.reward else None
+        return "grpo" if self.reward or self.has_tools else None
 
 
 class AnyTrainSettings(AutoSettings, RotationSettings):

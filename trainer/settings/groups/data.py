@@ -53,6 +53,9 @@ class PromptSettings(SettingsGroup):
         ge=1,
         roles=Role.PROMPT_FORMAT,
     )
+    tool_schemas: str | None = flag(
+        None, "The offered tools' definitions, as JSON.", free=True, roles=Role.RECORD_ONLY | Role.PER_ATTEMPT
+    )
     tokenizer_revision: str | None = flag(
         None, "Branch, tag or commit of a hub tokenizer that isn't the model's.", roles=Role.PINNED | Role.SHAPES_PROMPT
     )

@@ -4,10 +4,12 @@ from typing import TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
+from trainer.agents import toolbox
 from trainer.data.templates import tokenizer_setup
 from trainer.data.templates.formatter import Formatter
 from trainer.distributed import machine as machines
 from trainer.distributed.machine import Machine
+from trainer.errors import UsageError
 from trainer.inference.loaded_model import LoadedModel
 from trainer.inference.prompt_format import PromptFormat
 from trainer.model.loading.source import ModelSource
@@ -20,7 +22,7 @@ from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.groups.model import ComputeSettings, ModelSettings
 from trainer.settings.request import Request
-from trainer.setup import data_flags, device, inputs, parents, vision
+from trainer.setup import data_flags, device, inputs, parents, tools, vision
 
 M = TypeVar("M", bound=ModelSettings)
 C = TypeVar("C", bound=EvalSettings | ChatSettings)
@@ -58,6 +60,7 @@ def load(
     tokenizer = _tokenizer(shared, stored, adapter_base)
     shared = inputs.with_saved_defaults(shared, tokenizer)
     shared = inputs.with_template_date(inputs.fit_length(shared, config))
+    shared = tools.offered(shared, toolbox.of(request.settings), tokenizer)
     continues_text = _continues_text(shared.settings, stored, tokenizer)
     shared, images = vision.processor_for(shared, adapter_base or stored.source, config, tokenizer)
     settings = shared.settings
@@ -89,6 +92,15 @@ def _continues_text(settings: InferenceSettings, stored: StoredModel, tokenizer:
     if stored.provenance:
         return bool(stored.provenance.get("plain_text"))
     return not (tokenizer.chat_template or settings.prompt_template or settings.system_prompt)
+
+
+def require_tools(model: LoadedModel, are_offered: bool) -> None:
+    """Without them, its answers would be unfinished calls or guesses. A run's code never runs unasked."""
+    if (names := model.stored.provenance.get("tools")) and not are_offered:
+        raise UsageError(
+            f"This model was trained to call {', '.join(names)}. Give `eval`, `compare` or `chat` its --tools or "
+            "--environment, or `serve` it to a client that runs them."
+        )
 
 
 def refuse_format_for_plain_text(request: Request[InferenceSettings], model: LoadedModel) -> None:

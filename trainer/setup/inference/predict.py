@@ -47,6 +47,7 @@ def resolve(
         request.without(("base_model",), "the model is not an adapter")
     shared, model = models.load(request, stored, base)
     models.refuse_format_for_plain_text(shared, model)
+    models.require_tools(model, are_offered=False)
     if "max_length" not in request.typed:  # Training cut its rows there, but a prompt is never cut.
         shared = shared.changed(max_length=None)
     shared, machine = models.prepare_machine(shared, model)
