@@ -69,7 +69,9 @@ def _against_the_teacher(held_out: Path, adapters: dict[str, Path]) -> list[tupl
         return [of_answer.log_softmax(-1) for of_answer in logits]
 
     teacher = log_probs(TEACHER)
-    table = [(f"{len(sequences)} held-out answers", "Same answer", "Same token", "KL(teacher, student)", "Reversed")]
+    table: list[tuple[str, ...]] = [
+        (f"{len(sequences)} held-out answers", "Same answer", "Same token", "KL(teacher, student)", "Reversed")
+    ]
     for way, adapter in {"before": None, **adapters}.items():
         student = log_probs(STUDENT, adapter)
         same = [ours.argmax(-1) == theirs.argmax(-1) for ours, theirs in zip(student, teacher, strict=True)]
@@ -99,9 +101,9 @@ def _share_that_follows(model: str, data: Path, output: Path, **flags: Any) -> f
 def move_a_prompt(rows: list[dict[str, str]], folder: Path, steps: int) -> None:
     held_out = tiny.write_rows(folder / "held_out.jsonl", rows[::4])
     data = tiny.write_rows(folder / "rows.jsonl", [row for number, row in enumerate(rows) if number % 4])
-    flags = {"model": TEACHER, "teacher_system_prompt": LONG_PROMPT, "max_steps": steps}
+    flags: dict[str, Any] = {"model": TEACHER, "teacher_system_prompt": LONG_PROMPT, "max_steps": steps}
     common.isolated(partial(_distill, **flags), folder / "run", data, tuned=True)
-    cases: dict[str, tuple[str, dict[str, str]]] = {
+    cases: dict[str, tuple[str, dict[str, Any]]] = {
         "The base, without the prompt": (TEACHER, {}),
         "The base, with it": (TEACHER, {"system_prompt": LONG_PROMPT}),
         "The adapter, without it": (str(folder / "run"), {}),

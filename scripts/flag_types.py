@@ -15,7 +15,7 @@ from trainer.settings.shorthands import Shorthands
 TARGET = Path(__file__).resolve().parent.parent / "tunecrate" / "_flags.py"
 HEADER = '''"""The keywords of each function. Written from the settings by `python -m scripts.flag_types`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Literal, Protocol, TypedDict, Unpack, overload
 

@@ -1,6 +1,6 @@
 """The keywords of each function. Written from the settings by `python -m scripts.flag_types`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Literal, Protocol, TypedDict, Unpack, overload
 
@@ -183,15 +183,20 @@ class GrpoFlags(SftFlags, total=False):
     api_key_env: str | None
     beta: float | None
     concurrency: int | None
+    environment: str | Callable[[], object] | None
     judge: StrPath | None
     judge_endpoint: str | None
     max_completion_length: int | None
+    max_turns: int | None
     num_generations: int | None
     reward: Functions | None
     reward_timeout: float | None
     reward_weights: str | Sequence[float] | None
+    sampler_endpoint: str | None
     sampling_batch_size: int | None
     temperature: float | None
+    tool_timeout: float | None
+    tools: StrPath | Functions | None
 
 
 class DistillFlags(SftFlags, total=False):
@@ -261,6 +266,7 @@ class EvalFlags(TypedDict, total=False):
     drop_rows: str | Sequence[str] | None
     encoding: str | None
     endpoint: str | None
+    environment: str | Callable[[], object] | None
     fail_over: str | float | Sequence[str] | Mapping[str, object] | None
     fail_under: str | float | Sequence[str] | Mapping[str, object] | None
     forgetting: bool | None
@@ -277,6 +283,7 @@ class EvalFlags(TypedDict, total=False):
     max_length: int | None
     max_new_tokens: int | None
     max_pixels: int | None
+    max_turns: int | None
     metric: Functions | None
     micro_batch_tokens: int | None
     noresize: bool | None
@@ -303,6 +310,8 @@ class EvalFlags(TypedDict, total=False):
     tf32: bool | None
     tokenizer: StrPath | None
     tokenizer_revision: str | None
+    tool_timeout: float | None
+    tools: StrPath | Functions | None
     top_p: float | None
     train_on_inputs: bool | None
     trust_remote_code: bool | None
@@ -413,9 +422,11 @@ class ChatFlags(TypedDict, total=False):
     chat_template_kwargs: str | Mapping[str, object] | None
     compare: bool | None
     deterministic: bool | None
+    environment: str | Callable[[], object] | None
     fp16: bool | None
     max_new_tokens: int | None
     max_pixels: int | None
+    max_turns: int | None
     micro_batch_tokens: int | None
     noresize: bool | None
     per_device_eval_batch_size: int | None
@@ -430,6 +441,8 @@ class ChatFlags(TypedDict, total=False):
     tf32: bool | None
     tokenizer: StrPath | None
     tokenizer_revision: str | None
+    tool_timeout: float | None
+    tools: StrPath | Functions | None
     top_p: float | None
     trust_remote_code: bool | None
     use_cpu: bool | None
@@ -483,6 +496,7 @@ class CompareFlags(TypedDict, total=False):
     drop_rows: str | Sequence[str] | None
     encoding: str | None
     endpoint: str | None
+    environment: str | Callable[[], object] | None
     fp16: bool | None
     hidden_rows: Literal["read", "skip"] | None
     ignore_columns: str | Sequence[str] | None
@@ -494,6 +508,7 @@ class CompareFlags(TypedDict, total=False):
     max_length: int | None
     max_new_tokens: int | None
     max_pixels: int | None
+    max_turns: int | None
     metric: Functions | None
     micro_batch_tokens: int | None
     noresize: bool | None
@@ -512,6 +527,8 @@ class CompareFlags(TypedDict, total=False):
     template_date: date | str | None
     tf32: bool | None
     tokenizer_revision: str | None
+    tool_timeout: float | None
+    tools: StrPath | Functions | None
     train_on_inputs: bool | None
     trust_remote_code: bool | None
     use_cpu: bool | None

@@ -63,7 +63,7 @@ def _as_json(row: object, place: str, folder: Path) -> str:
     cells = {name: None if isinstance(cell, float) and math.isnan(cell) else cell for name, cell in row.items()}
     try:
         return json.dumps(cells, default=lambda value: _encodable(value, folder))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OSError) as error:
         raise UsageError(f"{place} can't be stored: {first_line(error)}.") from None
 
 

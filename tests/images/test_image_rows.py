@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import random
+import re
 import struct
 import zlib
 
@@ -281,3 +282,86 @@ def test_rows_about_one_image_come_together_and_each_once():
     assert sorted(example for step in steps for example in step) == list(range(len(subjects)))
     assert all(len(set(subjects[step])) <= 2 for step in steps)
     assert sum(19 in subjects[step] for step in steps) > 5
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        (ask(), {"prompt_columns": "image,prompt"}, "Name it only in --image_columns image"),
+        ({"file": "a.png", "prompt": "the boat", "completion": "old"}, {}, "--image_columns file"),
+        ({"meta": {"shot": "pics/a.png"}, "prompt": "the boat", "completion": "old"}, {}, "--image_columns meta.shot"),
+        ({"prompt": "<image>\nthe boat", "completion": "old"}, {}, "has no image"),
+        ({"prompt": "see <img>pics/a.png</img>", "completion": "old"}, {}, "its text holds an image"),
+        ({"prompt": "see ![a](data:image/png;base64,AAAA)", "completion": "old"}, {}, "its text holds an image"),
+    ],
+)
+def test_a_row_is_never_trained_without_its_image(look, row, flags, message):
+    assert message in look([row], exits=2, **flags)
+
+
+def test_text_about_images_stays_text(look):
+    row = {"image": "python:3.11", "prompt": "what is an <image> in SVG", "completion": "old"}
+    (example,) = look([row], prompt_columns="image,prompt")
+    assert "images" not in example
+
+
+def test_images_that_no_row_names_are_not_passed_over(look, model, tmp_path):
+    folder = pictures.colour_folder(tmp_path / "colours")
+    (folder / "labels.txt").write_text("red, old and north")
+    assert "holds 12 images" in look(folder, exits=2)
+    assert len(look(f"{folder}/**/*.png", limit=0)) == 12
+    assert len(look(folder, model=model)) == 1
+
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "completion"])
+    for number, path in enumerate(sorted(folder.glob("red/*")), 2):
+        book.active.append([f"boat {number}", "red"])
+        book.active.add_image(openpyxl.drawing.image.Image(path), f"C{number}")
+    book.save(tmp_path / "pasted.xlsx")
+    assert "pictures pasted" in look(tmp_path / "pasted.xlsx", exits=2)
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("set/train/red set/train/old set/test/red", ["old", "red"]),
+        ("seg_train/seg_train/red seg_train/seg_train/old seg_test/seg_test/north", ["old", "red"]),
+        ("train/red train/old test", ["old", "red"]),
+        ("all/red all/old", ["old", "red"]),
+        ("train boat", ["boat", "train"]),
+        ("red old test", "would train as a class"),
+        ("red/train red/test old/train old/test", "would train as a class"),
+        ("train/red train/old test/red extra", "belong to none"),
+        ("red red/dark old", "also has a subfolder"),
+    ],
+)
+def test_test_images_never_train(tunecrate, sighted, tmp_path, folders, expected):
+    for number, name in enumerate(folders.split()):
+        pictures.save(tmp_path / name / "0.png", pictures.noise(number))
+    shown = tunecrate("preview", model=sighted(), data=tmp_path, limit=0, exits=2 * isinstance(expected, str))
+    if isinstance(expected, str):
+        assert expected in shown.err
+    else:
+        assert sorted(re.findall("⟦ (.*?)<", shown.out)) == expected
+
+
+def test_a_class_label_gives_its_name(look, folder):
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["boat", "old maps"]))
+    rows = datasets.Dataset.from_list([{"image": Image.open(folder / "pics/a.png"), "label": 1}], features)
+    rows.save_to_disk(folder / "saved")
+    rows.to_parquet(folder / "rows.parquet")
+    assert tokens(look(folder / "saved")) == tokens(look(folder / "rows.parquet")) == tokens(look([ask(prompt="")]))
+
+
+def test_a_scan_of_12_bits_is_not_black():
+    scan = np.array([[0, 2048, 4095]], dtype=np.uint16)
+    assert decoded(Image.fromarray(scan), "PNG")[0, :, 0].tolist() == [0, 128, 255]
+
+
+def test_predict_marks_a_row_without_an_image_if_training_always_had_one(train, tunecrate, sighted, folder):
+    run = train("lora", model=sighted(), data=tiny.write_rows(folder / "rows.jsonl", [ask()] * 2), max_steps=1)
+    (folder / "new.csv").write_text("image,prompt\npics/b.png,the boat\n,the boat\n")
+    flags = {"data": folder / "new.csv", "output": folder / "out.jsonl", "max_new_tokens": 2}
+    tunecrate("predict", run.path, **flags)
+    errors = [json.loads(line)["error"] for line in (folder / "out.jsonl").read_text().splitlines()]
+    assert ["no image" in error for error in errors] == [False, True]

@@ -70,7 +70,7 @@ class CallFormat:
     def check(self) -> None:
         """Refuse a template with which no episode could be played."""
         try:
-            is_complete = self._template.shows_tools and self._response_template
+            is_complete = bool(self._template.shows_tools and self._response_template)
             is_complete = is_complete and probes.RESULT_TEXT in self._after_calls([{**probes.RESULT, "name": "tool"}])
         except BadRowError:
             is_complete = False

@@ -30,7 +30,7 @@ class Episode:
     messages: list[Message] = field(default_factory=list)  # After the prompt.
     calls: list[tuple[str, bool]] = field(default_factory=list)  # Each one's tool, and whether it failed.
     is_over: bool = False  # Its last turn called no tool.
-    ending: Ending = field(default_factory=Ending)
+    ending: Ending = field(default_factory=lambda: Ending(None, {}))
     opened: str = ""  # The marker of reasoning that the template has begun for the next turn.
     host: RemoteHost | None = None
     is_lost: bool = False  # Its environment has crashed.
@@ -65,10 +65,13 @@ class Episodes:
         return self
 
     def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for episode in self.all:
             if episode.host:
                 episode.host.close()
-                episode.host = None
+        self.all = []
 
     def begin(self, episodes: list[Episode]) -> list[str]:
         """Return what each one's environment adds to its prompt."""
@@ -77,7 +80,11 @@ class Episodes:
             return [""] * len(episodes)
         for episode in episodes:
             self._start_host(episode)
-        return [self._required(episode, "reset") for episode in episodes]
+        try:
+            return [self._required(episode, "reset") for episode in episodes]
+        except RewardError:
+            self.close()
+            raise
 
     def note_prompt(self, number: int, ids: Sequence[int]) -> None:
         self.all[number].opened = parsing.marker_at_end(self._formatter.decode(ids[-PROMPT_END:]))
@@ -132,7 +139,8 @@ class Episodes:
         return [
             episode.row._replace(
                 text=next(each["content"] for each in reversed(episode.messages) if each["role"] == "assistant"),
-                finished=episode.is_over and not parsing.unclosed_marker(episode.opened + episode.messages[-1]["content"]),
+                finished=episode.is_over
+                and not parsing.unclosed_marker(episode.opened + episode.messages[-1]["content"]),
                 messages=episode.messages,
                 tool_calls=episode.calls,
                 environment=EnvironmentState(environment, *episode.ending) if environment else None,

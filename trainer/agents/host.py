@@ -49,8 +49,8 @@ class ToolResult(NamedTuple):
 
 
 class Ending(NamedTuple):
-    reward: Any = None
-    attributes: dict[str, bytes] = {}  # Those of the environment that can be pickled.
+    reward: float | None
+    attributes: dict[str, bytes]  # Those of the environment that can be pickled.
 
 
 class _TimedOut(BaseException):

@@ -1,5 +1,6 @@
 """`chat`: talk to a model, at a terminal or through a pipe."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterable
@@ -60,6 +61,7 @@ def _user_turns(settings: ChatSettings, at_terminal: bool) -> Iterable[str]:
 
 def _open(request: Request[ChatSettings]) -> Sessions:
     rules.check_model_flags(request.settings)
+    rules.check_tools(request)
     request.without(ONLY_FOR_BATCHES, "a chat has one prompt at a time")
     if not request.settings.temperature:
         request.without(("top_p", "seed"), "nothing is sampled (give a --temperature)")
@@ -73,7 +75,7 @@ def _attaches_image(sessions: Sessions, text: str) -> bool:
     """If this turn is the command for that, carry it out."""
     if not text.startswith(turns.IMAGE):
         return False
-    name = text.removeprefix(turns.IMAGE).strip().strip("'\"")
+    name = os.path.expanduser(text.removeprefix(turns.IMAGE).strip().strip("'\""))  # noqa: PTH111 (it never raises)
     for session in sessions.values():
         session.attach(paths.find_input(name) or Path(name))
     return True
@@ -96,7 +98,7 @@ def _reply(sessions: Sessions, text: str, interrupted: threading.Event, prints: 
         completion = session.reply(text, lambda so_far: output.show(label + so_far), is_interrupted)
         output.finish(label + completion.text)
         if not (completion.stopped or is_interrupted()):
-            console.notice("That answer was cut: it reached --max_new_tokens, or the model's last position.")
+            console.notice("That answer was cut, by --max_new_tokens, --max_turns or the model's last position.")
         return completion
 
     completions = {}

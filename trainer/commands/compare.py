@@ -73,6 +73,7 @@ def _on_data(request: Request[CompareSettings], output_dir: Path) -> Comparison:
     files.require_writable(output_dir, "--output_dir")
     comparison_page.PageFolder(output_dir).refuse_conflicts()
 
+    from trainer.agents import toolbox
     from trainer.evaluation import judging, pairing
     from trainer.rewards import functions
     from trainer.setup.inference import judges, models
@@ -90,7 +91,10 @@ def _on_data(request: Request[CompareSettings], output_dir: Path) -> Comparison:
         for judge in all_judges:
             judge.check(measurements[0].answers)
             verdicts += judging.add_wins(measurements, names, judge)
-    paired = dict(zip(names, pairing.against_first(names, measurements, functions.names(settings.metric)), strict=True))
+        tools = toolbox.of(settings)
+        of_environment = tools.definitions.reward_name if tools else None
+    metrics = [*functions.names(settings.metric), *filter(None, [of_environment])]
+    paired = dict(zip(names, pairing.against_first(names, measurements, metrics), strict=True))
 
     folders = {name: Path(model.source.name).parent for name, model in stored.items() if model.record}
     runs = comparison.read(list(map(str, folders.values()))) if folders else []

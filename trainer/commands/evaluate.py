@@ -14,6 +14,7 @@ from trainer.settings import rules
 from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.commands.grpo import SamplingSettings, ScoringSettings
 from trainer.settings.commands.preference import ReferenceSettings
+from trainer.settings.groups.agents import AgentSettings
 from trainer.settings.groups.endpoints import JUDGE_PREFIX
 from trainer.settings.request import Request
 from trainer.setup import other_models
@@ -100,6 +101,8 @@ def _with_run_rewards(request: Request[EvalSettings], stored: "StoredModel") -> 
     # A run folder may be a stranger's, so its code runs only when the user names it.
     if len(built_in) < len(run.reward) and not request.settings.metric:
         console.notice(f"To score with the run's own functions too, give --metric {shlex.join(run.reward)}")
+    if request.settings.has_tools and isinstance(run, AgentSettings):
+        request = request.with_defaults(max_turns=run.max_turns, seed=settings_of(stored.record).seed)
     return request.with_defaults(metric=built_in, max_new_tokens=run.max_completion_length)
 
 

@@ -70,6 +70,8 @@ def prepare(
         images=images,
     )
     entry, meta = _open_entry(spec, tokenizer, cache_dir, data_sources + eval_sources)
+    if images and not len(entry.images) and settings.dataset_type != "text":
+        sources.refuse_unread_images(data_sources + eval_sources)
     examples = kinds.view(kind, entry.examples, entry.folder)
     train_count = meta.counts["train"]["examples"]
     has_originals = (entry.folder / originals.FILE).exists()

@@ -70,6 +70,8 @@ class PromptReader:
         self.trained_with = trained_with
         self.takes_images = takes_images
         self.options = replace(ReadOptions.of(settings), is_verbatim=True, hidden_rows="read")
+        required = [trained_with["meanings"].get(name) for name in trained_with["required"]] if trained_with else []
+        self._needs_image = "image" in required
 
     def rows(self) -> Iterator[PromptRow]:
         for source in self.sources:
@@ -108,6 +110,8 @@ class PromptReader:
                 if self.takes_images:  # An image is never left out, whatever training had.
                     known |= {name: cells[name] for name in by_settings.images.columns(cells.keys() - known.keys())}
                 example = self._lacking(known) or _example(as_trained, row._replace(value=known), source)
+                if self._needs_image and not (isinstance(example, BadRowError) or example.images):
+                    example = BadRowError("it has no image, and every row that the model was trained on had one")
             else:
                 example = _example(by_settings, row, source, self._lacking({}) if self.trained_with else None)
             yield PromptRow(cells, row.place(source.name), example)

@@ -37,7 +37,7 @@ def generate(generator: Generator, prompts: list[Prompt], settings: EvalSettings
 
 def measure(generator: Generator, asked: list[Question], settings: EvalSettings) -> tuple[Measurement, KnownScores]:
     """A prompt is computed once, so this also returns its reference's scores, where the decoder gives them."""
-    functions = load_metrics(asked, settings)
+    functions = load_metrics([question.row for question in asked if question.row], settings)
     completions = generate(generator, [question.prompt for question in asked], settings)
     predictions = [_decoded(generator, *pair) for pair in zip(asked, completions, strict=True)]
     _note_unscored(predictions, completions, settings.max_new_tokens)
@@ -45,11 +45,11 @@ def measure(generator: Generator, asked: list[Question], settings: EvalSettings)
     return score(predictions, functions, settings.seed), known
 
 
-def load_metrics(asked: list[Question], settings: EvalSettings) -> list[rewards.Scorer]:
+def load_metrics(rows: list[RewardInput], settings: EvalSettings) -> list[rewards.Scorer]:
     """All but the judges, which wait until the model's memory is free."""
     functions = rewards.load("metric", [entry for entry in settings.metric if not entry.startswith(JUDGE_PREFIX)])
     for function in functions:
-        function.check([question.row for question in asked if question.row])
+        function.check(rows)
     return functions
 
 

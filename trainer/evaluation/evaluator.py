@@ -8,6 +8,7 @@ from trainer.data.store import kinds
 from trainer.evaluation import (
     classes,
     completions,
+    episodes,
     forgetting,
     harness,
     judging,
@@ -15,6 +16,7 @@ from trainer.evaluation import (
     outputs,
     preferences,
     questions,
+    tool_calls,
 )
 from trainer.evaluation.measurement import KnownScores, Measurement, Scores
 from trainer.evaluation.spec import EvalData, EvalSpec, PromptSpec
@@ -80,7 +82,11 @@ def grade(judges: Sequence[Judge], tuned: Measurement, base: Measurement | None 
 
 def _measure(spec: EvalSpec, runner: ModelRunner) -> Measurement:
     measurement = Measurement()
-    if spec.data:
+    if spec.data and spec.toolbox:
+        generator = Generator.of(runner, spec.data.dataset.formatter)
+        asked = questions.of(generator, spec.data.dataset, spec.data.examples)
+        measurement = episodes.measure(generator, spec.toolbox, spec.data, asked, spec.settings)
+    elif spec.data:
         answered, known = _answer(spec, spec.data, runner)
         measurement = likelihood.measure(runner, spec.data, spec.settings, known)
         measurement.add(answered)
@@ -115,6 +121,7 @@ def _answer(spec: EvalSpec, data: EvalData, runner: ModelRunner) -> tuple[Measur
             generated, more = completions.measure(generator, unscored, settings)
             measurement.add(generated)
             known |= more
+    measurement.add(tool_calls.measure(generator, data, settings))
     return measurement, known
 
 

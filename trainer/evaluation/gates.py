@@ -46,13 +46,14 @@ def _require_score(gate: Gate, settings: EvalSettings) -> None:
     is_field = score.startswith(score_names.FIELD_PREFIX)
     if (is_field or score in score_names.OF_COMPLETIONS) and not settings.generate:
         raise UsageError(f"--{flag} {score} needs --generate.")
-    known = (*score_names.BUILT_IN, *score_names.OF_CLASSES, *functions.names(settings.metric))
+    known = (*score_names.BUILT_IN, *score_names.OF_CLASSES, *score_names.OF_CALLS, *functions.names(settings.metric))
     may_be_task = settings.tasks and "/" in score
     if not (
         score in known
         or is_field
         or score.startswith((score_names.SOURCE_LOSS_PREFIX, "accuracy/", "judge_"))
         or may_be_task
+        or settings.has_tools  # The environment and the tools name some scores.
     ):
         raise UsageError(
             f"--{flag}: no score '{score}'.{nearest(score, known)} The scores: {', '.join(known)}, "

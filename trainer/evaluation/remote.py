@@ -25,7 +25,7 @@ def _options(settings: EvalSettings, count: int) -> ReplyOptions:
 
 def measure(model: Respondent, rows: Sequence[QuestionRow], settings: EvalSettings) -> Measurement:
     asked = [_question(position, row) for position, row in enumerate(rows)]
-    functions = completions.load_metrics(asked, settings)
+    functions = completions.load_metrics([question.row for question in asked if question.row], settings)
     replies = model.ask([row.chat for row in rows], _options(settings, len(rows)))
     unanswered = Counter(reply.outcome for reply in replies if not reply.is_whole)
     if unanswered:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from trainer.agents.toolbox import Toolbox
 from trainer.data.dataset import Dataset
 from trainer.data.store.examples import Examples
 from trainer.distributed.machine import Machine
@@ -36,6 +37,7 @@ class EvalSpec:
     beta: float  # It scales the reward margin.
     watches: list[ModelFileGuard]
     general_format: PromptFormat | None  # For the questions of `--forgetting`.
+    toolbox: Toolbox | None
 
 
 @dataclass(frozen=True)

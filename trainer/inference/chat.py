@@ -18,6 +18,8 @@ from trainer.model.generation.requests import DecodedCompletion, Prompt, Sampled
 from trainer.model.runner import ModelRunner
 from trainer.runtime import console
 
+OnText = Callable[[str], None]
+
 
 class _InterruptedError(Exception):
     pass
@@ -61,11 +63,25 @@ class ChatSession:
         self.history.clear()
         self._attached = ""
 
-    def reply(self, text: str, on_text: Callable[[str], None], is_interrupted: Callable[[], bool]) -> DecodedCompletion:
+    def reply(self, text: str, on_text: OnText, is_interrupted: Callable[[], bool]) -> DecodedCompletion:
         """`on_text` gets the text so far after each token. An interrupted completion stays in the history."""
         question = user(self._attached + text)
         self._attached = ""
         messages, prompt = self._fit([*self.history, question])
+        completion, answered = self._complete(prompt, on_text, is_interrupted)
+        if self._format.is_chat:
+            self.history = [*messages, *answered]
+        self._turns += 1
+        return completion
+
+    def _complete(
+        self, prompt: list[int], on_text: OnText, is_interrupted: Callable[[], bool]
+    ) -> tuple[DecodedCompletion, list[Message]]:
+        """Also return what it adds to the history."""
+        completion = self._generator.decode(self._sample(prompt, on_text, is_interrupted))
+        return completion, [assistant(completion.text)]
+
+    def _sample(self, prompt: list[int], on_text: OnText, is_interrupted: Callable[[], bool]) -> list[int]:
         room = self._positions - len(prompt)
         sampling = replace(self._sampling, max_new_tokens=min(self._sampling.max_new_tokens, room))
         ids: list[int] = []
@@ -79,17 +95,14 @@ class ChatSession:
 
         with self._while_generating(), suppress(_InterruptedError):
             self._generator.sample([Prompt(prompt, (self._seed, self._turns))], sampling, on_token=on_token)
-        completion = self._generator.decode(ids)
-        if self._format.is_chat:
-            self.history = [*messages, assistant(completion.text)]
-        self._turns += 1
-        return completion
+        return ids
 
     def _fit(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
         """Drop the oldest turns until there is room for a completion. Return the rest, and their prompt."""
         limit = self._positions
         reserved = min(self._sampling.max_new_tokens, limit // 4)
-        for first in range(0, len(messages), 2):
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        for forgotten, first in enumerate(questions):
             kept = messages[first:]
             try:
                 prompt = self._format.ids(kept)
@@ -98,6 +111,6 @@ class ChatSession:
             needed = reserved if len(kept) > 1 else 1
             if len(prompt) + needed <= limit:
                 if first:
-                    console.notice(f"The model has {limit:,} positions, so it forgets the {first // 2} oldest turn(s).")
+                    console.notice(f"The model has {limit:,} positions, so it forgets the {forgotten} oldest turn(s).")
                 return kept, prompt
         raise UsageError(f"This turn makes a prompt of {len(prompt):,} tokens, and the model takes {limit - 1:,}.")

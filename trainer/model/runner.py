@@ -264,7 +264,7 @@ class ModelRunner(nn.Module):
             "use_cache": False,
         }
         if self.vision and self.vision.is_in([ids]):
-            inputs |= self.vision.padded(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
+            inputs |= self.vision.padded(ids, np.indices(ids.shape)[1])
         return CollatedBatch(
             inputs=inputs,
             sources=send(np.flatnonzero(is_token)[sequence.sources], self.device),

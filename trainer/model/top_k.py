@@ -19,14 +19,14 @@ def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 class TopK(NamedTuple):
-    count: int
+    k: int
     vocabulary: int  # A head may have more rows than its tokenizer has tokens.
 
     @property
     def width(self) -> int:
-        return 2 * self.count + 1
+        return 2 * self.k + 1
 
     def __call__(self, logits: Tensor) -> Tensor:
         """[rows, width]: the likeliest tokens' ids, which fp32 holds exactly, and then `log_probs_at` those."""
-        ids = logits[:, : self.vocabulary].topk(self.count).indices
+        ids = logits[:, : self.vocabulary].topk(self.k).indices
         return torch.cat([ids.float(), log_probs_at(logits, ids)], 1)

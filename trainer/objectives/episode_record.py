@@ -67,7 +67,9 @@ def _as_line(group: RolloutGroup, secrets: dict[str, str]) -> dict[str, Any]:
             "prompt_ids": prompt.tolist(),
             "sample": asdict(sample),
         }
-        for prompt, sample, answer, scores in zip(group.prompts, group.samples, group.answers, group.scores, strict=True)
+        for prompt, sample, answer, scores in zip(
+            group.prompts, group.samples, group.answers, group.scores, strict=True
+        )
     ]
     return {"episodes": episodes, "logged": group.logged, "extras": console.fit_for_json(group.extras, secrets)}
 

@@ -64,7 +64,18 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     data_kind = "prompts"
     settings_groups: ClassVar[SettingsGroups] = (RewardSettings,)
-    logged_names = ("reward", "entropy", "answers", "answer_tokens", "cut_answers", "unscored_answers", "equal_groups", "turns", "tool_calls", "tool_errors")
+    logged_names = (
+        "reward",
+        "entropy",
+        "answers",
+        "answer_tokens",
+        "cut_answers",
+        "unscored_answers",
+        "equal_groups",
+        "turns",
+        "tool_calls",
+        "tool_errors",
+    )
     uses_dropout = False  # The completions were sampled without it.
     rollouts: RolloutShape
 
@@ -134,7 +145,9 @@ class RolloutObjective(Objective[GrpoSettings]):
         units = [
             Unit((sample.after(prompt),), CompletionInfo(float(reward), float(advantage), sampler=_log_probs(sample)))
             for group, of_group in zip(groups, advantages, strict=True)
-            for prompt, sample, reward, advantage in zip(group.prompts, group.samples, group.rewards, of_group, strict=True)
+            for prompt, sample, reward, advantage in zip(
+                group.prompts, group.samples, group.rewards, of_group, strict=True
+            )
         ]
         samples = [sample for group in groups for sample in group.samples]
         sampled_tokens = sum(sample.sampled_tokens for sample in samples)
@@ -271,7 +284,12 @@ def _log_probs(sample: SampledCompletion) -> np.ndarray | None:
 def _rewards_are_shares(settings: RewardSettings) -> bool:
     """A built-in reward gives 0 to 1."""
     weights = settings.weights_of_rewards
-    return not settings.environment and min(weights) >= 0 and sum(weights) <= 1 and not any(map(loading.names_user_code, settings.reward))
+    return (
+        not settings.environment
+        and min(weights) >= 0
+        and sum(weights) <= 1
+        and not any(map(loading.names_user_code, settings.reward))
+    )
 
 
 def _check_room_for_references(prompts: Prompts, settings: GrpoSettings) -> None:

@@ -13,6 +13,7 @@ OF_PREFERENCES = (
     "reward_margin",
 )
 OF_CLASSES = ("accuracy", "macro_f1", "calibration_error", "automated_at_95", "automated_at_99")
+OF_CALLS = ("tool_name", "tool_arguments")
 BUILT_IN = (*OF_REFERENCES, *OF_COMPLETIONS, *OF_PREFERENCES)
 FIELD_PREFIX = "field/"  # A field of JSON completions.
 SOURCE_LOSS_PREFIX = "loss/"  # The loss on one source of the data.

@@ -59,7 +59,7 @@ class Endpoint:
         self._shown_at = time.monotonic()
 
     def ask(self, chats: Sequence[Chat], options: ReplyOptions, is_stopping: IsStopping = never) -> list[Reply]:
-        seeds = options.seeds or [None] * len(chats)
+        seeds: Sequence[int | None] = options.seeds or [None] * len(chats)
         keys = [self._key_of(chat, options, seed) for chat, seed in zip(chats, seeds, strict=True)]
         replies: dict[str, Reply] = {}
         missing = {}
@@ -137,6 +137,7 @@ class Endpoint:
     async def _ask_one(self, server: Connection, chat: Chat, options: ReplyOptions, seed: int | None) -> dict[str, Any]:
         body = await asyncio.to_thread(self._body, chat, options, seed)
         prompt_tokens = completion_tokens = 0
+        reply: Reply | None
         for _ in range(ATTEMPTS_IF_EMPTY):
             response = await self._post(server, body)
             try:

@@ -87,7 +87,9 @@ def _compare_code(settings: TrainSettings, record: Record, before: dict[str, Any
     recorded = record.get("code", {})
     if record["starts"][-1].get("failed_reward") and loading.may_be_a_fix(before["reward"], now["reward"]):
         # The function has to be fixed for the run to go on.
-        recorded = recorded | {name: checksums[name] for name in ("reward", "environment") if name in recorded and name in checksums}
+        recorded = recorded | {
+            name: checksums[name] for name in ("reward", "environment") if name in recorded and name in checksums
+        }
     differences = []
     for name in loading.changed(recorded, checksums):
         if before[name] == now[name]:

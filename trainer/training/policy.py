@@ -80,7 +80,9 @@ class ModelPolicy:
         self, count: int, copies: int, sample: Callable[[range, Generator], P], reward: RewardPlayed[P, T]
     ) -> list[T]:
         batches = self._sampling_batches(count, copies)
-        return self._sampled_and_rewarded(batches, lambda generator: [sample(each, generator) for each in batches], reward)
+        return self._sampled_and_rewarded(
+            batches, lambda generator: [sample(each, generator) for each in batches], reward
+        )
 
     def write_adapter(self, folder: Path) -> None:
         assert isinstance(self.method, Lora)

@@ -96,7 +96,9 @@ def code_entries(settings: SettingsGroup) -> list[str]:
 
 def absolute(settings: SettingsGroup) -> CodeSettings:
     """The settings that name code, with absolute paths. It raises if a file is missing."""
-    return _rewritten(_code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}".removesuffix(":"), str)
+    return _rewritten(
+        _code_settings(settings), lambda code: f"{code.module or code.path}:{code.name}".removesuffix(":"), str
+    )
 
 
 def checksums(settings: SettingsGroup) -> dict[str, str]:

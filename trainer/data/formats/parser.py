@@ -247,7 +247,7 @@ class RowParser:
             return parsed
         if dataset_format:
             self.formats_found.add(dataset_format)
-            self._note_prompt_columns(cells, columns, image_columns)
+            self._note_prompt_columns(cells, columns, image_columns, bool(images))
             return parsed
         if not (self.images.locator or self.screen.first_reader) and self.images.columns(cells):
             raise UsageError(f"{row.place(source)}: the row has an image, and {TEXT_ONLY}.")
@@ -263,19 +263,21 @@ class RowParser:
     def _image_columns(self, cells: Cells, place: str) -> list[str]:
         if not self.images.locator:
             return []
+        self.images.refuse_as_prompt(cells, self.composer.prompt_spellings(), place)
         columns = self.images.columns(cells)
         if not columns:
             self.images.refuse_unread(cells, place)
         return columns
 
-    def _note_prompt_columns(self, cells: Cells, columns: Columns, image_columns: list[str]) -> None:
+    def _note_prompt_columns(self, cells: Cells, columns: Columns, image_columns: list[str], has_image: bool) -> None:
         meanings = dict.fromkeys(self.composer.prompt_spellings(), "") | dict.fromkeys(image_columns, "image")
         for meaning, name in columns.items():
             is_composed = meaning == "prompt" and name not in cells
             if meaning not in ("output", "reasoning_content") and not is_composed:
                 meanings[name] = meaning
         self.prompt_columns |= meanings
-        self.required_columns = meanings.keys() & (meanings if self.required_columns is None else self.required_columns)
+        present = meanings.keys() if has_image else meanings.keys() - image_columns
+        self.required_columns = present & (present if self.required_columns is None else self.required_columns)
 
     def _is_mapped(self, name: str) -> bool:
         return name.lower() in self.detector.mapped_meanings

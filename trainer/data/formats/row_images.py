@@ -12,12 +12,14 @@ from trainer.data.formats.messages import Chat, Message, parse_cell
 from trainer.data.images import image
 from trainer.data.images.image import SLOT, TAG, TEXT_ONLY, Image
 from trainer.data.images.locating import Locator, source_in
+from trainer.data.readers import nested
 from trainer.data.readers.rows import BadRowError, Cell, Cells, as_list, column_key
 from trainer.errors import UsageError
 
 USUAL_COLUMNS = frozenset(f"image{ending}" for ending in ("", "s", "_url", "_urls", "_path", "_paths"))
 ANSWER_COLUMNS = ("label", "labels", "caption", "text", "class", "category")  # Of a row that has no prompt.
 TAGS = re.compile(rf"{TAG}\n|\n{TAG}\Z|{TAG}")  # LLaVA's line break belongs to the tag.
+IN_TEXT = re.compile(r"<img>[^<\n]{1,999}</img>|\]\(data:image/")  # Qwen-VL's form, and Markdown's.
 
 
 @dataclass
@@ -44,20 +46,39 @@ class RowImages:
 
     def refuse_unread(self, cells: Cells, place: str) -> None:
         """A column of image files that isn't known as one would be left out, or trained as text."""
-        assert self.locator
-        for name, cell in cells.items():
-            if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"}:
-                cell = source_in(cell)
-            is_file = isinstance(cell, str) and image.has_suffix(cell) and self.locator.has_file(cell)
-            if (is_file or isinstance(cell, bytes)) and column_key(name) not in self.text_columns:
+        for column, whole in cells.items():
+            is_nested = isinstance(whole, dict) and not whole.keys() <= {"bytes", "path"}
+            for name, cell in nested.leaves(column, whole) if is_nested else [(column, whole)]:
+                is_named = column_key(name) in self.text_columns or column_key(column) in self.text_columns
+                if not is_named and self._holds_image(cell):
+                    raise UsageError(
+                        f"{place}: `{name}` seems to hold images. To show them to the model, give "
+                        f"{advice.list_flag('image_columns', [name])}\n"
+                        f"To leave them out, give --ignore_columns {shlex.quote(name)}"
+                    )
+
+    def refuse_as_prompt(self, cells: Cells, names: Sequence[str], place: str) -> None:
+        for name in names:
+            if self._holds_image(cells.get(name)):
                 raise UsageError(
-                    f"{place}: `{name}` seems to hold images. To show them to the model, give "
-                    f"{advice.list_flag('image_columns', [name])}\n"
-                    f"To leave them out, give --ignore_columns {shlex.quote(name)}"
+                    f"{place}: `{name}` holds images, and as a prompt column it would show the model only their names. "
+                    f"Name it only in {advice.list_flag('image_columns', [name])}"
                 )
+
+    def _holds_image(self, cell: Cell) -> bool:
+        assert self.locator
+        if isinstance(cell, list) and cell:
+            cell = cell[0]
+        if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"}:
+            cell = source_in(cell)
+        if isinstance(cell, str):
+            return cell.startswith("data:image/") or (image.has_suffix(cell) and self.locator.has_file(cell))
+        return isinstance(cell, bytes)
 
     def attach(self, example: Example, sources: list[Cell] | None) -> Example:
         """`sources` are those of the row's columns, or None if it has no such column."""
+        if self.locator and isinstance(example, Chat | PromptCompletion):
+            _refuse_images_as_text(example, has_column=sources is not None)
         if isinstance(example, PromptCompletion):
             if sources is None:
                 return example
@@ -85,6 +106,18 @@ class RowImages:
         images = [self.locator.image(source or next(from_columns)) for source in in_text]
         remaining = iter(images)
         return [_with_marks(message, remaining) for message in messages], images
+
+
+def _refuse_images_as_text(example: Chat | PromptCompletion, has_column: bool) -> None:
+    """Such a row is about an image that the model would not see."""
+    for message in example.messages if isinstance(example, Chat) else example.as_chat().messages:
+        text = message["content"]
+        if message["role"] != "user" or not ("<im" in text or "data:image/" in text):
+            continue
+        if IN_TEXT.search(text):
+            raise BadRowError(f"its text holds an image. Move that to an `image` column, and put {TAG} in its place")
+        if not (has_column or message.get("images")) and (text.startswith(TAG) or text.endswith(TAG)):
+            raise BadRowError(f"its text has an {TAG}, and it has no image. Name the column with --image_columns")
 
 
 def with_implied_sides(cells: Cells, images: int, meanings: Collection[str]) -> tuple[Cells, list[str]]:

@@ -17,6 +17,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow would 
 MAX_PIXELS = 80_000_000
 TOO_LARGE = f"has over {MAX_PIXELS:,} pixels. Scale it down"
 THUMBNAIL = (128, 128)
+warnings.filterwarnings("ignore", module=r"PIL\.")  # About EXIF fields that we don't use.
 
 
 def decode(image: Image) -> Picture:
@@ -70,6 +71,8 @@ def _in_8_bits(picture: Picture) -> Picture:
         white = 65535.0
     else:  # 32 bits say nothing of their range.
         white = next((top for top in (1.0, 255.0, 65535.0) if values.max() <= top), float(values.max()))
+    if 0 < values.max() <= white / 16:  # Such as a scan of 12 bits, which would be nearly black.
+        white = float(values.max())
     return Pillow.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from trainer.errors import UsageError
 from trainer.storage import paths
 
 MAX_BYTES = 256 << 20
+MOST_SUBFOLDERS = 50
 SOURCE_KEYS = ("bytes", "image", "image_url", "url", "source", "data", "base64", "path")
 DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 BASE64_START = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/]{24}")  # Of JPEG, PNG, GIF and WebP.
@@ -46,7 +47,7 @@ def fetch(path: Path) -> None:
 def read_file(path: Path) -> Image:
     try:
         if not path.is_file():
-            raise BadRowError(f"there is no image {path}. Correct the path, or give --image_folder")
+            raise BadRowError(f"there is no image {path}. Correct the path, or name its folder in --image_folder")
         if path.stat().st_size > MAX_BYTES:
             raise BadRowError(f"the image {path} has over {MAX_BYTES >> 20} MB. Scale it down")
         return Image.of(path.read_bytes(), path)
@@ -84,7 +85,13 @@ class Locator:
             raise BadRowError("an image's base64 is cut short or damaged. Encode it again") from None
 
     def has_file(self, name: str) -> bool:
-        return any(os.path.isfile(base / name.strip()) for base, _ in self._folders)  # noqa: PTH113 (it never raises)
+        """Also one folder further down, where a table's images often are."""
+        return any(os.path.isfile(folder / name.strip()) for folder in self._nearby)  # noqa: PTH113 (it never raises)
+
+    @cached_property
+    def _nearby(self) -> list[Path]:
+        bases = [base for base, _ in self._folders]
+        return bases + [folder for base in bases for folder in sorted(base.glob("*/"))[:MOST_SUBFOLDERS]]
 
     def _find_file(self, name: str) -> Image:
         if WEB_ADDRESS.match(name):

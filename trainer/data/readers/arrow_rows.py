@@ -1,9 +1,10 @@
 """Stream rows out of Parquet and Arrow files, and out of a `datasets.Dataset`."""
 
 import io
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
 
 from trainer.data.readers.rows import Cells, Row, without_nulls
@@ -27,7 +28,7 @@ def read_arrow(path: Path, file_format: str) -> Iterator[Row]:
     with open_bytes(path) as file:
         try:
             batches = read_batches(file if file.seekable() else io.BytesIO(file.read()))
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            rows = (row for batch in batches for row in _rows_of(batch))
             if partition:
                 rows = (row | {name: text for name, text in partition.items() if name not in row} for row in rows)
             yield from _numbered(rows)
@@ -43,7 +44,32 @@ def read_dataset(dataset: "Dataset") -> Iterator[Row]:
     _turn_off_decoding(dataset.info.features)
     batches = dataset.iter(_batch_rows(dataset.data.schema))  # Each has a list of values for each column.
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
-    return _numbered(rows)
+    names = _class_names(dataset.info.features.to_dict())
+    return _numbered(_with_class_names(row, names) for row in rows)
+
+
+def _rows_of(batch: "RecordBatch") -> list[Cells]:
+    stored = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    names = _class_names(stored.get("info", {}).get("features", {}))
+    return [_with_class_names(row, names) for row in batch.to_pylist(maps_as_pydicts="strict")]
+
+
+def _class_names(features: dict[str, Any]) -> dict[str, dict[int, str]]:
+    """Of a data set of images, which stores a folder's name as a number."""
+    described = {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+    if not any(feature.get("_type") == "Image" for feature in described.values()):
+        return {}
+    return {
+        name: dict(enumerate(each["names"])) for name, each in described.items() if each.get("_type") == "ClassLabel"
+    }
+
+
+def _with_class_names(row: Cells, names: dict[str, dict[int, str]]) -> Cells:
+    """An unlabelled row has -1."""
+    for column, by_number in names.items():
+        if isinstance(row.get(column), int):
+            row[column] = by_number.get(row[column])
+    return row
 
 
 def _turn_off_decoding(feature: object) -> None:

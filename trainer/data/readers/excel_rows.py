@@ -98,6 +98,11 @@ def sheet_titles(path: Path) -> list[str]:
         return []
 
 
+def count_pictures(path: Path) -> int:
+    with open_bytes(path) as file, zipfile.ZipFile(io.BytesIO(file.read())) as archive:
+        return sum(name.startswith("xl/media/") for name in archive.namelist())
+
+
 def is_same_title(first: str, second: str) -> bool:
     return first.strip().lower() == second.strip().lower()
 

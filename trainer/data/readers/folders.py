@@ -45,8 +45,8 @@ DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".htm", ".html", 
 MAX_NAMES_SHOWN = 8
 
 
-def data_files(folder: Path, first_reader: bool) -> list[Path]:
-    """Choose the files of rows; if there are none, the plain texts; and if there are only notes, the images."""
+def data_files(folder: Path, first_reader: bool) -> tuple[list[Path], list[Path]]:
+    """Choose the files of rows, or else the plain texts, or beside mere notes the images. Also return all images."""
     candidates, generated = _scan(folder, follow_links=not first_reader)
     readable = [path for path in candidates if file_rows.format_of(path) and path.stem.lower() not in METADATA_STEMS]
     chosen = [path for path in readable if file_rows.format_of(path) != "text"] or readable
@@ -65,7 +65,7 @@ def data_files(folder: Path, first_reader: bool) -> list[Path]:
     if skipped:
         skipped.sort(key=lambda path: path in generated or not file_rows.format_of(path))  # The likeliest data first.
         _report_skipped(skipped, folder)
-    return chosen
+    return chosen, images
 
 
 def without_generated(matches: list[Path]) -> list[Path]:

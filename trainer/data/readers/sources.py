@@ -2,6 +2,7 @@
 
 import codecs
 import glob
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "eval", "test")
+MANY_IMAGES = 3  # Fewer are taken for a logo or a figure.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Source:
     is_for_validation: bool = False  # Its name says so, and it was found among the training data.
     sheet: str | None = None  # Of a workbook, in place of --sheet.
     images: tuple[str, ...] = ()  # If `name` is a folder of images: their paths in it.
+    images_beside: int = field(default=0, compare=False)  # In the folder that it was found in, if they are many.
 
     @property
     def image_folders(self) -> Folders:
@@ -100,6 +103,8 @@ def find(
         if split and all(source.dataset is None for source in sources):
             raise UsageError("--dataset_split can't take effect: every row of a file is answered. Name the files.")
         return sources
+    for entry in {source.entry for source in sources if source.images}:
+        image_folders.refuse_unclear({Path(each.name): each.images for each in sources if each.entry == entry})
     if is_held_out:
         sources = [_with_held_out_sheet(source, split) for source in sources]
     return _select_split(sources, choice, is_scored=is_held_out or isinstance(settings, EvalSettings))
@@ -128,11 +133,15 @@ def _sources_named(name: str, settings: DataSettings, choice: SplitChoice, cache
             return [_file_source(path)]
         if hf_datasets.is_saved(path):
             return [_dataset_source(str(path), *hf_datasets.load_saved(path, choice))]
-        data_files = folders.data_files(path, settings.keeps(Legacy.FIRST_READER))
-        if image.has_suffix(data_files[0].name):
-            return [_image_source(*split, str(path)) for split in image_folders.by_split(path, data_files).items()]
-        return [_file_source(file, entry=str(path)) for file in data_files]
+        data_files, images = folders.data_files(path, settings.keeps(Legacy.FIRST_READER))
+        if data_files is images:
+            return _image_sources(path, images, str(path))
+        beside = len(images) if len(images) >= max(MANY_IMAGES, len(data_files)) else 0
+        return [replace(_file_source(file, entry=str(path)), images_beside=beside) for file in data_files]
     if matches := _glob(name):
+        if all(image.has_suffix(file.name) for file in matches):
+            fixed = itertools.takewhile(lambda part: not glob.has_magic(part), Path(_absolute(name)).parts[:-1])
+            return _image_sources(Path(*fixed), [file.absolute() for file in matches], name)
         return [_file_source(file, entry=name) for file in folders.without_generated(matches)]
     if not _is_hub_id(name):
         raise _missing_error(name)
@@ -150,9 +159,12 @@ def _file_source(path: Path, entry: str | None = None) -> Source:
         return Source(str(path), files.checksum(path), guard, entry=entry)
 
 
-def _image_source(folder: Path, names: tuple[str, ...], entry: str) -> Source:
-    """Its checksum is of the names. The images' contents count as those of any source do: see `images/library.py`."""
-    return Source(str(folder), files.fingerprint(names), FileGuard([]), entry=entry, images=names)
+def _image_sources(folder: Path, images: list[Path], entry: str) -> list[Source]:
+    """Their checksums are of the names. The contents count as those of any source do: see `images/library.py`."""
+    return [
+        Source(str(top), files.fingerprint(names), FileGuard([]), entry=entry, images=names)
+        for top, names in image_folders.by_split(folder, images).items()
+    ]
 
 
 def _dataset_source(name: str, split: str, dataset: "Dataset") -> Source:
@@ -274,6 +286,22 @@ def require_present(names: tuple[str, ...]) -> None:
     for name in map(paths.fetched, names):
         if not (name == shapes.NAME or paths.find_input(name) or _is_hub_id(name) or _glob(name)):
             raise _missing_error(name)
+
+
+def refuse_unread_images(sources: list[Source]) -> None:
+    """For a model that takes images, if no row has named one."""
+    for source in sources:
+        if source.images_beside:
+            raise UsageError(
+                f"{source.entry} holds {source.images_beside:,} images, and {source.name} names none of them. For a "
+                f"subfolder per class, move that file out, or give --data '{source.entry}/**/*.jpg'. For captions, "
+                "list them in a table with `image` and `caption`. For the text alone, name its files in --data."
+            )
+        if source.kind == "xlsx" and excel_rows.count_pictures(Path(source.name)) >= MANY_IMAGES:
+            raise UsageError(
+                f"{source.name} has pictures pasted into it, which aren't read. Save them as files, and name those in "
+                "an `image` column. For the text alone, save the sheet as CSV."
+            )
 
 
 def refuse_shared_sheet(train: list[Source], held_out: list[Source], sheet: str, split: str | None) -> None:

@@ -57,7 +57,7 @@ def with_ids(tokens: Sequence[int], images: Sequence[tuple[int, int]], token_id:
     """Also return each image's span of tokens. If `tokens` ends inside an image, all of that image is left out."""
     ids = np.array(tokens, dtype=np.int64)
     places = np.flatnonzero(ids == token_id)
-    spans = []
+    spans: list[tuple[int, int]] = []
     for image_id, count in images:
         filled = places[:count]
         places = places[count:]

@@ -85,7 +85,11 @@ def attend(
     layer.completions.keys[slots, :, places] = key.float()
     layer.completions.values[slots, :, places] = value
 
-    widths = [occupancy.prefix_length, int(occupancy.prompt_lengths.max()), slot_width or int(occupancy.lengths.max()) + 1]
+    widths = [
+        occupancy.prefix_length,
+        int(occupancy.prompt_lengths.max()),
+        slot_width or int(occupancy.lengths.max()) + 1,
+    ]
     parts = [
         (multiply, part.keys[:, :, :width], part.values[:, :, :width])
         for multiply, part, width in zip((_by_prefix, _by_prompt, _by_slot), layer, widths, strict=True)

@@ -36,7 +36,9 @@ class EpisodeScheduler:
             self.between_tokens()
             admitted += len(self.decoder.admit(prompts[admitted:]))
         seeds = [(*prompt.seed, number) for prompt in prompts for number in range(sampling.copies)]
-        uniforms = [draws.uniforms(seed if sampling.temperature else (0,), sampling.max_new_tokens + 1) for seed in seeds]
+        uniforms = [
+            draws.uniforms(seed if sampling.temperature else (0,), sampling.max_new_tokens + 1) for seed in seeds
+        ]
         episodes = [SampledCompletion() for _ in seeds]
         is_sampling = np.ones(len(episodes), dtype=bool)
         calling: set[int] = set()
@@ -112,7 +114,10 @@ def in_rounds(
         results = all_results(turns, calling, between_tokens)
         going_on = [number for number, tokens in results.items() if episodes[number].go_on(tokens, limit)]
         if going_on:
-            so_far = [_so_far(prompts[number // sampling.copies], episodes[number], number % sampling.copies) for number in going_on]
+            so_far = [
+                _so_far(prompts[number // sampling.copies], episodes[number], number % sampling.copies)
+                for number in going_on
+            ]
             room = limit - min(len(episodes[number].ids) for number in going_on)
             sampled = sample(so_far, replace(sampling, copies=1, max_new_tokens=room))
     return episodes

@@ -122,7 +122,9 @@ class Generator:
             self.runner.expect(prompt.ids for prompt in prompts)
             decoder = PackedDecoder(self.runner, prompts, sampling, len(prompts) * sampling.copies, fixed_shapes=True)
             # An expert's matmul has the rows that were routed to it, and int8 picks its outliers among all rows.
-            rows_interact = bool(structure.experts(model)) or any("8bit" in type(each).__name__ for each in model.modules())
+            rows_interact = bool(structure.experts(model)) or any(
+                "8bit" in type(each).__name__ for each in model.modules()
+            )
             scheduler = EpisodeScheduler(decoder, sampling, self.stop_ids, self.between_tokens, turns, rows_interact)
             return scheduler.run(prompts)
 

@@ -177,7 +177,11 @@ class KeyValueCache:
         """Store `count` more tokens in one slot. Their keys come after all that it has cached."""
         occupancy = self.occupancy
         length = occupancy.lengths[row]
-        parts = [(0, occupancy.prefix_length), (occupancy.prompt_slots[row], occupancy.prompt_lengths[row]), (row, length)]
+        parts = [
+            (0, occupancy.prefix_length),
+            (occupancy.prompt_slots[row], occupancy.prompt_lengths[row]),
+            (row, length),
+        ]
         self.occupancy = occupancy.advanced(count * (np.arange(len(self)) == row))
         self._state_is_stale = True
         self._next_layer = 0

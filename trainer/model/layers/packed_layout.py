@@ -167,8 +167,8 @@ class PackedLayout:
         if not is_image.any():
             return None
         edges = np.union1d(sequence.query_edges, np.flatnonzero(np.diff(is_image)) + 1)
-        texts = []
-        images = []
+        texts: list[tuple[int, np.ndarray]] = []
+        images: list[tuple[int, np.ndarray]] = []
         for start, end in pairwise(edges.tolist()):
             segment = bisect_right(sequence.query_edges, start) - 1
             later = sequence.query_edges[segment + 1] - end

@@ -93,7 +93,7 @@ class FrozenTower:
         digest = xxhash.xxh3_128()
         for name, tensor in load.vision_weights(self._source):
             digest.update(f"{name} {tensor.dtype}".encode())
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         environment = machines.environment(self._machine, ranks=1)
         arithmetic = [
             str(self._machine.dtype),

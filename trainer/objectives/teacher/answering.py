@@ -74,7 +74,7 @@ class _Pass:
         teacher = self.teacher
         scoring.check(self.scorers, self.dataset, self.prompts)
         log = teacher.log_for(self.prompts)
-        learned = f"its {teacher.top_k.count} likeliest tokens" if teacher.top_k else "its text"
+        learned = f"its {teacher.top_k.k} likeliest tokens" if teacher.top_k else "its text"
         reason = f", since {teacher.why_only_text}" if teacher.why_only_text else ""
         console.say(f"{teacher.name} answers {len(self.prompts):,} prompts. The student learns {learned}{reason}.")
         if teacher.is_local:
@@ -187,7 +187,7 @@ class _Pass:
         has_classes = self.settings.classes and not self.survey.spellings()
         summary = {
             "prompts": self.prompts.checksum(),
-            "top_k": self.teacher.top_k.count if self.teacher.top_k else 0,
+            "top_k": self.teacher.top_k.k if self.teacher.top_k else 0,
             "left_out": dict(self.left_out),
             "places": self.places,
             "answers": self.survey.result() if has_classes else None,

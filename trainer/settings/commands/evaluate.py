@@ -9,7 +9,9 @@ from trainer.settings.groups.output import OutputSettings
 from trainer.settings.groups.training import DEFAULT_SEED
 
 
-class EvalSettings(ModelSettings, DataSettings, ComputeSettings, AgentSettings, EndpointSettings, JudgeSettings, OutputSettings):
+class EvalSettings(
+    ModelSettings, DataSettings, ComputeSettings, AgentSettings, EndpointSettings, JudgeSettings, OutputSettings
+):
     """Evaluation"""
 
     limit: int = flag(

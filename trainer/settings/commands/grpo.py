@@ -48,7 +48,7 @@ class RewardSettings(ScoringSettings, SamplingSettings, AgentSettings):
         return self.reward_weights or (1.0,) * len(self.reward)
 
 
-class GrpoSettings(LastAnswerSettings, RewardSettings):
+class GrpoSettings(LastAnswerSettings, RewardSettings):  # type: ignore[misc]  # Of pydantic's plugin.
     """GRPO"""
 
     DEFAULTS: ClassVar = {"beta": 0.0}
@@ -56,8 +56,8 @@ class GrpoSettings(LastAnswerSettings, RewardSettings):
     def check(self) -> None:
         if self.sampler_endpoint and (not self.use_lora or self.quantize or self.temperature != 1):
             raise UsageError(
-                "--sampler_endpoint needs --use_lora, without --quantize or a --temperature: the server holds the plain "
-                "base, and reports its log-probabilities at a temperature of 1."
+                "--sampler_endpoint needs --use_lora, without --quantize or a --temperature: the server holds the "
+                "plain base, and reports its log-probabilities at a temperature of 1."
             )
         if not (self.reward or self.environment):
             raise UsageError("--reward is missing. Give a built-in one, such as final_number, or FILE.py:FUNCTION.")

@@ -1,8 +1,11 @@
 """Load the models of a `chat`."""
 
+from collections.abc import Callable
 from functools import partial
 
+from trainer.agents import toolbox
 from trainer.inference.chat import ChatSession
+from trainer.inference.tool_chat import ToolChatSession
 from trainer.model import structure
 from trainer.model.generation.requests import SamplingParams
 from trainer.model.lora import adapters
@@ -20,8 +23,10 @@ def open_sessions(request: Request[ChatSettings]) -> dict[str, ChatSession]:
     models.refuse_format_for_plain_text(shared, model)
     shared, machine = models.prepare_machine(shared, model)
     prompt_format = models.prompt_format(shared, model)
-    new_session = partial(
-        ChatSession,
+    tools = toolbox.of(settings)
+    models.require_tools(model, bool(tools))
+    new_session: Callable[..., ChatSession] = partial(
+        partial(ToolChatSession, tools) if tools else ChatSession,
         prompt_format=prompt_format,
         sampling=SamplingParams(settings.max_new_tokens, settings.temperature, settings.top_p),
         seed=settings.seed,

@@ -26,6 +26,9 @@ def check(request: Request[EvalSettings]) -> Request[EvalSettings]:
     rules.check_remote_model(request)
     if request.settings.endpoint:
         request = _for_an_endpoint(request)
+    rules.check_tools(request)
+    if request.settings.has_tools:
+        request = request.changed(generate=True)
     if any(metric.startswith(JUDGE_PREFIX) for metric in request.settings.metric):
         request = request.with_defaults(generate=True)
     settings = request.settings
@@ -58,6 +61,7 @@ def _refuse_unused_flags(request: Request[EvalSettings]) -> None:
         if not settings.prompt.strip():
             raise UsageError("--prompt is empty. Give the text to answer.")
         request.without(FOR_SCORING, "--prompt only answers")
+        request.without(("tools", "environment"), "--prompt has one turn (use `chat`)")
     elif not settings.generate:
         request.without(("max_new_tokens", "temperature", "metric"), "nothing is generated (add --generate)")
     if not settings.temperature:

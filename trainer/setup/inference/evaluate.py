@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainer.agents import toolbox
 from trainer.data.store import kinds
 from trainer.data.store.examples import Examples
 from trainer.errors import CommandError, UsageError
@@ -27,6 +28,7 @@ ROOM_FOR_COMPLETIONS = 1.5  # Times the longest reference, since a right complet
 def resolve_prompt(request: Request[EvalSettings], stored: StoredModel) -> PromptSpec:
     shared, model = models.load(request, stored, models.find_base(request, stored))
     models.refuse_format_for_plain_text(shared, model)
+    models.require_tools(model, are_offered=False)
     shared, machine = models.prepare_machine(shared, model)
     allocator.keep_freed_memory()
     settings = request.changed(**dict(shared.settings)).settings
@@ -44,6 +46,9 @@ def resolve(request: Request[EvalSettings], stored: StoredModel, beta: float) ->
     if not has_rows:
         _require_only_tasks(request, stored)
     tasks = harness.find_tasks(request.settings) if request.settings.tasks else None
+    tools = toolbox.of(request.settings)
+    if has_rows and request.settings.generate:
+        models.require_tools(model, bool(tools))
     data = _read(request.settings, shared, model) if has_rows else None
     if data:
         request = _fit_max_new_tokens(request, data.examples)
@@ -53,7 +58,7 @@ def resolve(request: Request[EvalSettings], stored: StoredModel, beta: float) ->
         parent = _find_parent(request.settings, model)
         watches += (parent or model).watch_files()  # The base or the parent may be new.
     general = models.prompt_format(shared, model) if request.settings.forgetting else None
-    return EvalSpec(request.settings, machine, model, data, tasks, parent, beta, watches, general)
+    return EvalSpec(request.settings, machine, model, data, tasks, parent, beta, watches, general, tools)
 
 
 def _require_only_tasks(request: Request[EvalSettings], stored: StoredModel) -> None:
@@ -64,7 +69,8 @@ def _require_only_tasks(request: Request[EvalSettings], stored: StoredModel) -> 
 
 
 def _read(settings: EvalSettings, shared: Request[InferenceSettings], model: LoadedModel) -> EvalData:
-    has_metrics = bool(settings.metric)  # They get the rows as the data has them, and may need no reference.
+    # They get the rows as the data has them, and may need no reference.
+    has_metrics = bool(settings.metric) or settings.has_tools
     examples, dataset = rows.read(shared, model, needs_originals=has_metrics, allows_prompts=has_metrics)
     data = EvalData(examples.select(slice(settings.limit or None)), dataset)
     if settings.data:

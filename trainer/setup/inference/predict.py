@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 from trainer.data.prompt_rows import PromptReader
 from trainer.data.readers.sources import Source
@@ -100,8 +99,10 @@ def _resolve_remote(
     endpoint = OpenModels(settings, journal.replies).remote(str(settings.model), str(settings.endpoint))
     reader = PromptReader(sources, settings, trained_with=None, takes_images=True)
     inputs = {"weights": endpoint.model, **fingerprints(settings, sources), "images": reader.images_checksum()}
-    responder = partial(nullcontext, RemoteResponder(endpoint, settings))
-    return PredictSpec(reader, output, journal, None, inputs, CHUNK_ROWS["endpoint"], responder, lambda: None)
+    remote = RemoteResponder(endpoint, settings)
+    return PredictSpec(
+        reader, output, journal, None, inputs, CHUNK_ROWS["endpoint"], lambda: nullcontext(remote), lambda: None
+    )
 
 
 def fingerprints(settings: PredictSettings, sources: list[Source]) -> dict[str, str]:

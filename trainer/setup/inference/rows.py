@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from trainer.data import preparation
@@ -60,7 +59,12 @@ def _prepare(request: Request[InferenceSettings], model: LoadedModel, allows_pro
     settings = request.settings
     trained_on_prompts = model.stored.provenance.get("data_kind") == "prompts"
     options = _model_options(model)
-    as_prompts = partial(preparation.prepare, model.tokenizer, cache_dir=settings.cache_dir, kind="prompts", **options)
+
+    def as_prompts(reading: InferenceSettings) -> Dataset:
+        return preparation.prepare(model.tokenizer, reading, settings.cache_dir, kind="prompts", **options)
+
+    if settings.tool_schemas:
+        return as_prompts(settings)
     try:
         dataset = preparation.prepare_any(
             model.tokenizer, settings, settings.cache_dir, keeps_originals=True, **options
@@ -96,6 +100,8 @@ def _held_out(
             f"--{min(typed)} can't take effect: the run's held-out rows are read as the run read them. Give --data."
         )
     run = _run_settings(model, record)
+    if settings.tool_schemas not in (None, run.tool_schemas):
+        raise UsageError("The run's held-out prompts offer other tools than these, or none. Give --data.")
     kept_file = model.run_folder.held_out
     if kept_data.is_intact(model.run_folder, kept_file.name, record) and not settings.tokenizer:
         formatter = Formatter(model.tokenizer, run, model.images)
