@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import common, forked, tiny
+from benchmarks import common, forked, tiny, tiny_agent, vision_families
 from benchmarks.tiny_reward import NAME as REWARD
 
 COMMANDS = {
@@ -28,6 +28,20 @@ COMMANDS = {
     "kto": ["--use_lora"],
     "grpo": ["--use_lora", f"--reward={REWARD}", "--max_completion_length=6", "--beta=0.1", "--val_set_size=4"],
 }
+# The first word is the command. Later flags win, and {} is the folder of the inputs.
+OTHERS = {
+    "train": ["--require_gain=false", "--val_set_size=4"],
+    "distill": ["--teacher={}/teacher", "--max_completion_length=40", "--val_set_size=4"],
+    "distill on-policy": ["--teacher={}/teacher", "--on_policy", "--use_lora", "--max_completion_length=4"],
+    "grpo with tools": [
+        *("--model={}/agent", "--data={}/asked.jsonl", "--tools={}/tools.py", "--reward={}/tools.py:reward"),
+        *("--use_lora", "--num_generations=2", "--max_turns=2", "--max_completion_length=40", "--max_steps=4"),
+    ],
+    "lora on images": ["--model={}/sighted", "--data={}/pictures", "--max_steps=4"],
+    "lora sweep": ["--sweep=lora_r=2,4", "--val_set_size=4", "--max_steps=4"],
+    "predict": ["--max_new_tokens=6", "--temperature=1"],
+}
+CASES = COMMANDS | OTHERS
 FEEDBACK = {"dpo": tiny.pairs, "kto": tiny.labelled}
 # SIGPIPE stands for closing the readers of stdout and stderr, which the run must survive.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE)
@@ -35,7 +49,7 @@ USERS_FILE = "copy/.env"  # A user's file in --model_dir, so that the result is 
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "shutil.rmtree")
 # A trial signals in one of these phases, recognised by part of a file's path, or at a random time.
 PHASES = {"save": ".partial/", "pruning": ".removed", "export": ".model.partial", "copy": "/copy", "record": "run.json"}
-PHASES["reference"] = ".log_probs"
+PHASES |= {"reference": ".log_probs", "teacher": "teacher", "episodes": "/episodes", "sweep": "sweep.json"}
 
 
 @dataclass
@@ -81,17 +95,37 @@ def _signal_at_file_operation(folder: Path, part: str, count: int, number: int, 
 
 def _prepare(more: Any) -> None:
     from trainer.run import checkpoints
+    from trainer.setup.inference import predict
 
     checkpoints.BACKGROUND_BYTES = 0  # Tiny checkpoints would be published before the next step starts.
+    predict.CHUNK_ROWS["cpu"] = 4
     if more:
         more()
 
 
 def outcome(folder: Path) -> tuple[str, list[Any]]:
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    logged = [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
-    copied = {path.name: path.read_bytes() for path in (folder / "copy").iterdir()}
-    return json.loads((folder / "run.json").read_text())["weights_sha256"], [*logged, copied]
+    copied = {path.name: path.read_bytes() for path in (folder / "copy").iterdir() if path.name[:5] != ".tune"}
+    checksums = ""
+    logged = []
+    for record in sorted(folder.rglob("run.json")):
+        checksums += json.loads(record.read_text()).get("weights_sha256") or "unfinished"
+        lines = map(json.loads, record.with_name("metrics.jsonl").read_text().splitlines())
+        logged += [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
+    return checksums, [*logged, copied]
+
+
+def _write_inputs(root: Path) -> None:
+    from PIL import Image
+
+    tiny.save_model(root / "teacher", "qwen3", eos_token_id=list(range(100, 140)))
+    tiny_agent.save(root / "agent")
+    tiny.write_rows(root / "asked.jsonl", tiny_agent.prompts(9))
+    (root / "tools.py").write_text(tiny_agent.TOOLS)
+    vision_families.save(root / "sighted", "SmolVLM")
+    for number in range(8):
+        path = root / "pictures" / tiny.WORDS[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (12 + number, 16), (30 * number, 90, 0)).save(path)
 
 
 def _damage(folder: Path, rng: random.Random) -> bool:
@@ -110,15 +144,20 @@ class Bench:
         self.root = root
         model = tiny.save_model(root / "model", attention_dropout=0.1)
         self.data = {
-            name: tiny.write_rows(root / f"{name}.jsonl", FEEDBACK.get(name, tiny.chats)(20)) for name in COMMANDS
+            name: tiny.write_rows(root / f"{name}.jsonl", FEEDBACK.get(name, tiny.chats)(20)) for name in CASES
         }
         self.flags = [f"--model={model}", f"--cache_dir={root}", "--max_steps=10", "--save_steps=2"]
         self.flags += ["--per_device_train_batch_size=2", "--gradient_accumulation_steps=2", "--learning_rate=1e-2"]
         self._unbroken: dict[str, tuple[Any, float, list[str]]] = {}
 
-    def _start(self, command: str, folder: Path, prepare: Any = None) -> Any:
-        argv = [command, *self.flags, *COMMANDS[command], f"--output_dir={folder}", f"--model_dir={folder}/copy"]
-        argv.append(f"--data={self.data[command]}")
+    def _start(self, case: str, folder: Path, prepare: Any = None) -> Any:
+        if case in OTHERS and not (self.root / "teacher").exists():
+            _write_inputs(self.root)
+        flags = [*self.flags, f"--output_dir={folder}", *[f"--model_dir={folder}/copy"] * ("sweep" not in case)]
+        if case == "predict":
+            flags = [*self.flags[:2], f"--output={folder}/copy/answers.csv"]
+        flags += [f"--data={self.data[case]}", *(flag.format(self.root) for flag in CASES[case])]
+        argv = [case.split()[0], *{flag.partition("=")[0]: flag for flag in flags}.values()]
         if not folder.exists():
             (folder / USERS_FILE).parent.mkdir(parents=True)
             (folder / USERS_FILE).write_text("mine")
@@ -127,7 +166,7 @@ class Bench:
     def unbroken(self, command: str) -> tuple[Any, float, list[str]]:
         """Run without interruption. Return the outcome, the duration and the file operations."""
         if command not in self._unbroken:
-            folder, notes = self.root / command, self.root / "notes"
+            folder, notes = self.root / command.replace(" ", "_"), self.root / "notes"
             process = self._start(command, folder, partial(_signal_at_file_operation, folder, "", 0, 0, notes))
             started = time.time()
             if forked.wait(process):
@@ -136,13 +175,9 @@ class Bench:
         return self._unbroken[command]
 
     def trial(self, seed: int) -> Trial:
-        rng, command = random.Random(seed), list(COMMANDS)[seed % len(COMMANDS)]
+        rng, command = random.Random(seed), list(CASES)[seed % len(CASES)]
         expected, duration, operations = self.unbroken(command)
-        phases = (
-            [*PHASES, "reference", "reference"]
-            if command in FEEDBACK
-            else [name for name in PHASES if name != "reference"]
-        )
+        phases = [name for name, part in PHASES.items() if any(part in operation for operation in operations)]
         number, phase = SIGNALS[seed % len(SIGNALS)], rng.choice([*phases, "any time", "any time"])
         folder, notes = self.root / f"trial-{seed}", self.root / "notes"
         if phase in PHASES:
@@ -168,8 +203,8 @@ class Bench:
         problem = None
         if code not in (0, {signal.SIGKILL: -number, signal.SIGPIPE: 0}.get(number, 75)):
             problem = f"the signalled run exited {code}"
-        elif code == 0 and json.loads((folder / "run.json").read_text())["status"] != "finished":
-            problem = "it exited 0 without finishing"
+        elif code == 0 and outcome(folder) != expected:
+            problem = "it exited 0 without the unbroken run's result"
         elif code := forked.wait(self._start(command, folder)):
             problem = f"the resumed run exited {code}"
         elif outcome(folder) != expected:
@@ -183,13 +218,14 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--trials", type=int, default=500)
     count = parser.parse_args().trials
     with tempfile.TemporaryDirectory() as root:
-        trials = list(map(Bench(Path(root)).trial, range(count)))
-    for seed, trial in enumerate(trials):
-        if trial.problem:
-            print(f"Trial {seed}: {trial}")
+        trials = []
+        for seed, trial in enumerate(map(Bench(Path(root)).trial, range(count))):
+            trials.append(trial)
+            if trial.problem:
+                print(f"Trial {seed}: {trial}", flush=True)
     exits = [trial.seconds_to_exit for trial in trials if trial.seconds_to_exit is not None]
     print(
         f"{sum(not trial.problem for trial in trials)} of {count} ended on the unbroken run's bits. {common.hardware()}"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import tiny
-from tests.support import agent
+from benchmarks import tiny_agent as agent
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 import tunecrate as api
 from benchmarks import forked, tiny
+from benchmarks import tiny_agent as agent
 from benchmarks.servers import free_port
 from tests.agents.conftest import episodes_of
-from tests.support import agent
 from tests.support.helpers import Run, load, words
 from trainer.model.generation import draws
 from trainer.objectives import episode_record

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import tiny
-from tests.support import agent
+from benchmarks import tiny_agent as agent
 from trainer.agents.call_format import PROBE_TOOL, CallFormat, call_of
 from trainer.data.templates import probes, tokenizer_setup
 from trainer.data.templates.formatter import Formatter

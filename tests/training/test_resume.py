@@ -184,7 +184,7 @@ def test_save_minutes_counts_from_the_last_checkpoint(train, monkeypatch, minute
 
 @pytest.mark.slow
 def test_fault_injection(tmp_path):
-    assert [trial.problem for trial in map(faults.Bench(tmp_path).trial, range(12))] == [None] * 12
+    assert [trial.problem for trial in map(faults.Bench(tmp_path).trial, range(14))] == [None] * 14
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@
 
 import json
 import random
-
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from pathlib import Path
+from typing import Any
 
 from benchmarks import tiny
-from tests.support.helpers import ROOT
 
-TEMPLATE = (ROOT / "recipes/demo/tools.jinja").read_text().replace("tool.function | tojson", "tool.function.name")
+DEMOS_TEMPLATE = Path(__file__).resolve().parents[1] / "recipes/demo/tools.jinja"
+TEMPLATE = DEMOS_TEMPLATE.read_text().replace("tool.function | tojson", "tool.function.name")
 TOOLS = '''
 import asyncio, os, random, signal, time
 
@@ -73,7 +72,7 @@ def counts(environments, **_):
 '''
 
 
-def call_text(name, **arguments):
+def call_text(name: str, **arguments: object) -> str:
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
@@ -81,8 +80,11 @@ CALLS = [call_text("look", word="red")] * 5 + [call_text("look", word="old"), ca
 MISTAKES = [call_text("_hidden"), call_text("look", size=3), "<tool_call>{oops</tool_call>"]
 
 
-def save(folder, architecture="llama", with_mistakes=False):
+def save(folder: Path, architecture: str = "llama", with_mistakes: bool = False) -> Path:
     """It calls first, and after a result it mostly answers."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     words = tiny.tokenizer(TEMPLATE)
     words.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     words.eos_token = "<|im_end|>"
@@ -96,10 +98,10 @@ def save(folder, architecture="llama", with_mistakes=False):
 
     rng = random.Random(0)
 
-    def encode(text):
+    def encode(text: str) -> list[int]:
         return words.encode(text, add_special_tokens=False)
 
-    def episode():
+    def episode() -> list[int]:
         tools = [{"function": {"name": name}} for name in rng.choice([["look", "wait"], ["look"], []])]
         question = {"role": "user", "content": tiny.sentence(rng, 2)}
         tokens = encode(words.apply_chat_template([question], tools, tokenize=False))
@@ -124,5 +126,5 @@ def save(folder, architecture="llama", with_mistakes=False):
     return folder
 
 
-def prompts(count):
+def prompts(count: int) -> list[dict[str, Any]]:
     return [{"prompt": [{"role": "user", "content": tiny.WORDS[number]}], "number": number} for number in range(count)]
