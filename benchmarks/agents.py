@@ -92,7 +92,12 @@ def ours(data: Path, prompts: int, steps: int) -> dict[str, float]:
         scheduler.append_token(episode, _scripted(len(episode.given), len(episode.last_turn), token), *rest)
 
     flags = {"model": STUDENT, "chat_template": "qwen2_5", "data": data, "tools": shop_tools.__file__}
-    flags |= {"reward": f"{grpo.__file__}:varied", "use_lora": True, "global_batch_size": prompts}
+    flags |= {
+        "reward": f"{grpo.__file__}:varied",
+        "use_lora": True,
+        "output_dir": data.parent,
+        "global_batch_size": prompts,
+    }
     learner = common.learner("grpo", flags | {"max_completion_length": MOST_TOKENS, "max_steps": steps})
     _endings()
     started = time.perf_counter()
@@ -115,7 +120,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = tiny.write_rows(Path(folder, "rows.jsonl"), rows)
         runs = {"tunecrate": common.isolated(ours, data, options.prompts, options.steps, tuned=True)}
-    print(runs, flush=True)
     for size in options.batch_sizes:
         runs[f"GRPOTrainer, batches of {size}"] = common.isolated(
             grpo_trainer, rows, options.prompts, options.steps, size

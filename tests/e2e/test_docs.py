@@ -1,5 +1,6 @@
 """The manual's commands, run as they are written, with a tiny model in place of the real one."""
 
+import os
 import re
 import shlex
 import shutil
@@ -7,6 +8,8 @@ import subprocess
 
 import pytest
 
+from benchmarks import gcs
+from benchmarks.servers import BUCKET
 from tests.support.helpers import ROOT, Run
 from trainer.settings import arguments
 
@@ -72,6 +75,38 @@ def test_the_examples_of_extending_train_and_resume_exactly(follow, tunecrate, t
         Run(tmp_path / f"{folder}-stopped").assert_same_as(Run(tmp_path / folder))
     assert len(Run(tmp_path / "outputs/per-example").series("token_probability")) == 4
     assert (tmp_path / "outputs/announce/scores.txt").read_text().startswith("4 ")
+
+
+# The first three are run whole above, and the others open with `make` or `docker`, as CI does.
+RUN_ELSEWHERE = ("tutorial", "python", "extending", "development", "benchmarks", "containers")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md") if path.stem not in RUN_ELSEWHERE))
+def test_a_page_opens_with_a_command_that_works(tunecrate, sorter_of, sighted, model, tmp_path, monkeypatch, page):
+    """With tiny models in place of the real ones, and two steps."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TUNECRATE_OUTPUTS")
+    monkeypatch.setattr("sys.stdin", open(os.devnull))  # noqa: SIM115, PTH123
+    shutil.copytree(ROOT / "recipes", "recipes")
+    block = BLOCK.search((DOCS / f"{page}.md").read_text())
+    assert block.start() < 400
+    line = block[3].replace("\\\n", " ").splitlines()[0].replace(MODEL, str(model))
+    line = line.replace(MODEL.replace("135", "360"), str(sorter_of().path)).replace("s3://my-bucket", f"gs://{BUCKET}")
+    program, command, *words = shlex.split(line, comments=True)
+    assert program == "tunecrate"
+    if "outputs/demo" in words:
+        tunecrate("sft", recipe="demo", model=model, max_steps=2, eval_samples=0)
+    if "--recipe" in words:
+        words += ["--model", sighted() if page == "images" else model]
+    if command in ("sft", "lora", "dyntrain", "dpo", "grpo") and "--max_steps" not in words:
+        words += ["--max_steps", 3 if page == "runs" else 2]
+    with gcs.running(write_interval=0) as bucket:
+        for name, value in gcs.environment(bucket.port).items():
+            monkeypatch.setenv(name, value)
+        # A random model earns no reward.
+        outcome = tunecrate(command, *words, exits={"runs": 75, "rewards": 3, "agents": 3}.get(page, 0))
+    assert command != "grpo" or "got the same reward" in outcome.err
 
 
 def test_the_table_of_other_tools_keys_names_our_flags():

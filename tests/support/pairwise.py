@@ -1,7 +1,8 @@
 """Cover a grid of test parameters with few cases."""
 
+import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import combinations, product
 
 import pytest
@@ -43,3 +44,21 @@ def cases(*axes: Iterable) -> list:
         arguments = [axis[index] for axis, index in zip(values, case, strict=True)]
         params.append(pytest.param(*arguments, marks=() if case in quick else pytest.mark.slow))
     return params
+
+
+def sampled_cover(axes: dict[str, Sequence], excluded: Collection[frozenset], seed: int = 0) -> list[dict]:
+    """For a grid too large to list: cases with every pair of values, and with none of the `excluded` pairs."""
+
+    def pairs_of(case: dict) -> set[frozenset]:
+        return set(map(frozenset, combinations(case.items(), 2)))
+
+    rng = random.Random(seed)
+    drawn = ({name: rng.choice(values) for name, values in axes.items()} for _ in range(6000))
+    candidates = [(case, pairs) for case in drawn if (pairs := pairs_of(case)).isdisjoint(excluded)]
+    uncovered = set().union(*(pairs for _, pairs in candidates))
+    chosen = []
+    while uncovered:
+        case, pairs = max(candidates, key=lambda candidate: len(candidate[1] & uncovered))
+        chosen.append(case)
+        uncovered -= pairs
+    return chosen
