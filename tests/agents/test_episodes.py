@@ -15,7 +15,7 @@ from benchmarks import tiny_agent as agent
 from benchmarks.servers import free_port
 from tests.agents.conftest import episodes_of
 from tests.support.helpers import Run, load, words
-from trainer.model.generation import draws
+from trainer.model.generation import cached_attention, draws
 from trainer.objectives import episode_record
 
 
@@ -85,7 +85,8 @@ def test_given_the_same_episodes_losses_and_gradients_equal_trl(play, usual, cod
 
 
 @pytest.mark.parametrize("architecture", ["llama", slowly("gemma3_text"), slowly("qwen3_moe"), slowly("gpt2")])
-def test_each_token_is_the_plain_models_draw_after_all_before_it(play, agent_of, architecture):
+def test_each_token_is_the_plain_models_draw_after_all_before_it(play, agent_of, monkeypatch, architecture):
+    monkeypatch.setattr(cached_attention, "BLOCK", 16)
     run = play(model=agent_of(architecture), shuffle=False, max_steps=1)
     network = load(agent_of(architecture))
     episodes = episodes_of(run)
@@ -105,6 +106,7 @@ def test_each_token_is_the_plain_models_draw_after_all_before_it(play, agent_of,
 
 @pytest.mark.parametrize("architecture", ["llama", slowly("qwen3_moe")])
 def test_the_order_in_which_tools_finish_changes_no_bit(play, agent_of, monkeypatch, architecture):
+    monkeypatch.setattr(cached_attention, "BLOCK", 16)
     prompt = play(model=agent_of(architecture))
     monkeypatch.setenv("FAULT", "slow")
     play(model=agent_of(architecture)).assert_same_as(prompt)

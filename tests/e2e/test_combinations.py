@@ -24,7 +24,7 @@ AXES = {
 }
 REFUSED = [
     *(({"method": "full", "quantize": kind}, "Quantized weights") for kind in ("nf4", "int8")),
-    *(({"method": "dyntrain", "objective": name}, "--max_instant_params") for name in AXES["objective"][1:]),
+    *(({"method": "dyntrain", "objective": name}, "--reshuffle_steps") for name in AXES["objective"][1:]),
     ({"family": "mixture", "images": True}, "takes only text"),
     ({"family": "mixture", "method": "dora"}, "--lora_experts"),
     ({"family": "Qwen3-VL", "reasoning": True}, "reasoning"),
@@ -36,7 +36,7 @@ METHODS = {
     "full": {},
     "lora": {"use_lora": True, "lora_r": 4},
     "dora": {"use_lora": True, "lora_r": 4, "use_dora": True},
-    "dyntrain": {"max_instant_params": 0.02},
+    "dyntrain": {"reshuffle_steps": 1},
 }
 # A score of `eval` on the held-out rows, and the run's name for it.
 SAME_SCORE = {
@@ -151,20 +151,20 @@ def test_it_resumes_and_every_command_agrees(tunecrate, flags_for, bucket, tmp_p
     def train(through_python=False, exits=0, **more):
         if through_python:
             getattr(api, command)(nproc=1 + case["workers"], **flags | more)
-        elif case["workers"]:
+        elif case["workers"] and "sweep" not in more:
             ranks = forked.rank_environments(2, free_port())
             started = [forked.start(words(command, **flags | more), tmp_path / "log", each | bucket) for each in ranks]
             assert list(map(forked.wait, started)) == [exits] * 2, (tmp_path / "log").read_text()
         else:
-            tunecrate(command, exits=exits, **flags | more)
+            tunecrate(command, exits=exits, nproc=1 + case["workers"], **flags | more)
 
     unbroken = tmp_path / "unbroken"
     train(output_dir=unbroken)
     folder = f"gs://{BUCKET}/run" if case["bucket"] else str(tmp_path / "run")
     run = f"{folder}/seed-42" if case["sweep"] else folder
-    train(output_dir=run, stop_at_step=1, exits=75)
-    moved = {"cache_dir": tmp_path / "empty"} | ({"sweep": '{"seed": [42, 43]}'} if case["sweep"] else {})
-    train(case["python"] or (case["sweep"] and case["workers"]), output_dir=folder, **moved)
+    grid = {"sweep": '{"seed": [42]}'} if case["sweep"] else {}
+    train(output_dir=folder, stop_at_step=1, exits=75, **grid)
+    train(case["python"], output_dir=folder, cache_dir=tmp_path / "empty", **grid)
 
     record = json.loads((unbroken / "run.json").read_text())
     lines = map(json.loads, (unbroken / "metrics.jsonl").read_text().splitlines())

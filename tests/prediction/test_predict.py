@@ -177,3 +177,9 @@ def test_a_data_frame_goes_in_and_comes_out(sorter_of):
     answered = library.predict(sorter_of().path, frame)
     assert answered[frame.columns].equals(frame)
     assert answered["prediction"].tolist() == frame["expected"].tolist()
+
+
+def test_an_infinite_number_is_kept(tunecrate, model, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "red", "cost": -float("inf")}])
+    tunecrate("predict", model, data=data, output=tmp_path / "out.csv", max_new_tokens=1)
+    assert tickets.read(tmp_path / "out.csv")[0]["cost"].endswith("-Infinity")

@@ -17,7 +17,6 @@ from trainer.rewards import parsing
 from trainer.rewards.calls import LARGEST_SCORE, EnvironmentState, RewardInput
 
 POLL_SECONDS = 0.002  # Other ranks may be waiting for this one between two tokens.
-PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 # In place of a tool's name. The model's own inventions must not become the names of metrics.
 UNKNOWN = "unknown_tool"
 MALFORMED = "malformed_call"
@@ -87,7 +86,7 @@ class Episodes:
             raise
 
     def note_prompt(self, number: int, ids: Sequence[int]) -> None:
-        self.all[number].opened = parsing.marker_at_end(self._formatter.decode(ids[-PROMPT_END:]))
+        self.all[number].opened = parsing.marker_after(ids, self._formatter.decode)
 
     def end_turn(self, number: int, ids: Sequence[int], stopped: bool) -> bool:
         episode = self.all[number]

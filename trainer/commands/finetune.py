@@ -146,6 +146,11 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
     rows.append(("Report", str(folder.report)))
     if "hub_url" in result:
         rows.append(("Hub", result.hub_url))
+    if tools := verdict.tool_flags(folder.require()):  # An agent answers only with them.
+        rows.append(("Next", f"tunecrate chat {quoted} {tools}"))
+        if has_held_out(folder.require()):
+            rows.append(("", f"tunecrate eval {quoted} {_eval_flags(folder.require(), rewards)} {tools}"))
+        return console.table(rows)
     rows.append(("Next", f"tunecrate eval --model {quoted} {_eval_flags(folder.require(), rewards)}"))
     if folder.require().get("class_scores") and not folder.teacher.exists():
         rows.append(("", f"tunecrate audit {quoted} --output suspects.csv"))

@@ -18,7 +18,6 @@ from trainer.rewards import parsing
 from trainer.settings.commands.evaluate import EvalSettings
 
 ROOM = 1.5  # Times the longest reference.
-PROMPT_END = 16
 
 
 class CallingTurn(NamedTuple):
@@ -57,7 +56,7 @@ def _calling_turns(data: EvalData, formatter: Formatter, call_format: CallFormat
             turn = ids[start:end].tolist()
             if start > 1 and call_format.marker in formatter.decode(turn):
                 prompt = ids[:start].tolist()
-                opened = parsing.marker_at_end(formatter.decode(prompt[-PROMPT_END:]))
+                opened = parsing.marker_after(prompt, formatter.decode)
                 if calls := call_format.parse(turn, None, opened).calls:
                     yield CallingTurn(prompt, opened, len(turn), calls)
 

@@ -72,7 +72,7 @@ class Answerer:
 
     def _free_text(self, prompt: Prompt, completion: SampledCompletion) -> Answer:
         text, stopped = self.generator.decode(completion.ids)
-        text = parsing.marker_at_end(self.generator.prompt_text(prompt.ids[-16:])) + text
+        text = parsing.marker_after(prompt.ids, self.generator.prompt_text) + text
         problem = ""
         if not stopped:
             problem = self._cut

@@ -23,7 +23,6 @@ from trainer.respondents.base import IsStopping, Reply, ReplyOptions, never
 from trainer.rewards import parsing
 from trainer.settings.groups.model import ComputeSettings
 
-PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 SLOTS_BESIDE_TRAINING = 16
 MOST_SCHEMA_TOKENS = 512  # A reply that is held to a schema has no reasoning.
 BYTES_PER_WEIGHT = {"int8": 1.1, "nf4": 0.65}  # With the embeddings, which stay in 16 bits.
@@ -92,7 +91,7 @@ class LocalRespondent:
 
     def reply(self, prompt: list[int], completion: SampledCompletion) -> Reply:
         text, stopped = self._generator.decode(completion.ids)
-        opened = parsing.marker_at_end(self.formatter.decode(prompt[-PROMPT_END:]))
+        opened = parsing.marker_after(prompt, self.formatter.decode)
         return Reply.of({"content": opened + text}, cut_at=None if stopped else max(1, len(completion.ids)))
 
     def ask(self, chats: Sequence[Chat], options: ReplyOptions, is_stopping: IsStopping = never) -> list[Reply]:

@@ -31,7 +31,7 @@ from trainer.objectives.episode_record import EpisodeRecord
 from trainer.objectives.groups import RolloutGroup, finite_mean
 from trainer.objectives.preference import LEARNING_RATE_FACTOR
 from trainer.respondents.reply_log import ReplyLog
-from trainer.rewards import aggregation, functions
+from trainer.rewards import aggregation, functions, parsing
 from trainer.rewards.aggregation import RewardAggregator
 from trainer.rewards.calls import ScoringContext
 from trainer.rewards.functions import EnvironmentReward
@@ -45,7 +45,6 @@ from trainer.user_code import loading
 if TYPE_CHECKING:
     from trainer.objectives.server_sampling import ServerSampling
 
-PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 WHOLE_REFERENCE = ("exact_match", "json_fields")  # Only a completion as long as its reference earns all of these.
 STEPS_WITH_COMPLETIONS = 20  # About this many steps log a group's best and worst.
 
@@ -243,7 +242,7 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     def _as_played(self, prompts: Prompts, example: int, sample: SampledCompletion, text: str) -> Played:
         prompt = prompts.prompt(example).tolist()
-        prompt_end = self.dataset.formatter.decode(prompt[-PROMPT_END:])
+        prompt_end = parsing.marker_after(prompt, self.dataset.formatter.decode)
         row = reward_input(self.dataset, prompts, example)
         return Played(prompt, sample, functions.with_completion(row, prompt_end, text, sample.ids, sample.stopped))
 

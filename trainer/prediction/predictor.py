@@ -5,7 +5,6 @@ A chunk's answers depend on that chunk alone. So neither a stop nor the number o
 
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -146,7 +145,6 @@ def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
     counts: dict[str, Any] = {"rows": table.rows, "errors": 0, "first_error": None, "failed_requests": 0}
     if usage := spec.journal.usage():
         counts["usage"] = usage
-    full_fields: Counter[str] = Counter()
 
     def rows() -> Iterator[tuple[Cells, Cells]]:
         for index, chunk in enumerate(spec.chunks()):
@@ -155,7 +153,8 @@ def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
                 raise CommandError(f"Answers are missing from {spec.journal.folder}. Run the same command again.")
             for number, row in enumerate(chunk):
                 entry = entries.get(number) or {"text": "", "problem": str(row.example)}
-                full_fields.update(answering.full_fields(entry["text"], spec.answers) if spec.answers else ())
+                if spec.answers and (cut := answering.full_fields(entry["text"], spec.answers)):
+                    entry["problem"] = f"`{cut[0]}` ran far past its length in training, and was cut"
                 if entry["problem"]:
                     counts["errors"] += 1
                     counts["failed_requests"] += entry.get("retry", False)
@@ -167,8 +166,6 @@ def write(spec: PredictSpec, table: Table) -> dict[str, Any]:
 
     with spec.output.writing({"inputs": spec.inputs, "counts": counts}) as target:
         table.write(target, rows())
-    for name, count in full_fields.items():
-        console.notice(f"In {count:,} row(s), `{name}` ran far past its length in training, and was ended there.")
     return counts
 
 

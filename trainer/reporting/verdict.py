@@ -20,15 +20,25 @@ class Verdict(NamedTuple):
         return f"{self.headline} {self.evidence}".strip()
 
 
+def tool_flags(record: Record) -> str:
+    """What gives another command the run's tools. Empty if it has none."""
+    settings = record["settings"]
+    words = [f"--tools={','.join(settings['tools'])}"] if settings.get("tools") else []
+    if settings.get("environment"):
+        words.append(f"--environment={settings['environment']}")
+    return shlex.join(words)
+
+
 def of(record: Record, scores: HeldOutScores) -> Verdict:
     run = shlex.quote(record["settings"]["output_dir"])
     if record["status"] == "failed":
         return Verdict("The run failed.", record["starts"][-1].get("message", ""), "Fix that, and run it again.", [])
     if record["status"] != "finished":
         return Verdict("Not finished.", f"It is at step {record['step']:,}.", "The same command goes on.", [])
+    on_new_rows = f"tunecrate eval {run} --data NEW_ROWS --compare {tool_flags(record)}".rstrip()
     values = scores.values()
     if len(values) < 2:
-        commands = [f"tunecrate eval {run} --data NEW_ROWS --compare"]
+        commands = [on_new_rows]
         return Verdict(
             "Not measured.", "No held-out rows were scored.", "Score it on rows that it hasn't seen:", commands
         )
@@ -53,10 +63,12 @@ def of(record: Record, scores: HeldOutScores) -> Verdict:
         return Verdict("No better than guessing.", evidence, "Check the labels, or add rows.", audit)
     interval = intervals.of_mean(after, scores.standard_error or 0.0, rows, scores.metric.is_share)
     if rows < 2 or (interval and interval[0] <= before <= interval[1]):
-        commands = [f"tunecrate eval {run} --data NEW_ROWS --compare"]
+        commands = [on_new_rows]
         return Verdict(
             "Perhaps better.", evidence, "So few rows can't tell it from chance. Score it on more:", commands
         )
+    if tools := tool_flags(record):
+        return Verdict("Better than its start.", evidence, "Try it:", [f"tunecrate chat {run} {tools}"], True)
     commands = [
         *audit,
         f"tunecrate eval {run} --forgetting",

@@ -3,10 +3,11 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 MAX_DEPTH = 4  # Of nested JSON fields.
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+PROMPT_END = 16  # Tokens, enough for a marker that opens a thought.
 REASONING_MARKERS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -42,6 +43,11 @@ def ends_in_reasoning(completion: str, reference: str) -> bool:
 def marker_at_end(prompt: str) -> str:
     """The opening marker of reasoning that the prompt ends with, as in many chat templates, or ""."""
     return next((opener for opener in REASONING_MARKERS if prompt.rstrip().endswith(opener)), "")
+
+
+def marker_after(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> str:
+    """The same for a prompt's tokens."""
+    return marker_at_end(decode(ids[-PROMPT_END:]))
 
 
 def is_json(text: str) -> bool:

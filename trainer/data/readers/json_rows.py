@@ -46,7 +46,7 @@ def _parse_int(written: str) -> int | float:
 DECODER = json.JSONDecoder(
     parse_float=WrittenFloat,
     parse_int=_parse_int,
-    parse_constant=lambda _: None,  # pandas writes NaN for an empty cell.
+    parse_constant=lambda word: None if word == "NaN" else word,  # pandas writes NaN for an empty cell.
     object_pairs_hook=_parse_object,
     strict=False,
 )

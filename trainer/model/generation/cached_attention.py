@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from trainer.model.layers.packed_layout import Options
 from trainer.model.transfer import send
+
+BLOCK = 128  # Keys.
 
 
 class KeysAndValues(NamedTuple):
@@ -90,14 +93,17 @@ def attend(
         int(occupancy.prompt_lengths.max()),
         slot_width or int(occupancy.lengths.max()) + 1,
     ]
+    ways = [(_by_prefix, _by_prefix), (_by_prompt, _by_prompt), (_by_slot, _by_slot)]
+    if slot_width:
+        ways[-1] = (_scores_in_blocks, _values_in_blocks)
     parts = [
-        (multiply, part.keys[:, :, :width], part.values[:, :, :width])
-        for multiply, part, width in zip((_by_prefix, _by_prompt, _by_slot), layer, widths, strict=True)
+        (way, part.keys[:, :, :width], part.values[:, :, :width])
+        for way, part, width in zip(ways, layer, widths, strict=True)
         if width
     ]
     query = (query.float() * scale).view(count, key_heads, -1, size)
     with torch.autocast(query.device.type, enabled=False):
-        scores = torch.cat([multiply(query, keys.mT, occupancy) for multiply, keys, _ in parts], -1)
+        scores = torch.cat([score(query, keys.mT, occupancy) for (score, _), keys, _ in parts], -1)
         if options.softcap:
             scores.div_(options.softcap).tanh_().mul_(options.softcap)
         scores.add_(occupancy.sent(options.window, lambda: _mask(occupancy, widths, options.window), query.device))
@@ -105,7 +111,7 @@ def attend(
             scores = torch.cat([scores, sinks.float().view(1, key_heads, -1, 1).expand(count, -1, -1, -1)], -1)
         weights = scores.softmax(-1).to(value.dtype)[..., : sum(widths)].split(list(filter(None, widths)), -1)
         *shared, output = (
-            multiply(of_part, values, occupancy) for (multiply, _, values), of_part in zip(parts, weights, strict=True)
+            weigh(of_part, values, occupancy) for ((_, weigh), _, values), of_part in zip(parts, weights, strict=True)
         )
     for of_part in shared:
         output.add_(of_part)
@@ -129,6 +135,23 @@ def _mask(occupancy: Occupancy, widths: list[int], window: int | None) -> np.nda
 
 def _by_slot(rows: Tensor, matrices: Tensor, _occupancy: Occupancy) -> Tensor:
     return rows @ matrices[: len(rows)]
+
+
+def _used_blocks(occupancy: Occupancy) -> list[slice]:
+    """Their shapes are fixed, and one that only another row uses adds an exact zero, so no row changes another."""
+    return [slice(start, start + BLOCK) for start in range(0, int(occupancy.lengths.max()) + 1, BLOCK)]
+
+
+def _scores_in_blocks(rows: Tensor, keys: Tensor, occupancy: Occupancy) -> Tensor:
+    scores = rows.new_zeros(*rows.shape[:-1], keys.shape[-1])
+    for block in _used_blocks(occupancy):
+        scores[..., block] = _by_slot(rows, keys[..., block], occupancy)
+    return scores
+
+
+def _values_in_blocks(weights: Tensor, values: Tensor, occupancy: Occupancy) -> Tensor:
+    products = (_by_slot(weights[..., block], values[:, :, block], occupancy) for block in _used_blocks(occupancy))
+    return reduce(Tensor.add_, products)
 
 
 def _by_prefix(rows: Tensor, matrices: Tensor, _occupancy: Occupancy) -> Tensor:

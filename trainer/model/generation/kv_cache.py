@@ -54,7 +54,7 @@ class KeyValueCache:
     """
 
     def __init__(self, shape: CacheShape, device: torch.device, fused: bool, fixed_shapes: bool = False) -> None:
-        """With `fixed_shapes`, attention spans a slot's whole capacity, so no row's length changes another's sums."""
+        """With `fixed_shapes`, no row's length changes the order of another's sums."""
         self._width = shape.parts[-1][1] if fixed_shapes else None
         self.shape = shape
         self.device = device

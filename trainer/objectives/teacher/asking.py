@@ -13,7 +13,6 @@ from trainer.data.formats.messages import Chat
 from trainer.data.store import cache
 from trainer.data.store.answers import token_type
 from trainer.data.store.kinds import Prompts
-from trainer.data.templates.formatter import Formatter
 from trainer.errors import UsageError
 from trainer.model.generation.requests import SampledCompletion, SamplingParams
 from trainer.model.top_k import TopK
@@ -23,6 +22,8 @@ from trainer.respondents.reply_log import ReplyLog
 from trainer.rewards import parsing
 from trainer.settings.commands.distill import DEFAULT_TOP_K, DistillSettings
 from trainer.storage import files, paths
+
+PROBE = "Which?"
 
 
 class Answer(NamedTuple):
@@ -67,7 +68,9 @@ class Teacher:
         student = self.dataset.formatter
         if self.local.formatter.tokenizer.get_vocab() != student.tokenizer.get_vocab():
             return "its vocabulary is not the student's"
-        if _opens_reasoning(self.local.formatter) != _opens_reasoning(student):
+        (probe,) = self.local.prompts([asking.with_settings(Chat([{"role": "user", "content": PROBE}]), self.settings)])
+        theirs = isinstance(probe, list) and parsing.marker_after(probe, self.local.formatter.decode)
+        if bool(theirs) != bool(parsing.marker_after(student.prompt_ids(PROBE), student.decode)):
             return "only one of their templates opens the reasoning in the prompt"
         return ""
 
@@ -154,7 +157,3 @@ class Teacher:
             ids[-1] = student.stop_ids()[0]
         likeliest = np.frombuffer(base64.b64decode(entry["top_k"]), "<f4") if self.top_k else np.zeros(len(ids))
         return Answer(reply, self.as_tokens(ids, likeliest.reshape(len(ids), -1)))
-
-
-def _opens_reasoning(formatter: Formatter) -> bool:
-    return bool(parsing.marker_at_end(formatter.decode(formatter.prompt_ids("Which?"))))
