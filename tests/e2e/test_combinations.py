@@ -31,6 +31,7 @@ REFUSED = [
 ]
 CASES = pairwise.sampled_cover(AXES, {frozenset(pair.items()) for pair, _ in REFUSED})
 PLAIN = {name: values[0] for name, values in AXES.items()}
+THINKING = '{"enable_thinking": true}'
 COMMANDS = {"agent": "grpo", "on_policy": "distill"}
 METHODS = {
     "full": {},
@@ -80,7 +81,7 @@ def base_for(sighted, tmp_path_factory):
     """It has learned to end its answers, as a teacher must."""
 
     @functools.cache
-    def make(family, seed):
+    def make(family, seed, reasoning):
         folder = tmp_path_factory.mktemp("base")
         model = sighted(family) if family != "mixture" else folder / "random"
         if family == "mixture":
@@ -88,8 +89,11 @@ def base_for(sighted, tmp_path_factory):
                 model, "qwen3_moe", (sighted("Qwen3.5") / "chat_template.jinja").read_text(), vocab_size=384
             )
             pictures.tokenizer(sighted("Qwen3.5")).save_pretrained(model)
-        data = write_rows(folder / "rows.jsonl", PLAIN | {"images": family != "mixture"}, seed, 16)
+        data = write_rows(
+            folder / "rows.jsonl", PLAIN | {"images": family != "mixture", "reasoning": reasoning}, seed, 16
+        )
         flags = {"model": model, "data": data, "max_steps": 30, "learning_rate": 1e-2, "classes": False}
+        flags["chat_template_kwargs"] = THINKING if reasoning else None
         assert cli.main(words("sft", output_dir=folder / "run", model_dir=folder / "model", **flags)) == 0
         (folder / "model/tunecrate.json").unlink()
         return folder / "model"
@@ -102,12 +106,12 @@ def flags_for(base_for, tmp_path):
     def make(case):
         objective = case["objective"]
         (code := tmp_path / "mine.py").write_text(CODE)
-        flags = {"model": base_for(case["family"], 7), "data": write_rows(tmp_path / "first.jsonl", case, 1)}
+        flags = {"model": base_for(case["family"], 7, False), "data": write_rows(tmp_path / "first.jsonl", case, 1)}
         flags |= {"eval_data": write_rows(tmp_path / "held.jsonl", case, 2, 4), "quantize": case["quantize"]}
         flags |= {"max_steps": 2, "global_batch_size": 4, "learning_rate": 1e-3, "warmup_ratio": 0, "eval_steps": 0}
         flags |= METHODS[case["method"]]
         if case["reasoning"]:
-            flags["chat_template_kwargs"] = '{"enable_thinking": true}'
+            flags["chat_template_kwargs"] = THINKING
         if case["mix"]:
             second = write_rows(tmp_path / "second.jsonl", case | {"images": False}, 3)
             flags |= {"data": f"{flags['data']},{second}", "data_weights": "2,1"}
@@ -116,7 +120,7 @@ def flags_for(base_for, tmp_path):
         if objective == "agent":
             flags["environment"] = f"{code}:Counter"
         if objective in ("distill", "on_policy"):
-            flags |= {"teacher": base_for(case["family"], 8), "max_completion_length": 24}
+            flags |= {"teacher": base_for(case["family"], 8, case["reasoning"]), "max_completion_length": 24}
         if objective == "on_policy":
             flags["on_policy"] = True
         command = "dyntrain" if (objective, case["method"]) == ("sft", "dyntrain") else objective

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.support.helpers import ROOT, Run
+from trainer.objectives.episode_record import EpisodeRecord
 from trainer.runtime import console
 from trainer.settings import redaction
 
@@ -85,6 +87,19 @@ def test_a_run_of_format_2_ends_as_it_would_have(tunecrate, stored, run):
     assert "Resuming from step 2" in resumed.err
     for metric in ("loss", "eval_loss", "learning_rate"):
         assert Run(stored / "new" / name).series(metric) == pytest.approx(expected[metric], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["distill", "agent"])
+def test_a_teachers_answers_and_episodes_of_format_2_are_read(tunecrate, stored, name):
+    shutil.copytree(FIXTURES / "format-2-answers", stored, dirs_exist_ok=True)
+    expected = json.loads((stored / "runs.json").read_text())[name]
+    assert "Resuming from step 2" in tunecrate(*expected["command"].split(), output_dir=name).err
+    for metric in ("grad_norm", "eval_loss"):
+        assert Run(stored / name).series(metric) == pytest.approx(expected[metric], rel=1e-3)
+    if name == "agent":
+        groups = EpisodeRecord(stored / "agent/episodes").read("step-1")
+        assert any(sample.given for group in groups for sample in group.samples)
+        assert np.mean([group.rewards for group in groups]) == pytest.approx(Run(stored / name).series("reward")[0])
 
 
 def test_a_finished_run_of_format_2_is_scored_without_its_data(tunecrate, tmp_path):
