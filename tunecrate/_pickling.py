@@ -1,15 +1,22 @@
 """Pickle a function or a class to the same bytes each time."""
 
 import io
+import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable
-from types import ModuleType, new_class
+from enum import EnumType
+from functools import partial
+from types import FunctionType, ModuleType, new_class
 from typing import Any
 
 import dill
+import xxhash
 from datasets.utils import _dill  # Unlike plain dill, it leaves out line numbers and cell names, and sorts sets.
 
 from tunecrate._contents import Contents, is_importable
+
+Reduced = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 def dumps(value: object, contents: Contents) -> bytes:
@@ -19,7 +26,46 @@ def dumps(value: object, contents: Contents) -> bytes:
 
 
 def dumps_as_release_1(value: object) -> bytes:
-    return _dill.dumps(value)
+    with warnings.catch_warnings(action="ignore"):
+        return _dill.dumps(value)
+
+
+class _Call:
+    """Unpickles as the call's result."""
+
+    def __init__(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
+def _is_of_the_script(kind: type) -> bool:
+    return kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
+
+
+def _once(kind: type, created: _Call) -> Reduced:
+    """An environment and a reward are stored apart, and must find one class. Its instances pickle by its name."""
+    with warnings.catch_warnings(action="ignore"):
+        key = f"_class_{xxhash.xxh3_128_hexdigest(_dill.dumps(_definition(kind)))}"
+    main = _Call(vars, (_Call(__import__, ("__main__",)),))
+    shared = _Call(dict.setdefault, (main, key, created))
+    return operator.getitem, ((shared, _Call(dict.setdefault, (main, kind.__qualname__, shared))), 0)
+
+
+def _definition(kind: type) -> object:
+    return _as_functional_enum(kind) if isinstance(kind, EnumType) else kind
+
+
+def _as_functional_enum(kind: Any) -> Reduced:
+    """dill would store only its name."""
+    *mixins, base = kind.__bases__
+    methods = (value for value in vars(kind).values() if isinstance(value, FunctionType | property | classmethod))
+    if any(getattr(method, "__module__", None) != "enum" for method in methods):
+        raise TypeError(f"the enum {kind.__name__} has methods")
+    members = [(name, member.value) for name, member in kind.__members__.items()]
+    options = {"module": kind.__module__, "qualname": kind.__qualname__, "type": next(iter(mixins), None)}
+    return partial(base, **options), (kind.__name__, members)
 
 
 class _Pickler(_dill.Pickler):
@@ -36,6 +82,8 @@ class _Pickler(_dill.Pickler):
                 self.save_reduce(getattr, (os, "environ"))
             elif isinstance(obj, ModuleType) and is_importable(obj):  # dill would store all of a user's module.
                 self.save_reduce(__import__, (obj.__name__, None, None, ("__name__",)))
+            elif isinstance(obj, EnumType) and _is_of_the_script(obj) and id(obj) not in self.memo:
+                self.save_reduce(*_as_functional_enum(obj), obj=obj)
             elif type(obj) is frozenset:
                 self.save_reduce(frozenset, (sorted(obj, key=repr),))
             else:
@@ -54,6 +102,8 @@ class _Pickler(_dill.Pickler):
             namespace.pop("__parameters__", None)  # `Generic` adds it again, so keep it out of the checksum.
             func = dill._dill._create_type
             args = (type(user_class), user_class.__name__, user_class.__bases__, namespace)
+        if isinstance(user_class, type) and _is_of_the_script(user_class):
+            func, args = _once(user_class, _Call(func, args))
         super().save_reduce(func, args, *rest, **options)
 
     def _batch_setitems(self, items: Iterable[tuple[object, object]], *rest: object, **options: object) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -118,3 +120,52 @@ def test_eval_scores_the_calls_of_supervised_rows(tunecrate, agent_of, tmp_path)
     scores = tunecrate("eval", agent_of(), data=tiny.write_rows(tmp_path / "rows.jsonl", rows), json=True).json
     assert agent.CALLS[0] == agent.call_text("look", word="red")  # What the model always says first.
     assert (scores["tool_name"], scores["tool_arguments"]) == (0.75, 0.25)
+
+
+@pytest.mark.slow
+def test_a_tool_may_use_threads_that_its_import_has_started(tunecrate, agent_of, code, tmp_path):
+    pool = (
+        "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)\npool.submit(int).result()\n"
+    )
+    text = code.read_text().replace('f" {word} boat"', "pool.submit(str.upper, word).result()")
+    (tmp_path / "pooled.py").write_text(pool + text)
+    assert "← RED" in tunecrate("chat", agent_of(), tools=tmp_path / "pooled.py", tool_timeout=5, turns='["red"]').err
+
+
+SCRIPT = '''
+import dataclasses, enum, sys, tunecrate
+
+class Status(str, enum.Enum):
+    OPEN = "open"
+    DONE = "done"
+
+@dataclasses.dataclass
+class State:
+    status: Status
+
+class Game:
+    def reset(self, **_):
+        self.state = State(Status.OPEN)
+
+    def look(self, word: str) -> str:
+        """See.
+
+        Args:
+            word: It.
+        """
+        self.state.status = Status.DONE
+        return word
+
+def won(environments):
+    return [isinstance(game, Game) and game.state == State(Status.DONE) for game in environments]
+
+print(tunecrate.evaluate(sys.argv[1], data=[{"prompt": "red"}], environment=Game, metric=won).won)
+'''
+
+
+@pytest.mark.slow
+def test_a_scripts_environment_and_reward_share_its_classes(agent_of, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py", agent_of()], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "1.0\n", done.stderr
+    assert "Warning" not in done.stderr

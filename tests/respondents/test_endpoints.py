@@ -237,3 +237,17 @@ def test_only_a_finished_answer_with_text_is_whole(text, reason):
     reply = chat_api.reply_of(completion(text, reason), 9)
     assert reply.is_whole == (bool(text.strip()) and reason in ("stop", None))
     assert reply.is_whole != bool(reply.problem)
+
+
+def test_an_aborted_answer_is_asked_again_and_a_servers_fault_lowers_no_score(tunecrate, data):
+    failing = {next(iter(TEAMS))}
+
+    def respond(body, attempt):
+        return completion("Sh", "abort") if attempt == 1 or question(body) in failing else right(body)
+
+    with endpoint.serving(respond) as server:
+        assert "The server failed at" in tunecrate("eval", "big", endpoint=server.url, data=data, exits=1).err
+        failing.clear()
+        server.requests.clear()
+        assert tunecrate("eval", "big", endpoint=server.url, data=data, json=True).json["exact_match"] == 1
+    assert len(server.requests) == 1

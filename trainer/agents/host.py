@@ -4,6 +4,7 @@ So episodes don't wait for each other, share no state, and lose only their own h
 """
 
 import asyncio
+import functools
 import inspect
 import os
 import pickle
@@ -12,7 +13,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Client
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.errors import CommandError, RewardError, UsageError, first_line
@@ -23,6 +25,7 @@ from trainer.user_code.modules import UserCode
 LONGEST_RESULT = 4000  # Characters.
 NOT_TOOLS = ("reset", "get_reward")
 TIMEOUT_SIGNAL = signal.SIGUSR2  # A tool may use SIGALRM itself.
+NEW_HOST = "__import__('trainer.agents.host', fromlist=['serve_anew']).serve_anew()"
 Function = Callable[..., Any]
 
 
@@ -59,16 +62,44 @@ class _TimedOut(BaseException):
 
 def fork(code: ToolCode, address: str) -> None:
     """The child serves whoever listens at `address`."""
-    functions = _functions(code)
-    factory: Any = code.environment and modules.member("environment", code.environment, in_own_process=True)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may wait for a process of its own.
+    can_fork = _loads_nothing_live(code)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the hosts.
     connection = Client(address)
     if os.fork():
         connection.close()
-        return
+    elif can_fork:
+        _serve(code, connection)
+    else:
+        os.set_inheritable(connection.fileno(), True)
+        arguments = [pickle.dumps(code).hex(), str(connection.fileno())]
+        os.execv(sys.executable, [sys.executable, "-P", "-c", NEW_HOST, *arguments])
+
+
+@functools.cache
+def _loads_nothing_live(code: ToolCode) -> bool:
+    """A fork would lose the threads that the import has started, and share the connections that it has opened."""
+    before = _threads_and_files()
+    _load(code)
+    return _threads_and_files() == before
+
+
+def _threads_and_files() -> tuple[int, int]:
+    return threading.active_count(), len(list(Path("/proc/self/fd").iterdir()))
+
+
+def _load(code: ToolCode) -> tuple[list[tuple[Function, bool]], Any]:
+    return _functions(code), code.environment and modules.member("environment", code.environment, in_own_process=True)
+
+
+def serve_anew() -> None:
+    _serve(pickle.loads(bytes.fromhex(sys.argv[1])), Connection(int(sys.argv[2])))
+
+
+def _serve(code: ToolCode, connection: Connection) -> None:
     try:
         _prepare_process()
-        host = Host(functions, factory, code.seconds)
+        host = Host(*_load(code), code.seconds)
         connection.send(os.getpid())
         while True:
             method, arguments = connection.recv()

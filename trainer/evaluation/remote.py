@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from trainer.data.formats import asking
 from trainer.data.formats.messages import Chat
 from trainer.data.question_rows import QuestionRow
-from trainer.errors import UsageError
+from trainer.errors import CommandError, UsageError
 from trainer.evaluation import completions
 from trainer.evaluation.completions import Prediction
 from trainer.evaluation.measurement import Measurement
@@ -27,6 +27,11 @@ def measure(model: Respondent, rows: Sequence[QuestionRow], settings: EvalSettin
     asked = [_question(position, row) for position, row in enumerate(rows)]
     functions = completions.load_metrics([question.row for question in asked if question.row], settings)
     replies = model.ask([row.chat for row in rows], _options(settings, len(rows)))
+    for question, reply in zip(asked, replies, strict=True):
+        if reply.may_pass_later:  # The model is not to blame, so it must not lower the score.
+            raise CommandError(
+                f"The server failed at {question.place}: {reply.problem}\nThe same command asks only for the rest."
+            )
     unanswered = Counter(reply.outcome for reply in replies if not reply.is_whole)
     if unanswered:
         place, problem = next(

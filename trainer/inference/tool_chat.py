@@ -29,7 +29,7 @@ class ToolChatSession(ChatSession):
 
     def reply(self, text: str, on_text: OnText, is_interrupted: Callable[[], bool]) -> DecodedCompletion:
         if not self._episodes.all:
-            row = RewardInput([user(text)], "", "", {}, "the first turn")
+            row = RewardInput([user(text)], "", "", {}, "the first turn, which has a `prompt` and no other column")
             (observation,) = self._episodes.begin([Episode(row, self._seed)])
             text += as_plain_text(observation)
         return super().reply(text, on_text, is_interrupted)

@@ -12,6 +12,8 @@ from trainer.data.images.image import Image
 from trainer.respondents.base import Reply
 
 JPEG_START = b"\xff\xd8"
+# Any other reason to finish, such as vLLM's "abort", leaves a part of an answer.
+WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 
 
 def messages_of(chat: Chat, max_pixels: int | None) -> list[Message]:
@@ -58,7 +60,7 @@ def _as_url(source: Image, max_pixels: int | None) -> str:
 
 
 def reply_of(response: dict[str, Any], max_tokens: int) -> Reply:
-    """Raises LookupError, TypeError or AttributeError if the response is no chat completion."""
+    """Raises LookupError, TypeError, AttributeError or ValueError if the response is no whole chat completion."""
     choice = response["choices"][0]
     sent = choice["message"]
     if sent.get("refusal") or choice.get("finish_reason") == "content_filter":
@@ -70,6 +72,8 @@ def reply_of(response: dict[str, Any], max_tokens: int) -> Reply:
     message = {"content": content, "reasoning": thoughts}
     if choice.get("finish_reason") == "length":
         return Reply.of(message, cut_at=max_tokens)
+    if str(choice.get("finish_reason") or "stop").lower() not in WHOLE:
+        raise ValueError(choice["finish_reason"])
     try:
         return Reply.of(message | {"tool_calls": list(map(_read_call, sent.get("tool_calls") or ()))})
     except (ValueError, RecursionError):

@@ -151,7 +151,7 @@ class Endpoint:
             if reply.outcome != "empty":
                 break
         if not reply:
-            raise RequestError(f"the response is no chat completion: {response}", may_pass_later=True)
+            raise RequestError(f"the response is no whole chat completion: {response}", may_pass_later=True)
         return {"reply": asdict(reply), "prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
 
     async def _post(self, server: Connection, body: dict[str, Any]) -> Any:

@@ -34,7 +34,7 @@ LABELS = {
     "teacher_cut": "prompts left out: the teacher's answer was cut, or is too long",
     "teacher_empty": "prompts left out: the teacher's answer is empty",
     "teacher_refused": "prompts left out: the teacher refused",
-    "teacher_failed": "prompts left out: the teacher gave no answer",
+    "teacher_failed": "prompts left out: the teacher gave no answer that the student can write",
     "teacher_unrewarded": "prompts left out: the teacher's answer fails the reward",
     "cut": "rows cut by max_length",
     "duplicated": "examples that repeat another",

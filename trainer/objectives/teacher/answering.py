@@ -173,7 +173,8 @@ class _Pass:
             reasons = context.extras.get(f"{scorer.name}_reason", [""] * len(rows))
             for position, score, reason in zip(rows, scores, reasons, strict=False):
                 if not scorer.passes(score):
-                    failures[position] = f"{scorer.name} gives it {score:g}. {reason}".strip()
+                    given = "no score" if score is None or np.isnan(score) else f"{score:g}"
+                    failures[position] = f"{scorer.name} gives it {given}. {reason}".strip()
         return failures
 
     def _require_answers(self) -> None:
