@@ -15,7 +15,7 @@ from trainer.data.dataset import DataError, Dataset, SourceSpan
 from trainer.data.dataset_record import SourceCounts, SplitCounts
 from trainer.data.formats.preferences import PREFERENCE_COLUMNS
 from trainer.data.images.processor import ImageProcessor
-from trainer.data.readers import sources, splits
+from trainer.data.readers import source_checks, sources, splits
 from trainer.data.readers.sources import Source
 from trainer.data.store import cache, kinds, originals
 from trainer.data.store.examples import Examples
@@ -71,7 +71,7 @@ def prepare(
     )
     entry, meta = _open_entry(spec, tokenizer, cache_dir, data_sources + eval_sources)
     if images and not len(entry.images) and settings.dataset_type != "text":
-        sources.refuse_unread_images(data_sources + eval_sources)
+        source_checks.refuse_unread_images(data_sources + eval_sources)
     examples = kinds.view(kind, entry.examples, entry.folder)
     train_count = meta.counts["train"]["examples"]
     has_originals = (entry.folder / originals.FILE).exists()
@@ -132,7 +132,7 @@ def _check_source_flags(
         if are_plain_files and getattr(settings, flag):
             raise UsageError(f"--{flag} can't take effect: the data is plain files, not a hub or saved data set.")
     if settings.sheet and not settings.keeps(Legacy.FIRST_READER):
-        sources.refuse_shared_sheet(train_sources, eval_sources, settings.sheet, eval_split)
+        source_checks.refuse_shared_sheet(train_sources, eval_sources, settings.sheet, eval_split)
 
 
 def _check_split_name(flag: str, split: str | None, split_sources: list[Source]) -> None:

@@ -43,6 +43,7 @@ from trainer.settings.legacy import Legacy
 from trainer.user_code import loading
 
 if TYPE_CHECKING:
+    from trainer.model.generation.remote_sampler import RemoteSampler
     from trainer.objectives.server_sampling import ServerSampling
 
 WHOLE_REFERENCE = ("exact_match", "json_fields")  # Only a completion as long as its reference earns all of these.
@@ -207,44 +208,63 @@ class RolloutObjective(Objective[GrpoSettings]):
             context = ScoringContext(steps_done, self.sampler.steps, epoch, self.settings.reward_timeout, is_stopping)
             return self._rewarded(played, sampling.copies, context, seeds[positions[0]])
 
-        def of_one_turn(positions: range, samples: list[SampledCompletion], texts: list[str]) -> list[Played]:
-            chosen = [examples[position] for position in positions for _ in range(sampling.copies)]
-            return list(map(partial(self._as_played, prompts), chosen, samples, texts))
+        def reward_turns(
+            positions: range, samples: list[SampledCompletion], texts: list[str], is_stopping: Callable[[], bool]
+        ) -> list[RolloutGroup]:
+            chosen = [examples[position] for position in positions]
+            return reward(positions, self._as_played(prompts, chosen, samples, texts), is_stopping)
 
         uses_server = bool(self.settings.sampler_endpoint and step)  # The held-out scores are of our own model.
         if not (self._toolbox or uses_server):
-            return policy.roll_out(
-                [prompts.prompt(example).tolist() for example in examples],
-                seeds,
-                sampling,
-                lambda positions, samples, texts, stop: reward(positions, of_one_turn(positions, samples, texts), stop),
-            )
+            ids = [prompts.prompt(example).tolist() for example in examples]
+            return policy.roll_out(ids, seeds, sampling, reward_turns)
 
-        def sample(positions: range, generator: Generator) -> list[Played]:
-            chosen = [(examples[position], seeds[position]) for position in positions]
-            remote = server and replace(server, stop_ids=generator.stop_ids, between_tokens=generator.between_tokens)
-            if self._toolbox:
-                player = Player(self._toolbox, self.dataset, prompts)
-                return player.play(generator, chosen, sampling, remote.episodes if remote else None)
-            assert remote
-            samples = remote.episodes([Prompt(prompts.prompt(each).tolist(), seed) for each, seed in chosen], sampling)
-            return of_one_turn(positions, samples, list(map(generator.scored_text, samples)))
-
+        # What a tool or a server answers may never come again, so it is recorded.
         name = f"step-{step}" if step else f"{'result' if policy.is_result else 'held_out'}-{steps_done}"
         if self.context.replayed:
             return self._record.read(name)
         with self._server.lending(policy) if uses_server else nullcontext() as server:
+            sample = partial(self._play, prompts, list(zip(examples, seeds, strict=True)), sampling, server)
             groups = policy.play(len(examples), sampling.copies, sample, reward)
         if policy.ranks.is_rank_0:
             self.context.folder.require_held()
             self._record.write(name, groups)
         return groups
 
-    def _as_played(self, prompts: Prompts, example: int, sample: SampledCompletion, text: str) -> Played:
-        prompt = prompts.prompt(example).tolist()
-        prompt_end = parsing.marker_after(prompt, self.dataset.formatter.decode)
-        row = reward_input(self.dataset, prompts, example)
-        return Played(prompt, sample, functions.with_completion(row, prompt_end, text, sample.ids, sample.stopped))
+    def _play(
+        self,
+        prompts: Prompts,
+        seeded: Sequence[tuple[int, Sequence[int]]],
+        sampling: SamplingParams,
+        server: "RemoteSampler | None",
+        positions: range,
+        generator: Generator,
+    ) -> list[Played]:
+        """With tools, on a server, or both."""
+        chosen = [seeded[position] for position in positions]
+        if server:
+            server = replace(server, stop_ids=generator.stop_ids, between_tokens=generator.between_tokens)
+        if self._toolbox:
+            player = Player(self._toolbox, self.dataset, prompts)
+            return player.play(generator, chosen, sampling, server.episodes if server else None)
+        assert server
+        samples = server.episodes([Prompt(prompts.prompt(each).tolist(), seed) for each, seed in chosen], sampling)
+        texts = list(map(generator.scored_text, samples))
+        return self._as_played(prompts, [example for example, _ in chosen], samples, texts)
+
+    def _as_played(
+        self, prompts: Prompts, examples: list[int], samples: list[SampledCompletion], texts: list[str]
+    ) -> list[Played]:
+        """Episodes of one turn. Each example's samples follow each other."""
+        played = []
+        repeated = np.repeat(examples, len(samples) // len(examples)).tolist()
+        for example, sample, text in zip(repeated, samples, texts, strict=True):
+            prompt = prompts.prompt(example).tolist()
+            opened = parsing.marker_after(prompt, self.dataset.formatter.decode)
+            row = reward_input(self.dataset, prompts, example)
+            answer = functions.with_completion(row, opened, text, sample.ids, sample.stopped)
+            played.append(Played(prompt, sample, answer))
+        return played
 
     def _rewarded(
         self, played: list[Played], size: int, context: ScoringContext, seed: Sequence[int]

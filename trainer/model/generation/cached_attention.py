@@ -13,6 +13,7 @@ from trainer.model.layers.packed_layout import Options
 from trainer.model.transfer import send
 
 BLOCK = 128  # Keys.
+Multiply = Callable[[Tensor, Tensor, "Occupancy"], Tensor]
 
 
 class KeysAndValues(NamedTuple):
@@ -93,7 +94,7 @@ def attend(
         int(occupancy.prompt_lengths.max()),
         slot_width or int(occupancy.lengths.max()) + 1,
     ]
-    ways = [(_by_prefix, _by_prefix), (_by_prompt, _by_prompt), (_by_slot, _by_slot)]
+    ways: list[tuple[Multiply, Multiply]] = [(_by_prefix, _by_prefix), (_by_prompt, _by_prompt), (_by_slot, _by_slot)]
     if slot_width:
         ways[-1] = (_scores_in_blocks, _values_in_blocks)
     parts = [
