@@ -11,7 +11,8 @@ from trainer.data.dataset_record import PromptColumns, SourceCounts, SplitCounts
 from trainer.data.formats.screening import PreferenceDataError
 from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers import splits
-from trainer.data.readers.sources import Source, refuse_mixed_encodings
+from trainer.data.readers.source_checks import refuse_mixed_encodings
+from trainer.data.readers.sources import Source
 from trainer.data.store import kinds, originals
 from trainer.data.store.examples import StoreWriter
 from trainer.data.store.kinds import PREFERENCE_KINDS, DataKind
