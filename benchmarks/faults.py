@@ -38,7 +38,7 @@ OTHERS = {
         *("--use_lora", "--num_generations=2", "--max_turns=2", "--max_completion_length=40", "--max_steps=4"),
     ],
     "lora on images": ["--model={}/sighted", "--data={}/pictures", "--max_steps=4"],
-    "lora sweep": ["--sweep=lora_r=2,4", "--val_set_size=4", "--max_steps=4"],
+    "lora sweep": ["--sweep={lora_r: [2, 4]}", "--val_set_size=4", "--max_steps=4"],
     "predict": ["--max_new_tokens=6", "--temperature=1"],
 }
 CASES = COMMANDS | OTHERS
@@ -156,7 +156,7 @@ class Bench:
         flags = [*self.flags, f"--output_dir={folder}", *[f"--model_dir={folder}/copy"] * ("sweep" not in case)]
         if case == "predict":
             flags = [*self.flags[:2], f"--output={folder}/copy/answers.csv"]
-        flags += [f"--data={self.data[case]}", *(flag.format(self.root) for flag in CASES[case])]
+        flags += [f"--data={self.data[case]}", *(flag.replace("{}", str(self.root)) for flag in CASES[case])]
         argv = [case.split()[0], *{flag.partition("=")[0]: flag for flag in flags}.values()]
         if not folder.exists():
             (folder / USERS_FILE).parent.mkdir(parents=True)
