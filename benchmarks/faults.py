@@ -104,7 +104,8 @@ def _prepare(more: Any) -> None:
 
 
 def outcome(folder: Path) -> tuple[str, list[Any]]:
-    copied = {path.name: path.read_bytes() for path in (folder / "copy").iterdir() if path.name[:5] != ".tune"}
+    visible = (path for path in (folder / "copy").iterdir() if not path.name.startswith(".tunecrate"))
+    copied = {path.name: path.is_dir() or path.read_bytes() for path in visible}
     checksums = ""
     logged = []
     for record in sorted(folder.rglob("run.json")):

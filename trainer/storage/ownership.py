@@ -56,6 +56,7 @@ def named(folder: Path, pattern: str) -> list[str]:
 
 
 def remove_named(folder: Path, pattern: str) -> None:
+    shutil.rmtree(files.temporary_path(folder, "removed"), ignore_errors=True)  # What a kill left of an earlier call.
     remove(folder, named(folder, pattern))
 
 
