@@ -46,15 +46,12 @@ def _is_of_the_script(kind: type) -> bool:
 
 def _once(kind: type, created: _Call) -> Reduced:
     """An environment and a reward are stored apart, and must find one class. Its instances pickle by its name."""
-    with warnings.catch_warnings(action="ignore"):
-        key = f"_class_{xxhash.xxh3_128_hexdigest(_dill.dumps(_definition(kind)))}"
+    definition = io.BytesIO()
+    _Pickler(definition, Contents(), shares_classes=False).dump(kind)
+    key = f"_class_{xxhash.xxh3_128_hexdigest(definition.getvalue())}"
     main = _Call(vars, (_Call(__import__, ("__main__",)),))
     shared = _Call(dict.setdefault, (main, key, created))
     return operator.getitem, ((shared, _Call(dict.setdefault, (main, kind.__qualname__, shared))), 0)
-
-
-def _definition(kind: type) -> object:
-    return _as_functional_enum(kind) if isinstance(kind, EnumType) else kind
 
 
 def _as_functional_enum(kind: Any) -> Reduced:
@@ -69,9 +66,10 @@ def _as_functional_enum(kind: Any) -> Reduced:
 
 
 class _Pickler(_dill.Pickler):
-    def __init__(self, output: io.BytesIO, contents: Contents) -> None:
+    def __init__(self, output: io.BytesIO, contents: Contents, shares_classes: bool = True) -> None:
         super().__init__(output, recurse=True)
         self._contents = contents
+        self._shares_classes = shares_classes
         self._saving: list[object] = []  # The object that is being saved, after those that hold it.
 
     def save(self, obj: object, save_persistent_id: bool = True) -> None:
@@ -102,7 +100,7 @@ class _Pickler(_dill.Pickler):
             namespace.pop("__parameters__", None)  # `Generic` adds it again, so keep it out of the checksum.
             func = dill._dill._create_type
             args = (type(user_class), user_class.__name__, user_class.__bases__, namespace)
-        if isinstance(user_class, type) and _is_of_the_script(user_class):
+        if self._shares_classes and isinstance(user_class, type) and _is_of_the_script(user_class):
             func, args = _once(user_class, _Call(func, args))
         super().save_reduce(func, args, *rest, **options)
 

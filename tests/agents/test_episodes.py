@@ -61,6 +61,10 @@ def test_given_the_same_episodes_losses_and_gradients_equal_trl(play, usual, cod
                 assert ids == episode["prompt_ids"] + episode["sample"]["ids"][:start]
             return [turns_of(episode)[self.turn] for episode in ours], None, None
 
+    def wait() -> int:  # TRL would put an async tool's result after the others, and out of the calls' order.
+        """Wait."""
+        return 7
+
     def reward(completions, trainer_state, **_):
         return [episode["scores"][0] for episode in played[trainer_state.global_step]]
 
@@ -73,7 +77,7 @@ def test_given_the_same_episodes_losses_and_gradients_equal_trl(play, usual, cod
         GRPOConfig(tmp_path / "trl", beta=beta, **same),
         Dataset.from_list(agent.prompts(9)),
         processing_class=tokenizer,
-        tools=[offered.look, offered.wait],
+        tools=[offered.look, wait],
     )
     trainer.train()
     history = trainer.state.log_history[:-1]
@@ -161,8 +165,9 @@ def test_a_result_is_cut_and_stays_text(play, usual, monkeypatch):
     run = play(max_steps=1, max_completion_length=1900, max_turns=2, global_batch_size=1)
     assert any(result.endswith("[2,031 more characters are left out]") for result in results_of(run))
     end = AutoTokenizer.from_pretrained(usual["model"]).eos_token_id
-    sample = next(each["sample"] for each in episodes_of(run) if len(each["sample"]["ids"]) > 600)
-    assert sample["ids"][slice(*sample["given"][0])].count(end) == 1
+    episode = next(each for each in episodes_of(run) if len(each["sample"]["ids"]) > 600)
+    given = episode["sample"]["ids"][slice(*episode["sample"]["given"][0])]
+    assert given.count(end) == len(episode["tool_calls"])
 
 
 def test_an_environment_is_reset_with_the_row_and_scores_its_episode(play, code, tunecrate, tmp_path):
