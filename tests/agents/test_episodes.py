@@ -170,6 +170,7 @@ def test_a_result_is_cut_and_stays_text(play, usual, monkeypatch):
     assert given.count(end) == len(episode["tool_calls"])
 
 
+@pytest.mark.slow
 def test_an_environment_is_reset_with_the_row_and_scores_its_episode(play, code, tunecrate, tmp_path):
     flags = {"environment": f"{code}:Counter", "tools": None, "reward": f"{code}:counts", "val_set_size": 3}
     run = play(shuffle=False, **flags)
@@ -196,6 +197,7 @@ def test_a_replay_calls_no_tool(play, tunecrate, monkeypatch):
     assert tunecrate("verify", run.path, replay=True, json=True).json["first_different_step"] is None
 
 
+@pytest.mark.slow
 def test_the_record_keeps_to_its_size(play, monkeypatch):
     monkeypatch.setattr(episode_record, "BUDGET", (play().path / "episodes/step-1.jsonl.gz").stat().st_size + 10)
     run = play()

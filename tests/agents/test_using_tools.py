@@ -97,6 +97,7 @@ def test_chat_runs_the_tools_and_keeps_the_environment(tunecrate, agent_of, code
     assert '→ look({"word": "red"})' in chat.err
 
 
+@pytest.mark.slow
 def test_eval_keeps_whole_episodes_and_compare_ranks_by_the_environment(tunecrate, play, usual, code, tmp_path):
     flags = {"data": usual["data"], "json": True, "output_dir": tmp_path / "eval"}
     scores = tunecrate("eval", usual["model"], tools=code, **flags).json

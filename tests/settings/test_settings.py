@@ -34,7 +34,7 @@ def test_help_is_short_with_an_example_and_all_lists_each_flag_once(tunecrate, c
     assert "--json" in brief
     assert len(re.findall("^  --", brief, re.MULTILINE)) <= 24
     of_other_commands = COMMANDS[command].parsed_as.model_fields.keys() - COMMANDS[command].settings.model_fields.keys()
-    hidden = {"legacy", "dataset_commits", "tile_above", *of_other_commands}
+    hidden = {"legacy", "dataset_commits", "tile_above", "tool_schemas", *of_other_commands}
     flags = {flag_name(name, field) for name, field in arguments.known_flags(command)[0].items() if name not in hidden}
     assert sorted(re.findall(r"^  --(\w+)", whole, re.MULTILINE)) == sorted(flags)
 
@@ -126,7 +126,7 @@ def test_any_command_line_is_read_or_refused(words):
         assert settings(*arguments.join("sft", read.model_dump(mode="json"))[1:]) == read
 
 
-@pytest.mark.parametrize("command", ["sft", "dyntrain", "dpo", "kto", "grpo"])
+@pytest.mark.parametrize("command", ["sft", "dyntrain", "dpo", "kto", "grpo", "distill"])
 def test_every_setting_survives_the_way_back_to_a_command_line(command):
     special = {"encoding": "gbk", "chat_template_kwargs": '{"a": false}', "template_date": "2020-01-02"}
     special |= {
@@ -137,6 +137,7 @@ def test_every_setting_survives_the_way_back_to_a_command_line(command):
         "peer_timeout": "9",
     }
     special |= {"reward_weights": "0.5,2"}
+    special |= dict.fromkeys(("judge_endpoint", "sampler_endpoint", "teacher_endpoint"), "http://127.0.0.1:1/v1")
     for name, field in COMMANDS[command].settings.model_fields.items():
         options = [option for option in choices(field.annotation) if option != field.default]
         other = {bool: str(not field.default), int: "7", float: "0.25"}

@@ -9,7 +9,7 @@ class AgentSettings(SettingsGroup):
     tools: tuple[str, ...] = flag(
         (),
         "Functions that the model may call: FILE.py for its typed, documented ones, or FILE.py:FUNCTION.",
-        roles=Role.CODE | Role.BY_CONTENT | Role.COMMON,
+        roles=Role.CODE | Role.BY_CONTENT,
     )
     environment: str | None = flag(
         None,
