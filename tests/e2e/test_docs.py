@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import gcs
 from benchmarks.servers import BUCKET
+from benchmarks.tiny_reward import NAME as REWARD
 from tests.support.helpers import ROOT, Run
 from trainer.settings import arguments
 
@@ -99,14 +100,15 @@ def test_a_page_opens_with_a_command_that_works(tunecrate, sorter_of, sighted, m
         tunecrate("sft", recipe="demo", model=model, max_steps=2, eval_samples=0)
     if "--recipe" in words:
         words += ["--model", sighted() if page == "images" else model]
+    if page == "rewards":  # One that a random model can earn.
+        words += ["--reward", f"{REWARD},length_limit:4"]
     if command in ("sft", "lora", "dyntrain", "dpo", "grpo") and "--max_steps" not in words:
         words += ["--max_steps", 3 if page == "runs" else 2]
     with gcs.running(write_interval=0) as bucket:
         for name, value in gcs.environment(bucket.port).items():
             monkeypatch.setenv(name, value)
-        # A random model earns no reward.
-        outcome = tunecrate(command, *words, exits={"runs": 75, "rewards": 3, "agents": 3}.get(page, 0))
-    assert command != "grpo" or "got the same reward" in outcome.err
+        outcome = tunecrate(command, *words, exits={"runs": 75, "agents": 3}.get(page, 0))
+    assert page != "agents" or "got the same reward" in outcome.err  # A random model calls no tool.
 
 
 def test_the_table_of_other_tools_keys_names_our_flags():

@@ -32,7 +32,7 @@ def test_help_is_short_with_an_example_and_all_lists_each_flag_once(tunecrate, c
     example = next(line for line in brief.splitlines() if line.startswith(f"  tunecrate {command}"))
     assert settings(*example.split()[2:], command=command)
     assert "--json" in brief
-    assert len(re.findall("^  --", brief, re.MULTILINE)) <= 24
+    assert len(re.findall("^  --", brief, re.MULTILINE)) <= 25
     of_other_commands = COMMANDS[command].parsed_as.model_fields.keys() - COMMANDS[command].settings.model_fields.keys()
     hidden = {"legacy", "dataset_commits", "tile_above", "tool_schemas", *of_other_commands}
     flags = {flag_name(name, field) for name, field in arguments.known_flags(command)[0].items() if name not in hidden}

@@ -4,14 +4,14 @@ from typing import ClassVar
 
 from trainer.errors import UsageError
 from trainer.settings.commands.finetune import Reasons, TrainSettings
-from trainer.settings.fields import SettingsGroup, flag
+from trainer.settings.fields import Role, SettingsGroup, flag
 from trainer.settings.groups.adapter import AdapterSettings
 
 
 class ReferenceSettings(SettingsGroup):
     """Reference model"""
 
-    beta: float = flag(0.1, "How firmly the model is held to its reference.", ge=0)
+    beta: float = flag(0.1, "How firmly the model is held to its reference.", ge=0, roles=Role.COMMON)
 
 
 class LastAnswerSettings(TrainSettings, AdapterSettings, ReferenceSettings):
