@@ -9,6 +9,7 @@ import random
 import re
 import struct
 import zlib
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -20,7 +21,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from pyarrow import parquet
 
-from benchmarks import tiny
+from benchmarks import gcs, tiny
+from benchmarks.servers import BUCKET
 from tests.support import pictures
 from trainer.data.batching.sampler import Sampler
 from trainer.data.images import decoding
@@ -365,3 +367,17 @@ def test_predict_marks_a_row_without_an_image_if_training_always_had_one(train, 
     tunecrate("predict", run.path, **flags)
     errors = [json.loads(line)["error"] for line in (folder / "out.jsonl").read_text().splitlines()]
     assert ["no image" in error for error in errors] == [False, True]
+
+
+def test_rows_and_images_may_be_in_a_bucket(look, folder, monkeypatch):
+    table = tiny.write_rows(folder / "rows.jsonl", [ask(), ask("pics/b.png")])
+    pictures.colour_folder(folder / "colours", 3)
+    with gcs.running(write_interval=0) as bucket:
+        for name, value in gcs.environment(bucket.port).items():
+            monkeypatch.setenv(name, value)
+        for path in filter(Path.is_file, folder.rglob("*")):
+            bucket.put(f"set/{path.relative_to(folder)}", path.read_bytes())
+        for local in (table, folder / "colours"):
+            remote = look(f"gs://{BUCKET}/set/{local.name}")
+            assert tokens(remote) == tokens(look(local))
+            assert all(example["images"] for example in remote)
