@@ -18,7 +18,7 @@ BENCH_mixture := --shape Qwen3-30B-A3B
 BENCH_sampling := --shape Qwen3-0.6B --workloads sampling
 BENCH_long-row := --shape Qwen3-8B --quantize nf4 --workloads long-row --device_memory 24
 
-.PHONY: setup llama-cpp demo test slow-test service-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
+.PHONY: setup llama-cpp demo test slow-test combination-test service-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
 
 setup: $(READY)
 
@@ -43,6 +43,9 @@ test: setup
 slow-test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and slow"
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and slow"
+
+combination-test: setup
+	ALL_COMBINATIONS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet tests/e2e/test_combinations.py
 
 service-test: setup llama-cpp
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet -m service
