@@ -1,6 +1,7 @@
 FLAVOR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
 
 # With PYTHON=python3, gpu-check uses that Python's own packages and installs nothing.
 PYTHON ?= $(BIN)/python
@@ -18,7 +19,7 @@ BENCH_mixture := --shape Qwen3-30B-A3B
 BENCH_sampling := --shape Qwen3-0.6B --workloads sampling
 BENCH_long-row := --shape Qwen3-8B --quantize nf4 --workloads long-row --device_memory 24
 
-.PHONY: setup llama-cpp demo test slow-test combination-test service-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
+.PHONY: setup llama-cpp demo test slow-test service-test exhaustive-test lint validate image-test bench lock gpu-check $(GPU_PARTS)
 
 setup: $(READY)
 
@@ -37,18 +38,19 @@ demo: setup
 	$(BIN)/tunecrate sft --recipe demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and not slow and not service"
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and not slow"
+	$(PYTEST) -m "not gpu and not slow and not service and not exhaustive"
+	$(PYTEST) -m "gpu and not slow and not exhaustive"
 
 slow-test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not gpu and slow"
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "gpu and slow"
-
-combination-test: setup
-	ALL_COMBINATIONS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet tests/e2e/test_combinations.py
+	$(PYTEST) -m "not gpu and slow and not service and not exhaustive"
+	$(PYTEST) -m "gpu and slow and not exhaustive"
 
 service-test: setup llama-cpp
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet -m service
+	$(PYTEST) --dist loadgroup -m "service and not exhaustive"
+
+exhaustive-test: setup llama-cpp
+	$(PYTEST) --dist loadgroup -m "not gpu and exhaustive"
+	$(PYTEST) -m "gpu and exhaustive"
 
 lint: setup
 	$(BIN)/ruff check .

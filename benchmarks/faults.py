@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -104,8 +105,7 @@ def _prepare(more: Any) -> None:
 
 
 def outcome(folder: Path) -> tuple[str, list[Any]]:
-    visible = (path for path in (folder / "copy").iterdir() if not path.name.startswith(".tunecrate"))
-    copied = {path.name: path.is_dir() or path.read_bytes() for path in visible}
+    copied = {path.name: path.is_dir() or path.read_bytes() for path in (folder / "copy").iterdir()}
     checksums = ""
     logged = []
     for record in sorted(folder.rglob("run.json")):
@@ -180,7 +180,7 @@ class Bench:
         expected, duration, operations = self.unbroken(command)
         phases = [name for name, part in PHASES.items() if any(part in operation for operation in operations)]
         number, phase = SIGNALS[seed % len(SIGNALS)], rng.choice([*phases, "any time", "any time"])
-        folder, notes = self.root / f"trial-{seed}", self.root / "notes"
+        folder, notes = self.root / f"trial-{seed}", self.root / f"notes-{seed}"
         if phase in PHASES:
             count = rng.randint(1, sum(PHASES[phase] in operation for operation in operations))
             code = forked.wait(
@@ -202,7 +202,9 @@ class Bench:
         seconds = time.time() - signalled if code == 75 else None
         damaged = rng.random() < 0.35 and _damage(folder, rng)
         problem = None
-        if code not in (0, {signal.SIGKILL: -number, signal.SIGPIPE: 0}.get(number, 75)):
+        # No program can catch a signal before its first line. Such a run must still resume.
+        never_started = code == -number and not folder.with_suffix(".log").exists()
+        if not never_started and code not in (0, {signal.SIGKILL: -number, signal.SIGPIPE: 0}.get(number, 75)):
             problem = f"the signalled run exited {code}"
         elif code == 0 and outcome(folder) != expected:
             problem = "it exited 0 without the unbroken run's result"
@@ -220,10 +222,15 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=500)
-    count = parser.parse_args().trials
-    with tempfile.TemporaryDirectory() as root:
+    parser.add_argument("--jobs", type=int, default=2, help="trials at a time")
+    options = parser.parse_args()
+    count = options.trials
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(options.jobs) as pool:
+        bench = Bench(Path(root))
+        for case in list(CASES)[:count]:
+            bench.unbroken(case)
         trials = []
-        for seed, trial in enumerate(map(Bench(Path(root)).trial, range(count))):
+        for seed, trial in enumerate(pool.map(bench.trial, range(count))):
             trials.append(trial)
             if trial.problem:
                 print(f"Trial {seed}: {trial}", flush=True)

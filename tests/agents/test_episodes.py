@@ -88,6 +88,8 @@ def test_given_the_same_episodes_losses_and_gradients_equal_trl(play, usual, cod
         assert (run.weights[name] - value).abs().mean() < 1e-6, name
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize("architecture", ["llama", slowly("gemma3_text"), slowly("qwen3_moe"), slowly("gpt2")])
 def test_each_token_is_the_plain_models_draw_after_all_before_it(play, agent_of, monkeypatch, architecture):
     monkeypatch.setattr(cached_attention, "BLOCK", 16)
@@ -108,6 +110,7 @@ def test_each_token_is_the_plain_models_draw_after_all_before_it(play, agent_of,
     assert run.series("trained_tokens") == [sum(len(turn) for each in trained for turn in turns_of(each))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", slowly("qwen3_moe")])
 def test_the_order_in_which_tools_finish_changes_no_bit(play, agent_of, monkeypatch, architecture):
     monkeypatch.setattr(cached_attention, "BLOCK", 16)
@@ -116,6 +119,7 @@ def test_the_order_in_which_tools_finish_changes_no_bit(play, agent_of, monkeypa
     play(model=agent_of(architecture)).assert_same_as(prompt)
 
 
+@pytest.mark.slow
 def test_a_waiting_tool_holds_no_other_episode_up(play, tmp_path):
     """The first call returns only when another episode has made its second, in a later turn."""
     (code := tmp_path / "meeting.py").write_text(f'''
@@ -152,6 +156,7 @@ def test_the_models_mistakes_come_back_as_errors(play, agent_of):
     assert all(text in page for text in ("→ look(", "Turns", "unknown_tool"))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("fault", "text"), [("raise", "lost"), ("hang", "took over 0.2"), ("crash", "look crashed")])
 def test_a_failing_tool_is_an_error_for_the_model(play, monkeypatch, fault, text):
     monkeypatch.setenv("FAULT", fault)
@@ -205,6 +210,7 @@ def test_the_record_keeps_to_its_size(play, monkeypatch):
     assert "From step-2 on, none is recorded" in run.err
 
 
+@pytest.mark.ci_cases(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize(("first", "second"), [(1, 1), (1, 2), (2, 1)])
@@ -258,6 +264,7 @@ def test_python_passes_the_objects(usual, tmp_path):
     assert line["tool_calls/look"] > 0
 
 
+@pytest.mark.slow
 def test_what_cannot_work_is_refused(play, model, code, tmp_path):
     assert "no tool calls and results" in play(model=model, exits=2).err
     (tmp_path / "bare.py").write_text("def look(word):\n    return word\n")

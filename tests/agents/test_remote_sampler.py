@@ -55,6 +55,7 @@ def test_each_step_samples_from_its_own_adapter(play, usual, tunecrate):
     assert tunecrate("verify", run.path, replay=True, json=True).json["first_different_step"] is None
 
 
+@pytest.mark.slow
 def test_the_gradient_is_corrected_for_the_servers_log_probabilities(play, usual):
     runs = []
     for bias in (0, -0.05):

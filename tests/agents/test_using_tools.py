@@ -88,6 +88,7 @@ def test_any_text_is_calls_or_an_answer_and_as_a_result_stays_text(qwen, text):
     assert text in tokenizer.decode(ids)
 
 
+@pytest.mark.slow
 def test_chat_runs_the_tools_and_keeps_the_environment(tunecrate, agent_of, code):
     flags = {"turns": json.dumps(["red", "old"]), "json": True}
     chat = tunecrate("chat", agent_of(), environment=f"{code}:Counter", **flags)

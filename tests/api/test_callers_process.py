@@ -35,6 +35,7 @@ def python(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_import_and_a_call_change_nothing(python):
     script = """
         import builtins, gc, logging, os, random, signal, sys, threading, warnings
@@ -95,6 +96,7 @@ MODULE = {"trainer.py": "OWNER = 'me'"}
 PACKAGE = {"trainer/__init__.py": "from trainer.errors import OWNER", "trainer/errors.py": "OWNER = 'me'"}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("files", "imports"),
     [

@@ -63,6 +63,7 @@ def test_two_workers_from_a_thread(model, tmp_path):
     assert (result.step, Run(tmp_path).record["hardware"]["ranks"]) == (2, 2)
 
 
+@pytest.mark.slow
 def test_errors_are_exceptions_with_the_command_s_message(tmp_path, capsys):
     with pytest.raises(api.UsageError, match="Did you mean --learning_rate"):
         api.lora(learning_rat=1)

@@ -32,6 +32,7 @@ def test_compare_ranks_runs_and_names_what_differs(train, tunecrate, chats, tmp_
     assert page.count("<polyline") == 8 and "<u>" not in page
 
 
+@pytest.mark.slow
 def test_compare_says_when_the_rows_differ_and_takes_any_run(train, tunecrate, tmp_path):
     runs = (
         train(val_set_size=3),

@@ -15,6 +15,7 @@ def rows(tmp_path):
     return tiny.write_rows(tmp_path / "rows.jsonl", tiny.chats(150))
 
 
+@pytest.mark.slow
 def test_it_equals_the_command_that_it_prints_and_a_resume_keeps_its_choices(
     tunecrate, model, rows, tmp_path, monkeypatch
 ):

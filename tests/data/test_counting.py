@@ -53,6 +53,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(list(KINDS)), max_size=9), st.randoms())
 def test_rows_read_are_rows_trained_plus_rows_dropped_in_every_format(kinds, rng):

@@ -38,6 +38,7 @@ def test_equal_prompts_stay_on_one_side(train, tmp_path):
     assert len(kept_prompts(run)) == 6 and len(set(kept_prompts(run))) == 2
 
 
+@pytest.mark.slow
 def test_an_edit_moves_few_rows(train, tmp_path):
     rows = questions(range(100))
     before = train("lora", data=tiny.write_rows(tmp_path / "before.jsonl", rows), val_set_size=20)
@@ -54,6 +55,7 @@ def test_rows_with_one_prompt_cannot_be_split(train, tmp_path):
     assert "not scored" in train("train", data=data).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["run", "adapter", "merged"])
 def test_a_continued_run_holds_out_only_what_no_parent_trained_on(train, tunecrate, tmp_path, through):
     first = train("lora", data=tiny.write_rows(tmp_path / "first.jsonl", questions(range(30))))
@@ -74,6 +76,7 @@ def test_a_file_that_the_parent_trained_on_has_nothing_to_hold_out(train):
     assert "has trained on them" in train("lora", model=parent.path, val_set_size=3, exits=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "rows", "flags"),
     [

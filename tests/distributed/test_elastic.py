@@ -39,6 +39,8 @@ def on(tmp_path):
     return run
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize(
     ("command", "rows", "flags"),
     [
@@ -114,6 +116,7 @@ def _small_buckets_sent_early():
     OverlappedSum._on_gradient = watched
 
 
+@pytest.mark.slow
 def test_buckets_are_summed_during_the_last_backward_pass(train, model_of, chats, tmp_path):
     flags = FLAGS | {
         "elastic": False,

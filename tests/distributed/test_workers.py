@@ -30,6 +30,8 @@ def two_ranks(model, chats, tmp_path):
     return run
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.ci_cases(3)
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
@@ -57,6 +59,7 @@ def test_two_ranks_match_one_and_resume_exactly(train, two_ranks, chats, command
         )
 
 
+@pytest.mark.slow
 def test_fsdp_shards_by_a_class_that_has_a_fused_form(train, two_ranks):
     run = two_ranks("lora", "run", fsdp=True, fsdp_transformer_layer_cls_to_wrap="LlamaAttention")
     assert run.losses == pytest.approx(train("lora", **FLAGS).losses, abs=1e-4)
@@ -71,6 +74,7 @@ def test_fsdp_scores_the_rounded_weights_that_it_saves(two_ranks, tunecrate, mod
     assert two_ranks("sft", "unscored", eval_data=None, **flags).sha == run.sha
 
 
+@pytest.mark.slow
 def test_int8_trains_on_two_ranks(train, two_ranks):
     assert two_ranks("int8", "run").losses == pytest.approx(train("int8", **FLAGS).losses, abs=1e-2)
 

@@ -75,6 +75,7 @@ def test_each_field_is_scored_and_the_report_shows_the_worst_first(tunecrate, an
     assert "the worst first" not in (answered.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_users_metric_gets_the_rows_columns(tunecrate, answered, sheet, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def has_team(prompts, completions, team, id, **others):\n"
@@ -129,6 +130,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.sampled_from(tiny.WORDS), VALUES), st.text())
 def test_an_answer_is_right_in_any_spelling_and_any_text_can_be_scored(value, other):
     (same, _), *_ = fields.score([json.dumps(value, indent=2, sort_keys=True), other], [json.dumps(value)] * 2)

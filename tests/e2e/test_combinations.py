@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 
 import pytest
@@ -146,7 +145,8 @@ def bucket(monkeypatch):
         yield environment
 
 
-@pytest.mark.parametrize("case", CASES if os.environ.get("ALL_COMBINATIONS") else CASES[:6], ids=name_of)
+@pytest.mark.ci_cases(3)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_it_resumes_and_every_command_agrees(tunecrate, flags_for, bucket, tmp_path, case):
     command, flags = flags_for(case)
     if case["continuing"]:

@@ -13,6 +13,7 @@ from tests.support.helpers import load
 from trainer.agents.call_format import PROBE_TOOL, call_of
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", ["Qwen3-VL", "Gemma 3", "SmolVLM"])
 def test_images_of_any_shape_or_mode_train_or_are_counted(train, sighted, tmp_path, family):
     """A mismatch of image tokens and features, from a cut, a pixel, a strip, or a side taken for the channels."""

@@ -143,6 +143,7 @@ def test_eval_scores_what_predict_writes(tunecrate, sorter_of, tmp_path):
     assert text.startswith("accuracy") and "json_valid" not in text
 
 
+@pytest.mark.slow
 def test_compare_pairs_the_rows(tunecrate, sorter_of, tmp_path):
     data = tickets.write(tmp_path / "test.csv", tickets.rows(40, 3))
     runs = [sorter_of(steps=2).path, sorter_of().path]
@@ -159,6 +160,7 @@ def test_compare_pairs_the_rows(tunecrate, sorter_of, tmp_path):
     assert first_fixed["message"] in (tmp_path / "compare/compare.html").read_text()
 
 
+@pytest.mark.slow
 def test_forgetting_lists_what_the_parent_could_answer(train, tunecrate, tmp_path, monkeypatch):
     questions = tmp_path / "questions.json"
     questions.write_text(json.dumps({"the red boat": ["north"], "old maps": ["seven"]}))

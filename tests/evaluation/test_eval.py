@@ -25,6 +25,7 @@ def test_loss_and_accuracy_equal_a_plain_loop(tunecrate, preview, model_of, chat
     assert scores["token_accuracy"] == pytest.approx(torch.cat(guesses).sum().item() / scores["tokens"])
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("command", ["lora", "int8", "sft"])
 def test_a_run_folder_brings_its_template_and_held_out_rows(train, tunecrate, tmp_path, command):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": word, "completion": word * 2} for word in tiny.WORDS])
@@ -38,6 +39,7 @@ def test_a_run_folder_brings_its_template_and_held_out_rows(train, tunecrate, tm
     assert tunecrate("eval", model=run.path, json=True).json["loss"] == pytest.approx(run.series("eval_loss")[-1])
 
 
+@pytest.mark.slow
 def test_generation_compares_with_the_base_and_gates(train, tunecrate, tmp_path):
     rows = [
         {"prompt": "red", "completion": '{"a": 1}'},

@@ -54,6 +54,7 @@ def test_a_thought_that_never_ends_earns_nothing(tunecrate, model, says, tmp_pat
         assert (scores["final_number"], scores["rouge_l"], scores["stop_rate"]) == (score, score, 1)
 
 
+@pytest.mark.slow
 def test_each_data_set_keeps_its_evaluation_and_is_named(train, tunecrate, says, tmp_path):
     run = train(val_set_size=3, max_steps=1)
     right, wrong = rows_of(tmp_path / "a/test.jsonl", "red", 25), rows_of(tmp_path / "b/test.jsonl", "old")

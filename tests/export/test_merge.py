@@ -53,6 +53,7 @@ def foreign_adapter(base, folder, grow=0, **options):
     return adapted
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("case", ELSEWHERE)
 def test_adapters_from_peft_merge_as_peft_merges_them(tunecrate, model_of, tmp_path, case):
     architecture, changes, options = ELSEWHERE[case]
@@ -66,6 +67,7 @@ def test_adapters_from_peft_merge_as_peft_merges_them(tunecrate, model_of, tmp_p
         torch.testing.assert_close(merged, logits(adapted.merge_and_unload()), atol=1e-5, rtol=0)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     "case", ["dora", "trained biases", "whole modules", "whole tied head", "token rows", "grown", "pissa"]
 )
@@ -119,6 +121,7 @@ def test_grown_embeddings_saved_by_peft(tunecrate, model_of, tmp_path):
     torch.testing.assert_close(logits(load(tmp_path / "merged")), logits(adapted), atol=1e-5, rtol=0)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("whole", [None, "embed_tokens,lm_head"])
 def test_added_tokens_survive_merge_and_reload(train, model_of, tmp_path, tied, whole):

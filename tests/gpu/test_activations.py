@@ -39,6 +39,7 @@ def restored(monkeypatch):
     return shapes
 
 
+@pytest.mark.ci_cases(3)
 @pytest.mark.parametrize(
     ("command", "rows", "flags"),
     [
@@ -66,6 +67,8 @@ def test_offloading_and_recomputing_by_micro_batch_change_no_bit(
     assert restored
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize(
     ("command", "architecture", "flags"),
     [
@@ -97,6 +100,7 @@ def set_rank_policy(recompute_layers_by_rank):
     MemoryPlan.policy_for = lambda *_: ActivationPolicy(layers, offload=True, tile_tokens=32)
 
 
+@pytest.mark.ci_cases(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"),
@@ -120,6 +124,7 @@ def test_two_ranks_may_have_different_policies(train, cards, model_of, chats, tm
     assert runs[1].series("grad_norm") == pytest.approx(train(command, **usual).series("grad_norm"), rel=0.02)
 
 
+@pytest.mark.slow
 def test_offloading_and_tiling_save_what_they_should(simulated, tmp_path, use_policy):
     tokens = 512
     layers = 3

@@ -11,6 +11,7 @@ from tests.support.helpers import ROOT
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize("part", ["0.6B-nf4", "long-chats", "gemma4", "mixture", "sampling", "long-row"])
 def test_a_part_measures_both_contenders_on_the_same_work(part, tmp_path, simulated):
     command = ["make", f"gpu-bench-{part}", f"PYTHON={sys.executable}", f"ARGS=--tiny --models {tmp_path}"]

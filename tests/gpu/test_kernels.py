@@ -99,6 +99,7 @@ def test_loss(vocabulary, scale, softcap, dtype):
     assert_agree(fused, reference, [(5, 16), (vocabulary, 16), (vocabulary,)], dtype)
 
 
+@pytest.mark.quick_cases(4)
 @each_dtype
 @pytest.mark.parametrize(
     ("sizes", "inputs", "outputs", "transpose"),

@@ -36,6 +36,8 @@ PLANS = [
 ]
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.ci_cases(8)
 @pytest.mark.parametrize(("name", "way", "changes"), PLANS)
 def test_the_plan_is_within_a_tenth_of_the_peak_and_hardly_ever_under_it(cards, tmp_path, name, way, changes):
     cards(changes.get("nproc", 1), "7.5" if "fp16" in changes else None)
@@ -47,6 +49,7 @@ def test_the_plan_is_within_a_tenth_of_the_peak_and_hardly_ever_under_it(cards, 
     assert 0.98 <= planned / peak <= 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["nf4", pytest.param("dyntrain", marks=pytest.mark.slow)])
 def test_the_plan_holds_with_offloading_and_tiling(tmp_path, monkeypatch, way):
     monkeypatch.setattr(flash, "MOST_QUERIES", 128)  # As in a row of 100,000 tokens, attention takes several calls.
@@ -93,6 +96,7 @@ def test_a_resume_and_the_reports_command_tile_as_the_run_began_on_any_gpu(long_
     resumed.assert_same_as(whole)
 
 
+@pytest.mark.slow
 def test_a_row_that_cannot_fit_is_refused_with_a_length_that_does(long_row):
     leave, start = long_row
     leave(6e6, share=1)
@@ -114,6 +118,7 @@ def test_offloading_that_the_host_cannot_hold_is_avoided_or_refused(long_row, mo
     assert "of host memory" in start(offload_activations=True, exits=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_a_block_takes_few_operations_and_keeps_no_more_over_nf4(tmp_path, monkeypatch):
     monkeypatch.setattr(operations, "TOKENS", 32)
@@ -144,6 +149,7 @@ def test_attention_without_flash_keeps_no_scores(cards, capability, dtype, softc
     assert torch.cuda.memory_allocated() - before < heads * tokens**2 * dtype.itemsize / 10
 
 
+@pytest.mark.slow
 def test_a_sampled_token_takes_few_operations_and_seldom_a_wait(simulated, tmp_path):
     cost = operations.sampling_cost(tmp_path, {})
     assert cost.per_block <= 15

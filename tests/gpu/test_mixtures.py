@@ -108,6 +108,8 @@ def test_garbage_for_an_empty_group_fails_the_self_test(cards, simulated, model_
     assert chosen_backend(model_of("qwen3_moe", **SIZES), torch.bfloat16, requested) is expected
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize(
     ("command", "family", "way"),
     [

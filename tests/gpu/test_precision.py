@@ -64,6 +64,7 @@ def test_the_precision_follows_the_gpu_the_family_and_the_flags(cards, capabilit
     assert (request.settings.fp16, request.settings.bf16) == (expected == torch.float16, expected == torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_a_run_takes_fp16_with_a_loss_scale_and_resumes_in_it(train, cards, tmp_path, dtypes):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text("bf16: true\nwarmup_ratio: 0\n")

@@ -79,6 +79,8 @@ def start(train, tmp_path):
     return run
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.ci_cases(8)
 @pytest.mark.parametrize(("command", "architecture", "way"), [case(*numbered) for numbered in enumerate(WAYS)])
 def test_a_run_follows_the_cpu_resumes_exactly_and_is_scored(
     start, tunecrate, cards, model_of, chats, command, architecture, way
@@ -184,6 +186,7 @@ def test_smaller_value_heads_pass_the_self_test_under_fsdp(start, cards, model_o
     assert run.record["attention"] == attention.candidates(torch.device("cuda"), torch.bfloat16)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [{"nproc": 1}, FSDP])
 def test_heads_that_flash_refuses_are_found_at_the_start(start, cards, model_of, chats, way):
     cards(way["nproc"])
@@ -191,6 +194,7 @@ def test_heads_that_flash_refuses_are_found_at_the_start(start, cards, model_of,
     assert run.record["attention"] == "sdpa"
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_gives_way_and_stays_off_on_resuming(train, monkeypatch):
     from trainer.model.kernels import gate
 
@@ -222,6 +226,7 @@ def test_a_v100_is_refused_at_the_start(train, tunecrate, cards, model, chats, s
     assert "V100" in tunecrate("eval", model=model, data=chats, exits=2).err
 
 
+@pytest.mark.slow
 def test_a_full_gpu_exits_3(train, cards):
     cards(gib=1.25)  # transformers can't load onto a smaller one.
     taken = torch.empty(torch.cuda.mem_get_info()[0] - 500_000, dtype=torch.uint8, device="cuda")

@@ -58,6 +58,8 @@ WAYS = {
 }
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.ci_cases(3)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_run_resumes_to_the_same_bits_on_an_empty_cache(train, tunecrate, sighted, rows, tmp_path, way, on):
@@ -103,6 +105,7 @@ def test_two_workers_train_what_one_does(train, sighted, rows, tmp_path, flags):
     assert Run(tmp_path / "two").sha == one.sha or "elastic" not in flags
 
 
+@pytest.mark.slow
 def test_a_changed_image_is_changed_data(train, tunecrate, sighted, rows):
     stopped = train("lora", model=sighted(), data=rows, stop_at_step=2, exits=75)
     original = (rows.parent / "2.png").read_bytes()
@@ -156,6 +159,7 @@ def test_the_report_shows_thumbnails(tunecrate, sorter):
     assert len(re.findall(r'<img src="data:image/jpeg;base64,[\w+/=]+"', page)) > 2
 
 
+@pytest.mark.slow
 def test_an_adapter_keeps_its_tower_when_it_is_trained_further(train, sighted, rows, chats):
     first = train("lora", model=sighted(), data=rows, train_vision=True)
     for data in (rows, chats):
@@ -179,6 +183,7 @@ def test_the_plan_counts_the_tower(tunecrate, sighted, rows, chats):
     assert plan(rows, train_vision=True)["trainable_parameters"] > plan(rows)["trainable_parameters"]
 
 
+@pytest.mark.slow
 def test_damaged_features_are_computed_again_and_warm_ones_need_no_tower(train, sighted, rows, tmp_path, monkeypatch):
     flags = {"model": sighted(), "data": rows, "cache_dir": tmp_path / "cache"}
     cold = train("lora", **flags)

@@ -44,6 +44,7 @@ def plain_losses(network, model, rows, examples, order):
     return torch.stack(losses)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("flags", [{}, {"train_vision": True}, {"attn_implementation": "padded"}], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_are_the_models_own(sighted, rows, family, flags):
@@ -71,6 +72,7 @@ def test_loss_and_gradients_are_the_models_own(sighted, rows, family, flags):
         assert error <= 1e-3 * gradients[name].norm() + 1e-4, name
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_changing_one_rows_image_changes_no_other_rows_loss(sighted, tmp_path, family):
     data, _ = pictures.mixed_rows(tmp_path)
@@ -103,6 +105,7 @@ def test_an_image_is_computed_once_in_the_tower_and_in_the_tree(sighted, rows, m
     assert (prefix_tree.pack([first, second], share=True).ids < 0).sum() == (first.ids < 0).sum()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_answers_are_the_models_own(sighted, rows, family):
     model = sighted(family)
@@ -124,6 +127,8 @@ def test_greedy_answers_are_the_models_own(sighted, rows, family):
         assert in_chat.sample([prompts[index]], SamplingParams(6))[0].ids == expected
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(4)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tower_with_an_adapter_is_scored_merged_and_loaded_by_peft(train, tunecrate, sighted, rows, tmp_path, family):
     model = sighted(family)

@@ -122,6 +122,7 @@ def test_a_text_printed_in_pieces_is_as_safe_as_the_whole(capsys, monkeypatch):
         assert in_pieces == capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model_of, tmp_path):
     endless = AutoModelForCausalLM.from_pretrained(model_of(max_position_embeddings=100_000))
     with torch.no_grad():
@@ -151,6 +152,7 @@ def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model_of, tmp_pa
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_chat_on_a_gpu_follows_the_cpu(chat, train):
     run = train("lora", bf16=False)

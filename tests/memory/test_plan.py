@@ -53,6 +53,7 @@ def test_100_000_tokens_of_qwen3_8b_fit_in_24_gib(dry_run):
     assert plan["settings"]["recompute_layers"] is None  # Or a replay would give it to every micro-batch.
 
 
+@pytest.mark.slow
 def test_a_long_row_costs_only_itself(dry_run):
     without = dry_run(ORDINARY).json
     text = dry_run([*ORDINARY, 32_768], json=None).out
@@ -62,6 +63,7 @@ def test_a_long_row_costs_only_itself(dry_run):
     assert "tiles" not in text
 
 
+@pytest.mark.slow
 def test_the_length_that_would_fit_does(dry_run):
     plan = dry_run([300_000]).json
     length = plan["length_that_fits"]
@@ -70,6 +72,7 @@ def test_the_length_that_would_fit_does(dry_run):
     assert dry_run([300_000], max_length=length).json["device_memory"] == pytest.approx(0.9 * 24 * GIB, rel=0.01)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -83,6 +86,7 @@ def test_flags_decide_for_every_micro_batch(dry_run, flags, expected):
     assert {policy[:2] for policy in policies(plan)} == expected
 
 
+@pytest.mark.slow
 def test_a_mixture_recomputes_to_keep_large_micro_batches(dry_run):
     plan = dry_run(ORDINARY, "Qwen3-30B-A3B", device_memory=48).json
     assert plan["fits"]

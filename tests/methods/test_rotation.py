@@ -96,6 +96,7 @@ def test_exactly_the_active_weights_change_and_then_all_have(model_of, chats, tm
     assert not any(backward)
 
 
+@pytest.mark.slow
 def test_a_budget_that_covers_the_model_matches_full_training(train, preview, model, chats):
     everything = train(
         "dyntrain",
@@ -123,6 +124,7 @@ def test_tiny_updates_survive_rotation_without_quantization_error(train, model, 
     assert run.series("trained_share") == sorted(run.series("trained_share"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -66,6 +66,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(("family", "targets"), pairwise.cases(["Qwen3-MoE", "DeepSeek-V3", "gpt-oss"], TARGETS))
 def test_one_rule_says_what_is_adapted(train, tunecrate, base_of, preview, chats, family, targets):
@@ -95,6 +96,7 @@ def test_an_expert_without_tokens_gets_a_zero_gradient(monkeypatch):
     torch.testing.assert_close(gradient, torch.autograd.grad(plain.square().sum(), matrices)[0])
 
 
+@pytest.mark.slow
 def test_a_run_from_a_quantized_adapter_of_release_1_has_todays_rules(train, tunecrate, base_of, chats):
     """It starts from the very model that its parent ended as, whose experts are not quantized."""
     flags = {"eval_data": chats, "max_steps": 1, "json": True}
@@ -175,6 +177,7 @@ def test_the_balancing_loss_on_two_ranks(base_of, chats, balanced_step, tmp_path
     assert logits(served(tmp_path / "run/model")).isfinite().all()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", ["Llama 4", "Gemma 4 MoE", "gpt-oss"])
 def test_the_balancing_loss_is_added_only_where_the_router_trains(train, base_of, family):
     frozen = train("lora", model=base_of(family), max_steps=1).lines[0]

@@ -61,6 +61,7 @@ def test_the_table_lists_the_families_that_are_tested():
     assert list(documented()) == list(FAMILIES)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_acts_on_the_checkpoints_own_class_and_merges_into_it(
     train, tunecrate, base_of, first_loss, tmp_path, family
@@ -104,6 +105,7 @@ def experts_first():
     return sorted(FAMILIES, key=lambda family: not table[family]["Experts"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("family", "kind"), pairwise.cases(experts_first(), RUNS))
 def test_every_method_starts_at_the_plain_loss_and_resumes_exactly(train, base_of, first_loss, family, kind):
     check_run(train, base_of(family), first_loss, kind, 2e-5)
@@ -111,12 +113,12 @@ def test_every_method_starts_at_the_plain_loss_and_resumes_exactly(train, base_o
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["lora", "nf4", "sft", "dyntrain nf4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "kind"), pairwise.cases(FAMILIES, ["lora", "nf4", "sft", "dyntrain nf4"]))
 def test_every_family_on_a_gpu(train, base_of, first_loss, family, kind):
     assert check_run(train, base_of(family), first_loss, kind, 0.08).record["attention"] != "padded"
 
 
+@pytest.mark.slow
 def test_nf4_gives_the_loss_of_the_rounded_weights_where_rounding_matters_most(train, base_of, preview, chats):
     """Gemma 4 doesn't scale its attention scores, so at its real head size nf4 moves a random model's loss far."""
     base = base_of("Gemma 4")

@@ -90,6 +90,7 @@ def test_the_padded_path_has_little_padding(train, model_of, architecture):
     assert fed <= run.lines[0]["computed_tokens"] <= fed / (1 - MAX_PADDING)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "capability"), [("Qwen3.5-MoE", "9.0"), ("gpt-oss", "9.0"), ("gpt-oss", "7.5")])
 def test_experts_and_sinks_on_a_gpu(train, cards, base_of, family, capability):

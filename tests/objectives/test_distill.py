@@ -66,6 +66,7 @@ def student_of(model, use_lora):
     return get_peft_model(load(model), LoraConfig(**LORA)) if use_lora else load(model)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("use_lora", "top_k"), [(False, 20), (True, 20), (True, 3), (True, 0)])
 def test_losses_and_gradients_equal_a_plain_implementations(distill, model, sorter_of, monkeypatch, use_lora, top_k):
     monkeypatch.setattr(head, "rows_at_once", lambda *_: 7)
@@ -143,6 +144,8 @@ WAYS = {
 }
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("way", WAYS)
 def test_it_resumes_to_the_same_bits_on_an_empty_cache(distill, tunecrate, tmp_path, way, on):
@@ -155,6 +158,7 @@ def test_it_resumes_to_the_same_bits_on_an_empty_cache(distill, tunecrate, tmp_p
     tunecrate("verify", stopped.path)
 
 
+@pytest.mark.slow
 def test_the_student_comes_to_agree_and_every_command_says_the_same(distill, tunecrate, tmp_path):
     data = tiny.write_rows(tmp_path / "many.jsonl", [{"prompt": row["message"]} for row in tickets.rows(100, 3)])
     run = distill(data=data, val_set_size=12, max_steps=90, global_batch_size=8)
@@ -189,6 +193,7 @@ def test_the_teacher_is_gone_before_the_student_loads_and_is_asked_once(distill,
     assert len(asked) == 1
 
 
+@pytest.mark.slow
 def test_another_vocabulary_gives_text_and_another_template_its_own_stop(distill, model_of, tunecrate):
     letters = model_of(for_gguf=True)
     run = distill(model=letters)
@@ -222,6 +227,7 @@ def test_bad_answers_are_counted_and_never_trained(distill, tmp_path):
     assert "23 answers, 260 prompt and 78 answer tokens" in run.err
 
 
+@pytest.mark.slow
 def test_only_the_first_attempt_asks_an_endpoint(distill, tunecrate, prompts, tmp_path):
     data = shutil.copy(prompts, tmp_path)
     with endpoint.serving(lambda body, _: endpoint.question(body)[::-1]) as server:
@@ -247,6 +253,7 @@ def test_a_sweep_asks_once_and_a_replay_never(tunecrate, model, prompts, tmp_pat
     assert len(server.requests) == len(ROWS)
 
 
+@pytest.mark.ci_cases(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["top-k", "on-policy"])
 def test_an_elastic_run_moves_to_two_workers_and_another_disk(distill, monkeypatch, tmp_path, way):
@@ -263,6 +270,7 @@ def test_an_elastic_run_moves_to_two_workers_and_another_disk(distill, monkeypat
         assert "answers" not in moved.err.partition("Data:")[0]
 
 
+@pytest.mark.slow
 def test_train_chooses_it_and_the_plan_counts_the_teacher(tunecrate, model, model_of, sorter_of, prompts, tmp_path):
     outcome = tunecrate("train", model=model, data=prompts, teacher=sorter_of().path, output_dir=tmp_path / "run")
     assert "tunecrate distill" in outcome.err and Run(tmp_path / "run").record["settings"]["use_lora"]
@@ -271,6 +279,7 @@ def test_train_chooses_it_and_the_plan_counts_the_teacher(tunecrate, model, mode
     assert weights < tunecrate("distill", on_policy=True, **flags).json["memory"]["teacher"] < 1.2 * weights
 
 
+@pytest.mark.slow
 def test_images_reach_the_teacher(distill, sighted, tmp_path):
     for name in ("red", "blue"):
         Image.new("RGB", (40, 30), name).save(tmp_path / f"{name}.png")

@@ -82,6 +82,7 @@ def sampled(monkeypatch):
     return calls
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -138,11 +139,13 @@ def test_equal_groups_are_not_computed_and_a_prompt_only_once(grpo, sampled):
     assert line["computed_tokens"] <= len(prompts[1]) + line["trained_tokens"] - 4
 
 
+@pytest.mark.slow
 def test_the_reward_rises(grpo):
     rewards = grpo(max_steps=25, val_set_size=3, eval_on_start=True, eval_steps=0).series("eval_reward")
     assert rewards[1] > rewards[0] + 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [{"beta": 0.1}, {"use_lora": True, "quantize": "nf4", "lora_dropout": 0.1, "beta": 0.1}]
 )
@@ -158,6 +161,7 @@ def test_a_run_replays(grpo, tunecrate):
     assert "first_different_step" in tunecrate("verify", run.path, replay=True, json=True).json
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -192,6 +196,7 @@ def signal_in_call(owner, method, count, number):
     setattr(kind, method, signalling)
 
 
+@pytest.mark.ci_cases(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_signals_in_sampling_in_a_reward_and_in_the_update(model, inputs, tmp_path, ranks):
@@ -242,6 +247,7 @@ def test_a_changed_reward_file_is_refused(grpo, tmp_path):
     assert "has changed" in stopped.again(exits=2).err
 
 
+@pytest.mark.slow
 def test_a_function_that_failed_may_be_fixed_once(grpo, tmp_path, monkeypatch):
     (path := tmp_path / "mine.py").write_text(REWARDS)
     unbroken = grpo(f"{path}:faulty", shuffle=False)
@@ -309,6 +315,7 @@ def test_every_shape_gives_the_prompt_that_a_server_would(preview, model, tmp_pa
     assert preview(tmp_path / "rows.csv", reward="json_valid") == shown[:1]
 
 
+@pytest.mark.slow
 def test_eval_scores_with_the_same_functions(grpo, tunecrate, inputs, tmp_path):
     run = grpo("vowels,length_limit:5", val_set_size=4, use_lora=True)
     flags = {"generate": True, "json": True, "output_dir": tmp_path / "eval"}

@@ -54,6 +54,7 @@ def their_run(kind, model, rows, folder, options, adapter=None):
     return trainer.model, trainer.state.log_history[:-1]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("kind", "ours", "theirs"),
     [
@@ -100,6 +101,7 @@ def test_a_pair_computes_its_prompt_once(train, preview, feedback):
     assert line["computed_tokens"] <= sum(len(side["input_ids"]) for side in pair.values()) - prompt
 
 
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
@@ -119,6 +121,7 @@ def test_a_stopped_run_ends_on_the_same_bits_and_replays(train, tunecrate, feedb
     tunecrate("verify", unbroken.path, replay=True)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: data[:9] + b"x" + data[10:], lambda _: b""])
 def test_a_damaged_reference_is_computed_again_from_the_starting_weights(train, feedback, damage):
     unbroken = train("dpo", data=feedback["dpo"])
@@ -154,6 +157,7 @@ def test_the_reference_includes_the_adapter_of_a_run(train, preview, model, feed
     assert run.series("chosen_log_prob")[0] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.ci_cases(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"),
@@ -176,6 +180,8 @@ def test_two_ranks_match_one_and_resume_exactly(train, model, feedback, tmp_path
     two_ranks("stopped").assert_same_as(unbroken)
 
 
+@pytest.mark.slow
+@pytest.mark.ci_cases(2)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("command", "flags"), [("dpo", {}), ("dpo", {"use_lora": True, "quantize": "nf4"}), ("kto", {"use_lora": True})]

@@ -128,6 +128,7 @@ def test_what_it_cannot_use_is_refused(train, hinge, command, flags, message):
     assert message in train(command, **hinge, **flags, exits=2).err
 
 
+@pytest.mark.slow
 def test_a_loss_on_sampled_answers_resumes_on_the_same_bits(train, tmp_path):
     (tmp_path / "reinforce.py").write_text(REINFORCE)
     flags = {"objective": f"{tmp_path}/reinforce.py:Reinforce", "reward": tiny_reward.NAME, "val_set_size": 2}

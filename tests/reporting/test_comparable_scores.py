@@ -31,6 +31,7 @@ def grpo(train, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_a_fixed_reward_scores_the_start_and_picks_the_best_anew(grpo, tmp_path):
     flags = {"eval_steps": 1, "eval_on_start": True, "load_best_model_at_end": True, "output_dir": tmp_path / "fixed"}
     grpo(1000, fails_at=2, exits=2, **flags)
@@ -39,6 +40,7 @@ def test_a_fixed_reward_scores_the_start_and_picks_the_best_anew(grpo, tmp_path)
     assert fixed.record["best_step"] >= 2 and -1000 < fixed.outcome.json["eval_loss"] < 0
 
 
+@pytest.mark.slow
 def test_compare_tells_rewards_apart_by_their_code(grpo, tunecrate):
     first, patient, scaled = grpo(1, max_steps=1), grpo(1, max_steps=1, reward_timeout=20), grpo(10, max_steps=1)
     assert "different losses" not in tunecrate("compare", first.path, patient.path).err

@@ -44,6 +44,7 @@ def test_the_command_names_the_defaults_and_gives_the_same_bits(
     assert "no effect" not in again.err
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(width=32), min_size=1, max_size=4))
 @example([-1.0])
 @example([-2.0, -1.0])

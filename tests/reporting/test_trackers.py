@@ -109,6 +109,7 @@ def test_passwords_in_addresses_are_hidden():
     assert console.printable("::stop-commands::x\n##[error]\x1b[0m") == ":\\:stop-commands::x\n#\\#[error]\\x1b[0m"
 
 
+@pytest.mark.slow
 def test_the_report_escapes_text_marks_stops_and_reproduces_the_run(train, tunecrate, tmp_path):
     hostile = "<script>alert('x')</script> $(id)"
     data = tiny.write_rows(
@@ -129,6 +130,7 @@ def follow(name, run):
     Follower(name, RunFolder(run.path), print).finish()
 
 
+@pytest.mark.slow
 def test_mlflow_takes_every_metric_and_no_row(train, tmp_path, monkeypatch):
     for name, value in {"ALLOW_FILE_STORE": "true", "TRACKING_URI": (tmp_path / "mlruns").as_uri()}.items():
         monkeypatch.setenv(f"MLFLOW_{name}", value)

@@ -100,6 +100,7 @@ def moody(*_):
     return json.dumps({"reason": "a whim", "grade": random.SystemRandom().choice([1, 2, 3, 4, 5, "?"])})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replays", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_as_a_reward_it_is_asked_once_and_is_part_of_the_run(grpo, tunecrate, tmp_path, replays):
     with endpoint.serving(moody) as server:
@@ -116,6 +117,7 @@ def test_as_a_reward_it_is_asked_once_and_is_part_of_the_run(grpo, tunecrate, tm
     assert run.series("unscored_answers") == run.series("logged/judge_unread")
 
 
+@pytest.mark.slow
 def test_a_local_judge_rewards_beside_the_policy(grpo, model, monkeypatch):
     monkeypatch.setattr(judge, "LONGEST_REASON", 5)
     run = grpo(

@@ -31,6 +31,7 @@ def resume(tunecrate, name, **flags):
     return tunecrate(*RUNS[name]["command"].split(), model="base", output_dir=name, **flags)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", sorted(RUNS.keys() - {"secret"}))
 def test_a_run_at_the_old_defaults_ends_as_it_would_have(tunecrate, stored, name):
     assert "Resuming from step 2" in resume(tunecrate, name).err
@@ -89,6 +90,7 @@ def test_a_run_of_format_2_ends_as_it_would_have(tunecrate, stored, run):
         assert Run(stored / "new" / name).series(metric) == pytest.approx(expected[metric], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distill", "agent"])
 def test_a_teachers_answers_and_episodes_of_format_2_are_read(tunecrate, stored, name):
     shutil.copytree(FIXTURES / "format-2-answers", stored, dirs_exist_ok=True)

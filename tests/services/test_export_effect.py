@@ -54,6 +54,7 @@ def export(tunecrate, tmp_path):
     return run
 
 
+@pytest.mark.ci_cases(2)
 @pytest.mark.parametrize("kind", ["adapter", "adapter over nf4", "merged", "full"])
 def test_an_update_below_16_bits_survives(train, tunecrate, export, base, rows, tmp_path, kind):
     flags = {"full": {"command": "sft", "save_dtype": "float32"}, "adapter over nf4": {"quantize": "nf4"}}.get(kind, {})
@@ -89,7 +90,7 @@ def test_a_second_run_is_measured_from_where_it_began(train, export, base, rows,
     monkeypatch.setattr(
         Conversion,
         "write",
-        lambda conversion, weights, gguf: write(conversion, replace(weights, adapter=earlier), gguf),
+        lambda conversion, weights, *files: write(conversion, replace(weights, adapter=earlier), *files),
     )
     assert "of what the training changed" in export(second, "f16", exits=4).err
 

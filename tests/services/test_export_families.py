@@ -101,6 +101,7 @@ def with_gemma_3ns_wrapper(text_only, folder):
     return folder
 
 
+@pytest.mark.ci_cases(7)
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_has_its_log_probabilities_in_the_servers(train, tunecrate, ollama, monkeypatch, tmp_path, family):
     convert_in_process(monkeypatch, pre_tokenizer="gpt-2")

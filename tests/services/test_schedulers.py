@@ -95,6 +95,7 @@ def failures(job):
     return job.get("jobs")[0]["status"].get("failed", 0)
 
 
+@pytest.mark.ci_cases(2)
 @on_kubernetes
 @pytest.mark.parametrize(
     ("is_evicted", "number", "code", "counted", "resumes_at"),

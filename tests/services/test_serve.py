@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -49,7 +50,11 @@ def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, t
     """SmolVLM-256M, with small tiles, for which llama.cpp needs another table of positions."""
     online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     entrypoint = [sys.executable, ROOT / "entrypoint.py"]
-    flags = {"recipe": "vision-demo", "max_pixels": 128**2, "max_steps": 10, "val_set_size": 9, "eval_samples": 0}
+    for colour, seed in itertools.product(("red", "blue"), range(8)):
+        (tmp_path / "circles" / colour).mkdir(parents=True, exist_ok=True)
+        shapes.draw(colour, "circle", random.Random(seed)).save(tmp_path / "circles" / colour / f"{seed}.png")
+    flags = {"recipe": "vision-demo", "data": tmp_path / "circles", "system_prompt": "Is it red or blue?"}
+    flags |= {"max_pixels": 128**2, "max_steps": 12, "global_batch_size": 4, "val_set_size": 2, "eval_samples": 0}
     subprocess.run([*entrypoint, *words("lora", output_dir=tmp_path / "run", **flags)], env=online, check=True)
     exported = tunecrate(
         "export", tmp_path / "run", output_dir=tmp_path / "gguf", limit=2, max_new_tokens=32, json=True
@@ -62,9 +67,9 @@ def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, t
         try:
             client = openai.OpenAI(base_url=json.loads(process.stdout.readline())["url"], api_key=KEY)
             for colour in ("red", "blue"):
-                url = decoding.as_url(shapes.draw(colour, "circle", random.Random(1)), "PNG")
+                url = decoding.as_url(shapes.draw(colour, "circle", random.Random(9)), "PNG")
                 messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
                 (choice,) = client.chat.completions.create(model="gguf", messages=messages, max_tokens=8).choices
-                assert choice.message.content.split()[0] == colour
+                assert choice.message.content == colour
         finally:
             process.terminate()

@@ -57,6 +57,7 @@ def test_the_starter_recipes_run_on_their_families(tunecrate, base_of, chats, tm
     assert Run(tmp_path).record["attention"] == "sdpa" and Run(tmp_path).series("eval_loss")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("recipe", SCRIPTS)
 def test_each_recipe_runs_with_its_scripts_flags(tunecrate, model_of, chats, tmp_path, monkeypatch, recipe):
     command, architecture, flags = SCRIPTS[recipe]
@@ -110,6 +111,7 @@ def test_a_dry_run_counts_the_real_models_from_their_configs(tunecrate, chats, t
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_plan_recomputes_only_as_much_as_the_card_needs(tunecrate, tmp_path):
     data = tiny.write_rows(tmp_path / "text.jsonl", [{"text": f"{row}" + " red" * 2000} for row in range(8)])
     flags = {

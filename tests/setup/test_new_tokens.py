@@ -40,6 +40,7 @@ def test_brackets_are_part_of_a_token_and_an_unused_one_is_named(train, tagged):
     assert "The data never has [IDLE]" in run.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Gemma 4", "Qwen3.5"])
 def test_a_multimodal_model_grows(train, tunecrate, base_of, tagged, tmp_path, family):
     base, tokens = base_of(family), ",".join([*(f"<{number}>" for number in range(18)), "[TOOL]"])
@@ -105,6 +106,7 @@ def test_tables_for_speculative_decoding_grow_too(train, model, tagged, tmp_path
     assert torch.equal(carried[:-1], tensors["lm_head.weight"] + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [{"add_tokens": "[TOOL]"}, {"quantize": "nf4"}])
 def test_a_tied_model_spread_over_cards(train, cards, base_of, tagged, flags):

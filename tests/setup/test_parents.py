@@ -24,6 +24,7 @@ def loss_of(tunecrate, model, chats):
     return tunecrate("eval", model, data=chats, json=True).json["loss"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("case", PARENTS)
 def test_the_first_loss_equals_the_parents_eval(train, tunecrate, chats, case):
     command, flags = PARENTS[case]
@@ -40,6 +41,7 @@ def test_the_first_loss_equals_the_parents_eval(train, tunecrate, chats, case):
     assert tunecrate("verify", child.path, json=True).json["checks"]["parent"] == []
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("changes", "options"),
     [
@@ -57,6 +59,7 @@ def test_pefts_adapters_train_on(train, tunecrate, preview, model_of, chats, tmp
     assert longer.losses[0] < child.losses[1] < child.losses[0]
 
 
+@pytest.mark.slow
 def test_experts_of_a_multimodal_model_train_on(train, tunecrate, base_of, chats):
     parent = train("lora", model=base_of("Qwen3.5-MoE"), max_steps=2)
     child = train("lora", model=parent.path, lora_target_modules="all-linear", **ALL_ROWS)
@@ -100,6 +103,7 @@ def test_asking_a_finished_run_for_more_prints_the_command(train, tunecrate):
     assert "differs from this command" in run.again(num_train_epochs=0.5, exits=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("best", [None, False])
 def test_early_stopping_is_exact_across_resumes(train, tunecrate, tmp_path, best):
     held_out = tiny.write_rows(tmp_path / "other.jsonl", tiny.chats(6, seed=1))

@@ -269,6 +269,7 @@ def test_a_message_keeps_the_stores_code(train, serve, monkeypatch, flag, answer
     assert all(word in message for word in words), message
 
 
+@pytest.mark.slow
 def test_a_run_needs_no_right_outside_its_prefix(train, tunecrate, serve, chats, monkeypatch):
     """As under a policy for `team/model/run/*` whose right to list has a condition: a missing key is then a 403."""
     bucket, prefix = gcs.Bucket(write_interval=0), "team/model/run/"

@@ -39,6 +39,7 @@ def survived(planted):
     return all(path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) == was for path, was in planted.items())
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", range(3))
 def test_no_command_removes_or_changes_a_file_that_it_didnt_write(model, chats, tmp_path, capsys, seed):
     rng, planted = random.Random(seed), {}
@@ -171,6 +172,7 @@ def test_overwrite_keeps_what_merge_wrote_and_a_linked_checkpoints_folder(train,
     assert [path.name for path in (tmp_path / "disk").iterdir()] == ["step-2"]
 
 
+@pytest.mark.slow
 def test_a_second_eval_keeps_the_first(tunecrate, model, chats, tmp_path):
     def score(limit, **flags):
         flags |= {"generate": True, "max_new_tokens": 2, "limit": limit, "output_dir": tmp_path}

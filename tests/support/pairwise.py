@@ -35,14 +35,14 @@ def cover(sizes: Sequence[int]) -> list[Case]:
 
 
 def cases(*axes: Iterable) -> list:
-    """The whole grid, for `pytest.mark.parametrize`. The cases outside the cover are marked `slow`."""
+    """The whole grid, for `pytest.mark.parametrize`. The cases outside the cover are marked `exhaustive`."""
     values = [list(axis) for axis in axes]
     sizes = [len(axis) for axis in values]
     quick = set(cover(sizes))
     params = []
     for case in product(*map(range, sizes)):
         arguments = [axis[index] for axis, index in zip(values, case, strict=True)]
-        params.append(pytest.param(*arguments, marks=() if case in quick else pytest.mark.slow))
+        params.append(pytest.param(*arguments, marks=() if case in quick else pytest.mark.exhaustive))
     return params
 
 

@@ -22,11 +22,11 @@ def test_two_axes_rotate():
     assert pairwise.cover((2, 1, 3)) == [(0, 0, 0), (1, 0, 1), (0, 0, 2)]
 
 
-def test_the_rest_of_the_grid_is_slow():
+def test_the_rest_of_the_grid_is_exhaustive():
     params = pairwise.cases("ab", [{"x": 1}, {"x": 2}])
     assert [(*param.values, [mark.name for mark in param.marks]) for param in params] == [
         ("a", {"x": 1}, []),
-        ("a", {"x": 2}, ["slow"]),
-        ("b", {"x": 1}, ["slow"]),
+        ("a", {"x": 2}, ["exhaustive"]),
+        ("b", {"x": 1}, ["exhaustive"]),
         ("b", {"x": 2}, []),
     ]

@@ -70,6 +70,7 @@ def test_closed_and_full_streams(ending, code):
     assert b"Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_finished_run_repairs_what_is_cut_short_or_missing(train, tunecrate, tmp_path):
     run = train("lora", save_merged_model=True, model_dir=tmp_path / "copy")
     names = ("model/adapter_model.safetensors", "model/tokenizer.json", "merged/model.safetensors", "report.html")

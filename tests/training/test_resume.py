@@ -66,6 +66,7 @@ def process(model_of, chats, tmp_path):
     return start
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signalled_run_ends_on_the_same_bits(process, tmp_path, number):
     assert forked.wait(process("unbroken")) == 0
@@ -113,6 +114,7 @@ def test_a_signal_while_loading_exits_75(model, chats, tmp_path):
     assert not (tmp_path / "run" / "run.json").exists()
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_while_the_first_lives(process, tmp_path):
     first = process("run", epochs=9999)
     try:
@@ -125,6 +127,7 @@ def test_a_second_process_is_refused_while_the_first_lives(process, tmp_path):
     assert forked.wait(process("run", epochs=9999, max_runtime=0.01)) == 75
 
 
+@pytest.mark.slow
 def test_a_full_disk_says_how_much_and_harms_nothing(process, tmp_path):
     assert forked.wait(process("run", stop_at_step=2)) == 75
     assert forked.wait(process("run", partial(resource.setrlimit, resource.RLIMIT_FSIZE, (60_000, 60_000)))) == 1
@@ -182,11 +185,19 @@ def test_save_minutes_counts_from_the_last_checkpoint(train, monkeypatch, minute
     assert train(max_steps=8, save_minutes=minutes, save_total_limit=0).checkpoints == saved
 
 
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return faults.Bench(tmp_path_factory.mktemp("faults"))
+
+
 @pytest.mark.slow
-def test_fault_injection(tmp_path):
-    assert [trial.problem for trial in map(faults.Bench(tmp_path).trial, range(14))] == [None] * 14
+@pytest.mark.ci_cases(5)
+@pytest.mark.parametrize("seed", range(len(faults.CASES)), ids=faults.CASES)
+def test_fault_injection(bench, seed):
+    assert bench.trial(seed).problem is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
@@ -259,6 +270,7 @@ def test_a_checkpoint_each_epoch(train):
     assert train(save_strategy="epoch", max_steps=9, save_total_limit=0).checkpoints == [4, 8, 9]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["weights.safetensors", "optimizer.safetensors", "state.json", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_passed_over(train, name):
     run = train(save_steps=1, stop_at_step=3, exits=75)

@@ -26,6 +26,7 @@ from trainer.training import trainer as loop
 PADDED = ("bloom", "mamba")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_sft_matches_a_plain_loop(train, preview, model_of, chats, architecture):
     model = model_of(architecture)
@@ -38,6 +39,7 @@ def test_sft_matches_a_plain_loop(train, preview, model_of, chats, architecture)
     assert mean_loss(load(run.path / "model"), rows).item() == pytest.approx(mean_loss(network, rows).item(), abs=1e-4)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
@@ -96,6 +98,7 @@ def test_losses_match_sft_trainer(train, preview, model, chats, tmp_path):
         )
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -152,6 +155,7 @@ def test_fused_layers_give_the_reference_gradients(tmp_path, architecture, chang
         torch.testing.assert_close(fused_gradients[name], reference, atol=1e-4 * float(reference.abs().max()), rtol=0)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("command", "flags"), [("lora", {"quantize": "nf4"}), ("int8", {}), ("int8", {"use_dora": True})]
 )
@@ -179,6 +183,7 @@ def test_fused_layers_drop_out_as_peft_does(train):
     assert fused_run.losses != pytest.approx(train("lora").losses, abs=1e-5)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
@@ -199,6 +204,7 @@ def test_recomputation_changes_no_bit(train, model_of, command, flags):
     assert [run.record["settings"]["recompute_layers"] for run in runs] == [0, 2, 1]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("command", ["sft", "lora", "dyntrain"])
 @pytest.mark.parametrize(("precision", "rounding"), [("bf16", 2**-8), ("fp16", 2**-11)])
 def test_half_precision_follows_fp32_and_resumes(train, command, precision, rounding):
@@ -210,6 +216,7 @@ def test_half_precision_follows_fp32_and_resumes(train, command, precision, roun
     train(command, stop_at_step=2, exits=75, **{precision: True}).again().assert_same_as(half)
 
 
+@pytest.mark.slow
 def test_fp16_skips_steps_that_overflow_halves_its_scale_and_resumes_in_between(train, monkeypatch):
     monkeypatch.setattr(loop, "LossScale", functools.partial(loop.LossScale, value=2.0**22))
     flags = {"fp16": True, "max_steps": 12, "global_batch_size": 13, "shuffle": False}
@@ -247,6 +254,7 @@ def test_gemma_3_is_refused_in_fp16(train, model_of):
     assert "overflow" in train(model=model_of("gemma3_text"), fp16=True, exits=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["sft", "lora"])
 def test_full_logits_are_never_held(train, model_of, command):
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -302,6 +310,7 @@ def test_an_int8_layer_keeps_no_input(model, training):
     torch.testing.assert_close(leaf.grad, expected, atol=0.01 * expected.abs().max().item(), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_a_base_without_a_template_learns_chatml_and_stops_by_itself(train, tunecrate, model_of, tmp_path):
     turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "old maps"}]
     data = tiny.write_rows(tmp_path / "one.jsonl", [{"messages": turns}])

@@ -6,8 +6,10 @@ import jinja2
 
 from trainer.reporting import charts
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+
 
 def render(template: str, **values: object) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template(template).render(frame=charts.FRAME, **values)
+    return _TEMPLATES.get_template(template).render(frame=charts.FRAME, **values)

@@ -61,6 +61,7 @@ def sources(tmp_path, chats):
     return chats, tmp_path / "pairs.csv", notes
 
 
+@pytest.mark.slow
 def test_a_mix_is_counted_scored_and_resumed_by_source(train, tunecrate, model, sources):
     flags = {"data": ",".join(map(str, sources)), "data_weights": "pairs=1,notes=1,chats=2", "val_set_size": 6}
     flags |= {"max_steps": None, "num_train_epochs": 2}

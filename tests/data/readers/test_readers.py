@@ -50,6 +50,7 @@ def read(name, data):
         return read_rows(Path(folder, name))
 
 
+@pytest.mark.slow
 @given(
     TABLES,
     st.sampled_from(",;\t|"),

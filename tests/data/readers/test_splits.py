@@ -145,6 +145,7 @@ def test_a_run_of_version_1_keeps_its_examples(tmp_path, content, today):
     assert earlier.checksum() == expected.checksum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["column", "files"])
 def test_train_holds_out_the_validation_rows_and_eval_scores_them(tunecrate, model, tmp_path, layout):
     (tmp_path / "rows").mkdir()

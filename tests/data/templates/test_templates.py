@@ -34,6 +34,7 @@ def render(tokenizer, messages, **options):
     return None
 
 
+@pytest.mark.slow
 def test_every_template_that_trl_ships(tmp_path):
     renderable, whole, compared = [], [], []
     for name in (name for name in NAMED if not name.endswith("_training")):
@@ -192,6 +193,7 @@ def test_text_that_a_template_drops_beside_a_call_is_refused(tmp_path):
         encode(tokenizer_for("llama3_1"), row, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_date_is_fixed_in_the_record(train, monkeypatch):
     from trainer.setup import inputs
 

@@ -83,6 +83,7 @@ def test_backward_drops_what_forward_dropped():
     assert not torch.equal(output[:4], output[4:8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt-oss", pytest.param("Llama 4", marks=pytest.mark.slow)])
 def test_tiled_experts_keep_the_routers_statistics(train, base_of, monkeypatch, family):
     flags = {"model": base_of(family), "max_steps": 2, "router_aux_loss_coef": 0.1, "learning_rate": 1e-4}

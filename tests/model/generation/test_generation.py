@@ -50,6 +50,7 @@ def test_sampled_answers_ignore_it(tunecrate, biased, model):
     assert tunecrate("eval", biased, **flags).out == tunecrate("eval", model, **flags).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("biased", ["generation_config.json"], indirect=True)
 def test_a_runs_samples_ignore_it_and_its_result_keeps_it(train, biased):
     flags = {"max_steps": 1, "val_set_size": 2, "eval_samples": 1}
@@ -58,6 +59,7 @@ def test_a_runs_samples_ignore_it_and_its_result_keeps_it(train, biased):
     assert json.loads((run.path / "model" / "generation_config.json").read_text())["no_repeat_ngram_size"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("biased", ["generation_config.json"], indirect=True)
 def test_the_harness_ignores_it(tunecrate, biased, model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(model)

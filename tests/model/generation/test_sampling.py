@@ -45,6 +45,7 @@ def check_against_plain_passes(generator, network, prompts, copies=3, slots=None
         assert sample.entropy == pytest.approx(stats.entropy(probs, axis=1).sum(), rel=tolerance)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "mistral", "gpt2", "deepseek_v3", "bloom", "mamba"])
 def test_sampled_tokens_follow_plain_forward_passes(model_of, chats, architecture):
     folder = model_of(architecture)
@@ -53,6 +54,7 @@ def test_sampled_tokens_follow_plain_forward_passes(model_of, chats, architectur
     check_against_plain_passes(generator, served(folder), [prompt[38:] for prompt in PROMPTS])
 
 
+@pytest.mark.ci_cases(10)
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_samples(base_of, chats, family):
@@ -64,6 +66,7 @@ def test_every_family_samples(base_of, chats, family):
 MANY = [START + RANDOM.randint(10, 250, length).tolist() for length in RANDOM.randint(1, 12, 9)]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("tokens_per_wait", "copies", "slots"), [(1, 1, 3), (1, 2, 5), (16, 1, 3), (16, 3, 6)])
 def test_waiting_prompts_take_the_slots_of_finished_ones(model_of, chats, monkeypatch, tokens_per_wait, copies, slots):
     monkeypatch.setitem(packed_decoder.TOKENS_PER_WAIT, "cpu", tokens_per_wait)
@@ -102,6 +105,7 @@ def test_a_folded_adapter_samples_as_the_merged_model(model_of, chats, architect
     check_against_plain_passes(generator, network, PROMPTS)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "flags"),

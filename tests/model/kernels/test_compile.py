@@ -14,6 +14,7 @@ from trainer.model.kernels import decode, gate, grouped, launch, loss, norm, rop
 SHARED_MEMORY_OF_A_T4 = 64 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "is_gemma"),
     [

@@ -34,6 +34,7 @@ def test_each_routed_operator_equals_fp64(shape, monkeypatch):
     assert len(calls) == (9 * 4 if rows > 3 else 0)
 
 
+@pytest.mark.slow
 def test_a_run_trains_as_it_does_without(train, monkeypatch):
     monkeypatch.setattr(onednn, "FEWEST_PRODUCTS", 1)
     losses = []

@@ -27,6 +27,7 @@ def rewritten(base, folder, tensors, scheme=None):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "kind"), [("llama", "nf4"), ("llama", "int8"), ("gpt2", "nf4")])
 def test_an_adapter_trains_over_bitsandbytes_codes_as_they_are(
     train, tunecrate, model_of, tmp_path, architecture, kind
@@ -78,6 +79,7 @@ def in_fp8(tensors, block):
     return encoded, decoded, {"quant_method": "fp8", "weight_block_size": block and [block, block]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "encode"),
     [

@@ -17,6 +17,7 @@ from trainer.model.loading import towers
 from trainer.model.loading.source import ModelSource
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Llama 4"])
 @pytest.mark.parametrize("made_on", [served, load])
 def test_pefts_adapters_merge_and_score(tunecrate, preview, base_of, chats, tmp_path, family, made_on):
@@ -56,6 +57,7 @@ def test_named_targets_match_in_the_text_model_only(train, base_of):
     assert "Gemma3ForConditionalGeneration.from_pretrained" in (run.path / "model/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_tower_that_needs_timm_is_carried_over_without_it(train, base_of, tmp_path):
     audio = {"hidden_size": 16, "conf_num_hidden_layers": 1, "conf_num_attention_heads": 2, "input_feat_size": 8}
     offsets = [{"vocab_offset": families.ROWS - size, "vocab_size": 4} for size in (8, 4)]

@@ -45,6 +45,7 @@ def wide(model_of):
     return model_of(dtype="bfloat16", hidden_size=128, intermediate_size=512, head_dim=32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"), [("sft", {}), ("dyntrain", {}), ("dyntrain", {"quantize": "nf4", "add_tokens": "<x>"})]
 )
@@ -68,6 +69,7 @@ def test_the_last_score_is_that_of_the_saved_weights(train, preview, wide, chats
     )
 
 
+@pytest.mark.slow
 def test_quantized_experts_are_scored_as_saved(train, tunecrate, model_of):
     flags = {"quantize": "nf4", "val_set_size": 3, "eval_on_start": True, "json": True}
     run = train("dyntrain", model=model_of("qwen3_moe", dtype="bfloat16"), **flags)
@@ -76,6 +78,7 @@ def test_quantized_experts_are_scored_as_saved(train, tunecrate, model_of):
     assert scores["base"]["loss"] == pytest.approx(run.outcome.json["base_eval_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_dpo_keeps_its_margin(train, tunecrate, wide, tmp_path):
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(8))
     run = train("dpo", model=wide, data=pairs, eval_data=pairs, learning_rate=1e-5)
@@ -84,6 +87,7 @@ def test_dpo_keeps_its_margin(train, tunecrate, wide, tmp_path):
     assert margin == pytest.approx(run.series("eval_reward_margin")[-1], rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_merge_keeps_a_small_adapter_and_says_how_much(train, tunecrate, wide, tmp_path, monkeypatch):
     run = train("lora", model=wide, learning_rate=3e-5, save_merged_model=True)
     merged = tunecrate("merge", run.path, output_dir=tmp_path / "merged", json=True)
