@@ -307,3 +307,11 @@ def test_images_reach_the_teacher(distill, sighted, tmp_path):
 )
 def test_what_cannot_work_is_refused(distill, flags, message):
     assert message in distill(exits=2, **flags).err
+
+
+def test_the_counts_have_the_answers_and_a_folder_of_data_gives_none_of_them(distill, preview, tmp_path):
+    run = distill(max_steps=1, output_dir=tmp_path / "project/run")
+    examples = preview(run.path / "teacher/answers.jsonl", model=run.path)
+    assert run.record["data"]["counts"]["train"]["tokens"] == sum(len(each["input_ids"]) for each in examples)
+    tiny.write_rows(tmp_path / "project/mine.jsonl", tiny.chats(2))
+    assert len(preview(tmp_path / "project")) == 2

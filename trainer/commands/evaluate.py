@@ -62,7 +62,7 @@ def measure(
     settings = request.settings
     if not settings.endpoint:
         return evaluator.measure(resolve(request, models.find(request)), judges)
-    rows = list(question_rows.read(settings, settings.cache_dir))[: settings.limit or None]
+    rows = question_rows.read(settings, settings.cache_dir)[: settings.limit or None]
     if not rows:
         raise UsageError("No row of the data is left to score.")
     measurement = remote.measure(others.remote(str(settings.model), settings.endpoint), rows, settings)
@@ -91,10 +91,12 @@ def _with_run_rewards(request: Request[EvalSettings], stored: "StoredModel") -> 
     """By default, score a run's completions with its own rewards and length limit."""
     from trainer.run.record import settings_of
 
-    if not (request.settings.generate and stored.record and stored.record["command"] in ("grpo", "distill")):
+    if not (request.settings.generate and stored.record):
         return request
     run = settings_of(stored.record)
-    assert isinstance(run, ScoringSettings) and isinstance(run, SamplingSettings)
+    seed = run.seed
+    if not (isinstance(run, ScoringSettings) and isinstance(run, SamplingSettings)):
+        return request
     built_in = tuple(
         reward for reward in run.reward if not (loading.names_user_code(reward) or reward.startswith(JUDGE_PREFIX))
     )
@@ -102,7 +104,7 @@ def _with_run_rewards(request: Request[EvalSettings], stored: "StoredModel") -> 
     if len(built_in) < len(run.reward) and not request.settings.metric:
         console.notice(f"To score with the run's own functions too, give --metric {shlex.join(run.reward)}")
     if request.settings.has_tools and isinstance(run, AgentSettings):
-        request = request.with_defaults(max_turns=run.max_turns, seed=settings_of(stored.record).seed)
+        request = request.with_defaults(max_turns=run.max_turns, seed=seed)
     return request.with_defaults(metric=built_in, max_new_tokens=run.max_completion_length)
 
 

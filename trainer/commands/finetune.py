@@ -22,6 +22,7 @@ from trainer.runtime import console, processes, rank_env
 from trainer.runtime.signals import StopRequest
 from trainer.settings import rules
 from trainer.settings.commands.finetune import TrainSettings
+from trainer.settings.commands.grpo import ScoringSettings
 from trainer.settings.request import Request
 from trainer.setup import preflight
 from trainer.user_code import loading
@@ -138,25 +139,31 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
             return dry_run.as_text(result)
         return "\n\n".join(f"{plan['run']}:\n{dry_run.as_text(Plan(plan))}" for plan in result)
     folder = RunFolder(result.output_dir)
-    rewards = getattr(settings, "reward", ())
-    quoted = shlex.quote(result.output_dir)
     rows = [("Verdict", result.verdict), ("Result", str(folder.model))]
     if settings.adapter.save_merged_model:
         rows.append(("Merged", str(folder.merged)))
     rows.append(("Report", str(folder.report)))
     if "hub_url" in result:
         rows.append(("Hub", result.hub_url))
-    if tools := verdict.tool_flags(folder.require()):  # An agent answers only with them.
-        rows.append(("Next", f"tunecrate chat {quoted} {tools}"))
-        if has_held_out(folder.require()):
-            rows.append(("", f"tunecrate eval {quoted} {_eval_flags(folder.require(), rewards)} {tools}"))
-        return console.table(rows)
-    rows.append(("Next", f"tunecrate eval --model {quoted} {_eval_flags(folder.require(), rewards)}"))
-    if folder.require().get("class_scores") and not folder.teacher.exists():
+    return console.table(rows + _next_commands(result.output_dir, settings))
+
+
+def _next_commands(output_dir: str, settings: TrainSettings) -> list[tuple[str, str]]:
+    folder = RunFolder(output_dir)
+    record = folder.require()
+    quoted = shlex.quote(output_dir)
+    eval_flags = _eval_flags(record, settings.reward if isinstance(settings, ScoringSettings) else ())
+    if tools := verdict.tool_flags(record):  # An agent answers only with them.
+        rows = [("Next", f"tunecrate chat {quoted} {tools}")]
+        if has_held_out(record):
+            rows.append(("", f"tunecrate eval {quoted} {eval_flags} {tools}"))
+        return rows
+    rows = [("Next", f"tunecrate eval --model {quoted} {eval_flags}")]
+    if record.get("class_scores") and not folder.teacher.exists():
         rows.append(("", f"tunecrate audit {quoted} --output suspects.csv"))
     if (folder.model / "adapter_config.json").exists() and not settings.adapter.save_merged_model:
         rows.append(("", f"tunecrate merge --adapter {quoted} --output_dir {shlex.quote(f'{folder.path}-merged')}"))
-    return console.table(rows + next_steps(result.output_dir))
+    return rows + next_steps(output_dir)
 
 
 def _eval_flags(record: Record, rewards: Sequence[str]) -> str:

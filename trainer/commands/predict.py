@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from trainer.commands import calling
 from trainer.commands.results import Predicted
-from trainer.data.readers import sources, splits
+from trainer.data.readers import sources
+from trainer.data.readers.splits import Use
 from trainer.distributed import launcher
 from trainer.errors import UsageError
 from trainer.prediction.journal import Journal, require_same
@@ -68,7 +69,7 @@ def execute(request: Request[PredictSettings], stop: StopRequest) -> Predicted |
 def _sources(settings: PredictSettings) -> list[sources.Source]:
     """Every file and row, whatever split it is marked for. Of a hub data set, one split."""
     sources.require_present(settings.data)
-    return sources.find(settings.data, settings, settings.dataset_split, splits.EVERY_FILE, settings.cache_dir)
+    return sources.find(settings.data, settings, settings.dataset_split, Use.ANSWERING, settings.cache_dir)
 
 
 def _journal_folder(output: Path, cache_dir: str | None) -> Path:

@@ -6,6 +6,7 @@ from trainer.commands import calling
 from trainer.commands.results import Verification
 from trainer.data.dataset_record import data_kind
 from trainer.data.readers import sources
+from trainer.data.readers.splits import Use
 from trainer.distributed.ranks import Ranks
 from trainer.errors import CheckError, UsageError, first_line
 from trainer.model.loading.source import ModelSource, local_folder
@@ -167,12 +168,12 @@ def _data(record: Record) -> list[str]:
     settings = settings_of(record)
     problems = []
     splits = (
-        (record["data"]["sources"], settings.data, settings.dataset_split, sources.TRAIN_SPLITS),
-        (record["data"]["eval_sources"], settings.eval_data, settings.eval_split, sources.EVAL_SPLITS),
+        (record["data"]["sources"], settings.data, settings.dataset_split, Use.TRAINING),
+        (record["data"]["eval_sources"], settings.eval_data, settings.eval_split, Use.HOLDING_OUT),
     )
-    for recorded, names, split, default_splits in splits:
+    for recorded, names, split, use in splits:
         try:
-            located = sources.find(names, settings, split, default_splits, settings.cache_dir)
+            located = sources.find(names, settings, split, use, settings.cache_dir)
         except UsageError as error:
             problems.append(str(error).rstrip("."))
         else:

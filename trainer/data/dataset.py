@@ -175,6 +175,7 @@ class Dataset:
         for of_split in totals.values():
             of_split["no_reference"] = 0
         if "train" in splits:
+            totals["train"]["tokens"] = int(dataset.train.lengths.sum())
             totals["train"]["trained_tokens"] = int(dataset.train.trained_tokens.sum())
             dataset.answers = teacher.summary["answers"]
             dataset.labels = teacher.summary["labels"]

@@ -17,6 +17,7 @@ from trainer.data.formats.preferences import PREFERENCE_COLUMNS
 from trainer.data.images.processor import ImageProcessor
 from trainer.data.readers import source_checks, sources, splits
 from trainer.data.readers.sources import Source
+from trainer.data.readers.splits import Use
 from trainer.data.store import cache, kinds, originals
 from trainer.data.store.examples import Examples
 from trainer.data.store.kinds import PREFERENCE_KINDS, DataKind, LabelledCompletions, Prompts
@@ -41,15 +42,15 @@ def prepare(
     cache_dir: str | None,
     eval_data: tuple[str, ...] = (),
     eval_split: str | None = None,
-    usual_splits: tuple[str, ...] = sources.TRAIN_SPLITS,
+    use: Use = Use.TRAINING,
     keeps_originals: bool = False,
     kind: DataKind = "supervised",
     position_limit: int | None = None,
     images: ImageProcessor | None = None,
 ) -> Dataset:
     """Tokenize the data, or load it from the cache. Sets ChatML on `tokenizer` if chats need a template."""
-    data_sources = sources.find(settings.data, settings, settings.dataset_split, usual_splits, cache_dir)
-    eval_sources = sources.find(eval_data, settings, eval_split, sources.EVAL_SPLITS, cache_dir)
+    data_sources = sources.find(settings.data, settings, settings.dataset_split, use, cache_dir)
+    eval_sources = sources.find(eval_data, settings, eval_split, Use.HOLDING_OUT, cache_dir)
     train_sources = [source for source in data_sources if not source.is_for_validation]
     validation_files = [source for source in data_sources if source.is_for_validation]
     _check_source_flags(settings, train_sources, eval_sources, eval_split)

@@ -1,7 +1,7 @@
 """Read prompts and their references without a tokenizer, for a model that isn't here."""
 
 from collections import Counter
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from trainer.data.formats import asking
@@ -10,8 +10,10 @@ from trainer.data.formats.examples import PromptCompletion
 from trainer.data.formats.messages import Chat
 from trainer.data.formats.screening import PromptScreen
 from trainer.data.images.locating import Locator
-from trainer.data.readers import sources
+from trainer.data.readers import sources, splits
 from trainer.data.readers.rows import BadRowError, DroppedRowError, ExcludedRowError, ReadOptions
+from trainer.data.readers.sources import Source
+from trainer.data.readers.splits import Use
 from trainer.data.store import originals
 from trainer.data.store.originals import Original
 from trainer.data.tokenization import counts
@@ -27,34 +29,43 @@ class QuestionRow(NamedTuple):
     options: int  # Of a multiple-choice question.
 
 
-def read(settings: DataSettings, cache_dir: str | None) -> Iterator[QuestionRow]:
+def read(settings: DataSettings, cache_dir: str | None) -> list[QuestionRow]:
     """The rows that a local model would be scored on."""
+    located = sources.find(settings.data, settings, settings.dataset_split, Use.SCORING, cache_dir)
+    rows, dropped = _read(located, settings)
+    if not rows and dropped["for_training"] and all(source.wanted >= splits.FOR_SCORING for source in located):
+        rows, dropped = _read([replace(source, wanted=splits.ANY) for source in located], settings)
+    for event, count in dropped.items():
+        console.notice(f"{count:,} row(s) are dropped: {counts.LABELS[event].strip()}.")
+    return rows
+
+
+def _read(located: list[Source], settings: DataSettings) -> tuple[list[QuestionRow], Counter[str]]:
+    """Also count the dropped rows, by their event."""
     composer = Composer(settings.prompt_columns, settings.completion_columns)
     screen = PromptScreen.of(settings)
+    screen.wanted = {source.name: source.wanted for source in located}
     parser = PromptParser(
         settings.columns, settings.dataset_type, settings.answer_format, screen, composer, settings.image_columns
     )
+    questions = []
     dropped: Counter[str] = Counter()
-    for source in sources.find(settings.data, settings, settings.dataset_split, sources.TRAIN_SPLITS, cache_dir):
-        if source.is_for_validation:
-            continue
+    for source in located:
         parser.begin_source(source.name, Locator(source.image_folders, settings.image_folder))
-        for row, example in parser.examples(
-            source.rows(parser.is_header, False, ReadOptions.of(settings)), source.name
-        ):
+        rows = source.rows(parser.is_header, False, ReadOptions.of(settings))
+        for row, example in parser.examples(rows, source.name):
             place = row.place(source.name)
             if isinstance(example, Chat | PromptCompletion):
                 columns = row.value if isinstance(row.value, dict) else {}
                 original = Original(originals.prompt_of(example), columns, place, originals.reference_of(example))
                 chat = asking.with_settings(asking.question_of(example), settings)
-                yield QuestionRow(chat, original, getattr(example, "options", 0))
+                questions.append(QuestionRow(chat, original, getattr(example, "options", 0)))
             else:
                 assert isinstance(example, BadRowError)
                 dropped[_event(example, place, settings.skip_bad_rows)] += 1
     parser.require_mapped_columns()
     parser.require_composed_columns()
-    for event, count in dropped.items():
-        console.notice(f"{count:,} row(s) are dropped: {counts.LABELS[event].strip()}.")
+    return questions, dropped
 
 
 def _event(error: BadRowError, place: str, skips_bad_rows: bool) -> str:

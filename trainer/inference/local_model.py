@@ -79,7 +79,7 @@ class LocalRespondent:
         prompts: list[list[int] | Reply] = []
         for outcome in self.encoder.encode(list(examples)):
             if isinstance(outcome, Encoded) and outcome.ids:
-                prompts.append(list(outcome.ids[: outcome.completion[0]]))
+                prompts.append(outcome.prompt)
             else:
                 prompts.append(Reply("failed", problem=str(outcome).split(". ")[0]))
         return prompts

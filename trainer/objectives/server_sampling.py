@@ -3,14 +3,14 @@
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from trainer.data.templates.formatter import Formatter
-from trainer.errors import CommandError, UsageError
+from trainer.errors import UsageError
 from trainer.model.generation.remote_sampler import RemoteSampler
 from trainer.model.generation.requests import Prompt, SamplingParams
 from trainer.objectives.base import Policy, Unit
@@ -44,8 +44,7 @@ class ServerSampling:
             yield sampler
         finally:
             if ranks.is_rank_0:
-                with suppress(CommandError):
-                    sampler.unload()
+                sampler.unload()
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def _load(self, policy: Policy, sampler: RemoteSampler) -> None:

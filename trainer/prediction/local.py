@@ -26,7 +26,7 @@ class LocalResponder:
             processor.library.loose = {image.id: image for example in examples.values() for image in example.images}
         for number, outcome in zip(examples, self.encoder.encode(list(examples.values())), strict=True):
             if isinstance(outcome, Encoded) and outcome.ids:
-                prompts[number] = Prompt(list(outcome.ids[: outcome.completion[0]]), (self.seed, first_row + number))
+                prompts[number] = Prompt(outcome.prompt, (self.seed, first_row + number))
             elif isinstance(outcome, Encoded):
                 entries[number] = {"text": "", "problem": f"its prompt has over {self.encoder.max_length - 1:,} tokens"}
             else:

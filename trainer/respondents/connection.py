@@ -5,9 +5,9 @@ import json
 import os
 import random
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self, TypeVar
 
 import openai
 
@@ -15,6 +15,7 @@ from trainer.errors import CommandError, UsageError, first_line
 from trainer.runtime import console
 from trainer.settings.groups.endpoints import OPENAI_KEY, is_openai
 
+T = TypeVar("T")
 TIMEOUT = "TUNECRATE_ENDPOINT_TIMEOUT"
 DEFAULT_TIMEOUT = 600
 ATTEMPTS = 8
@@ -45,6 +46,18 @@ def read_key(variable: str | None) -> str | None:
         raise UsageError(f"{subject} holds no key. Export the key in it; with Docker, also add -e and its name.")
     console.FORMER_SECRETS[key] = variable
     return key
+
+
+@asynccontextmanager
+async def running(coroutines: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator[list[asyncio.Task[T]]]:
+    """Tasks that end with the block. A TaskGroup would wrap our errors in a group."""
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Connection:

@@ -107,14 +107,12 @@ class Endpoint:
                     self.log.add(key, entry)
                     replies[key] = self._counted_reply(key, entry)
 
-        async with Connection(self.url, self._key) as server:
-            workers = [asyncio.create_task(work(server)) for _ in range(min(len(missing), self._access.concurrency))]
-            try:
-                await self._watch(set(workers), is_stopping)
-            finally:
-                for worker in workers:
-                    worker.cancel()
-                await asyncio.gather(*workers, return_exceptions=True)
+        count = min(len(missing), self._access.concurrency)
+        async with (
+            Connection(self.url, self._key) as server,
+            connection.running(work(server) for _ in range(count)) as workers,
+        ):
+            await self._watch(set(workers), is_stopping)
         return replies
 
     async def _watch(self, workers: set[asyncio.Task[None]], is_stopping: IsStopping) -> None:

@@ -8,11 +8,12 @@ import pytest
 
 from benchmarks import tiny
 from benchmarks.tiny import write_rows
+from tests.support import endpoint
 from tests.support.helpers import VERSION_1_1
 from trainer.data import preparation
 from trainer.data.readers import splits
+from trainer.data.readers.splits import Use
 from trainer.errors import UsageError
-from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.legacy import BY_MODEL_RULES
 from trainer.storage import run_files
@@ -24,10 +25,10 @@ def row(word, **more):
     return {"prompt": word, "completion": "boat", **more}
 
 
-def read(*data, kind=TrainSettings, **flags):
+def read(*data, use=Use.TRAINING, **flags):
     """The prompts that train or are scored, and those that are held out."""
-    settings = kind(data=tuple(map(str, data)), **flags)
-    prepared = preparation.prepare(TOKENIZER, settings, None, eval_data=flags.get("eval_data", ()))
+    settings = TrainSettings(data=tuple(map(str, data)), **flags)
+    prepared = preparation.prepare(TOKENIZER, settings, None, eval_data=flags.get("eval_data", ()), use=use)
     return [
         [re.search("red|old|maps", TOKENIZER.decode(side[index].ids))[0] for index in range(len(side))]
         for side in (prepared.train, prepared.held_out)
@@ -66,13 +67,13 @@ def test_marked_rows_never_train(tmp_path_factory, layout):
     assert read(data, val_set_size=1) == [["red"], []]
     assert read(data, dataset_split="test") == [["maps"], []]
     assert sorted(read(data, dataset_split="all")[0]) == ["maps", "old", "red"]
-    assert sorted(read(data, kind=EvalSettings)[0]) == ["maps", "old"]
+    assert sorted(read(data, use=Use.SCORING)[0]) == ["maps", "old"]
     assert sorted(read(data, legacy=VERSION_1_1)[0]) == ["maps", "old", "red"]
 
 
 def test_data_of_one_split(tmp_path):
     assert read(write_rows(tmp_path / "test.jsonl", [row("red")])) == [["red"], []]
-    assert read(write_rows(tmp_path / "a.jsonl", [row("red", split="train")]), kind=EvalSettings) == [["red"], []]
+    assert read(write_rows(tmp_path / "a.jsonl", [row("red", split="train")]), use=Use.SCORING) == [["red"], []]
     with pytest.raises(UsageError, match=r"marked for testing.*--dataset_split all"):
         read(write_rows(tmp_path / "b.jsonl", [row("red", split="test")]))
     with pytest.raises(UsageError, match="No file of the data is for training"):
@@ -158,3 +159,24 @@ def test_train_holds_out_the_validation_rows_and_eval_scores_them(tunecrate, mod
     kept, named = (tunecrate("eval", tmp_path / "run", data=rows, json=True).json["loss"] for rows in (None, old))
     assert kept == named
     tunecrate("verify", tmp_path / "run")
+
+
+@pytest.mark.parametrize("layout", ["column", "files", "saved", "only training"])
+def test_eval_scores_no_training_row_here_or_at_an_endpoint(tunecrate, model, tmp_path, layout):
+    data = tmp_path / "rows"
+    data.mkdir()
+    if layout == "saved":
+        from datasets import Dataset, DatasetDict
+
+        DatasetDict(train=Dataset.from_list([row("red")]), test=Dataset.from_list([row("maps")])).save_to_disk(data)
+    elif layout == "only training":
+        write_rows(data / "all.jsonl", [row("maps", split="train")])
+    else:
+        data = LAYOUTS[layout](data)
+    flags = {"data": data, "generate": True, "max_new_tokens": 1, "output_dir": tmp_path / "scores"}
+    with endpoint.serving(lambda *_: "boat") as server:
+        for name, more in ((model, {}), ("remote", {"endpoint": server.url})):
+            tunecrate("eval", name, **flags, **more)
+            lines = (tmp_path / "scores/predictions.jsonl").read_text().splitlines()
+            asked = {re.search("red|old|maps", json.loads(line)["prompt"])[0] for line in lines}
+            assert asked == ({"maps", "old"} if layout in LAYOUTS else {"maps"})

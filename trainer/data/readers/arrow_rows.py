@@ -28,7 +28,7 @@ def read_arrow(path: Path, file_format: str) -> Iterator[Row]:
     with open_bytes(path) as file:
         try:
             batches = read_batches(file if file.seekable() else io.BytesIO(file.read()))
-            rows = (row for batch in batches for row in _rows_of(batch))
+            rows = _rows_of(batches)
             if partition:
                 rows = (row | {name: text for name, text in partition.items() if name not in row} for row in rows)
             yield from _numbered(rows)
@@ -48,10 +48,14 @@ def read_dataset(dataset: "Dataset") -> Iterator[Row]:
     return _numbered(_with_class_names(row, names) for row in rows)
 
 
-def _rows_of(batch: "RecordBatch") -> list[Cells]:
-    stored = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-    names = _class_names(stored.get("info", {}).get("features", {}))
-    return [_with_class_names(row, names) for row in batch.to_pylist(maps_as_pydicts="strict")]
+def _rows_of(batches: Iterator["RecordBatch"]) -> Iterator[Cells]:
+    names = None
+    for batch in batches:
+        if names is None:
+            stored = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+            names = _class_names(stored.get("info", {}).get("features", {}))
+        for row in batch.to_pylist(maps_as_pydicts="strict"):
+            yield _with_class_names(row, names)
 
 
 def _class_names(features: dict[str, Any]) -> dict[str, dict[int, str]]:

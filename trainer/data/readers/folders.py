@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
 from trainer.data.formats import advice
 from trainer.data.images import image
@@ -45,13 +46,20 @@ DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".htm", ".html", 
 MAX_NAMES_SHOWN = 8
 
 
-def data_files(folder: Path, first_reader: bool) -> tuple[list[Path], list[Path]]:
-    """Choose the files of rows, or else the plain texts, or beside mere notes the images. Also return all images."""
+class DataFiles(NamedTuple):
+    to_read: list[Path]  # Empty if the images are the data.
+    images: list[Path]
+
+
+def data_files(folder: Path, first_reader: bool) -> DataFiles:
+    """Choose the files of rows, or else the plain texts, or beside mere notes the images."""
     candidates, generated = _scan(folder, follow_links=not first_reader)
     readable = [path for path in candidates if file_rows.format_of(path) and path.stem.lower() not in METADATA_STEMS]
     chosen = [path for path in readable if file_rows.format_of(path) != "text"] or readable
     images = [] if first_reader else [path for path in candidates if image.has_suffix(path.name)]
-    if images and all(file_rows.format_of(path) == "text" and NOTES.match(path.stem) for path in chosen):
+    has_only_notes = all(file_rows.format_of(path) == "text" and NOTES.match(path.stem) for path in chosen)
+    are_images = bool(images) and has_only_notes
+    if are_images:
         chosen = images
     has_rows = any(file_rows.format_of(path) not in (None, "text") for path in chosen)
     not_chosen = set(candidates).difference(chosen, images if has_rows else ())  # The rows may name them.
@@ -59,13 +67,13 @@ def data_files(folder: Path, first_reader: bool) -> tuple[list[Path], list[Path]
     if not chosen:
         left_out = f" Left out: {_listing(skipped, folder)}." if skipped else ""
         raise UsageError(f"{folder} holds no data file. The formats: {', '.join(file_rows.FORMATS)}.{left_out}")
-    if not (first_reader or chosen is images):
+    if not (first_reader or are_images):
         _refuse_possible_data(folder, chosen, sorted(not_chosen))
     console.notice(f"Reading {len(chosen)} file(s) in {folder}: {_listing(chosen, folder)}")
     if skipped:
         skipped.sort(key=lambda path: path in generated or not file_rows.format_of(path))  # The likeliest data first.
         _report_skipped(skipped, folder)
-    return chosen, images
+    return DataFiles([] if are_images else chosen, images)
 
 
 def without_generated(matches: list[Path]) -> list[Path]:

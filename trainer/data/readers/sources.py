@@ -15,9 +15,9 @@ from trainer.data.readers import arrow_rows, excel_rows, file_rows, folders, hf_
 from trainer.data.readers.headers import IsHeader
 from trainer.data.readers.hf_datasets import SplitChoice
 from trainer.data.readers.rows import ReadOptions, Row
+from trainer.data.readers.splits import Use
 from trainer.errors import CommandError, UsageError, nearest
 from trainer.runtime import console
-from trainer.settings.commands.evaluate import EvalSettings
 from trainer.settings.groups.data import DataSettings
 from trainer.settings.legacy import Legacy
 from trainer.storage import decoding, files, paths
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-TRAIN_SPLITS = ("train",)
-EVAL_SPLITS = ("validation", "eval", "test")
 MANY_IMAGES = 3  # Fewer are taken for a logo or a figure.
 
 
@@ -84,21 +82,20 @@ def find(
     names: tuple[str, ...],
     settings: DataSettings,
     split: str | None,
-    default_splits: tuple[str, ...],
+    use: Use,
     cache_dir: str | None,
 ) -> list[Source]:
     """Find the sources of a split. Those for training come with the files that are marked for validation."""
-    is_held_out = default_splits == EVAL_SPLITS
-    choice = SplitChoice(split, default_splits, "--eval_split" if is_held_out else "--dataset_split")
+    is_held_out = use == Use.HOLDING_OUT
+    choice = SplitChoice(split, use.value, "--eval_split" if is_held_out else "--dataset_split")
     sources = []
     for name in names:
-        local_name = (
-            str(shapes.folder(paths.cache(cache_dir).absolute())) if name == shapes.NAME else paths.fetched(name)
-        )
-        sources += _sources_named(local_name, settings, choice, cache_dir)
+        if name == shapes.NAME:
+            name = str(shapes.folder(paths.cache(cache_dir).absolute()))
+        sources += _sources_named(paths.fetched(name), settings, choice, cache_dir)
     if not sources or settings.keeps(Legacy.FIRST_READER) or split == splits.EVERY_ROW:
         return sources
-    if default_splits == splits.EVERY_FILE:
+    if use == Use.ANSWERING:
         if split and all(source.dataset is None for source in sources):
             raise UsageError("--dataset_split can't take effect: every row of a file is answered. Name the files.")
         return sources
@@ -106,7 +103,7 @@ def find(
         image_folders.refuse_unclear({Path(each.name): each.images for each in sources if each.entry == entry})
     if is_held_out:
         sources = [_with_held_out_sheet(source, split) for source in sources]
-    return _select_split(sources, choice, is_scored=is_held_out or isinstance(settings, EvalSettings))
+    return _select_split(sources, choice, is_scored=use != Use.TRAINING)
 
 
 def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -133,7 +130,7 @@ def _sources_named(name: str, settings: DataSettings, choice: SplitChoice, cache
         if hf_datasets.is_saved(path):
             return [_dataset_source(str(path), *hf_datasets.load_saved(path, choice))]
         data_files, images = folders.data_files(path, settings.keeps(Legacy.FIRST_READER))
-        if data_files is images:
+        if not data_files:
             return _image_sources(path, images, str(path))
         beside = len(images) if len(images) >= max(MANY_IMAGES, len(data_files)) else 0
         return [replace(_file_source(file, entry=str(path)), images_beside=beside) for file in data_files]

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from enum import Enum
 from pathlib import Path
 
 from trainer.data.formats.verdicts import in_english
@@ -15,7 +16,6 @@ TEST = "test"
 NOT_TRAINING = "not training"  # For testing, unless another column says more.
 PURPOSES = {TRAINING: "training", VALIDATION: "validation", TEST: "testing"}
 EVERY_ROW = "all"
-EVERY_FILE = ("test", "validation", "train")  # In place of default splits: no mark counts. A hub data set gives one.
 MARKS = {
     **dict.fromkeys(("train", "training", "trainval"), TRAINING),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "evaluation"), VALIDATION),
@@ -41,6 +41,15 @@ FOR_TRAINING: Wanted = frozenset((None, TRAINING))
 FOR_SCORING: Wanted = frozenset((None, VALIDATION, TEST))
 FOR_VALIDATION: Wanted = frozenset((VALIDATION,))
 ANY: Wanted = FOR_TRAINING | FOR_SCORING
+
+
+class Use(Enum):
+    """What rows are read for. Of a hub data set, the first of these splits that exists is read."""
+
+    TRAINING = ("train",)
+    HOLDING_OUT = ("validation", "eval", "test")
+    SCORING = ("test", "validation", "eval", "train")
+    ANSWERING = ("test", "validation", "train")  # Of files, every row: no mark counts.
 
 
 def _words(name: str) -> list[str]:

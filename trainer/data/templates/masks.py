@@ -22,9 +22,7 @@ class Rendered(NamedTuple):
     prompt_texts: Sequence[Span] = ()  # The row's own text before the last completion, in the order to cut it.
     earlier: Sequence["Rendered"] = ()  # For the completions that need another context than the last one's.
     trained_elsewhere: Sequence[Span] = ()  # Where `text` has those completions, as history.
-    images: Sequence[
-        tuple[int, int]
-    ] = ()  # Once they are expanded: each one's id, and the tokens that the tower fills.
+    images: Sequence[tuple[int, int]] = ()  # Once expanded: each one's id, and the tokens that the tower fills.
 
 
 class Trace:

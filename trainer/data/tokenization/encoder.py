@@ -32,6 +32,10 @@ class Encoded(NamedTuple):
     options: int = 0  # Of a multiple-choice question.
     earlier: Sequence["Encoded"] = ()  # The conversation's other sequences, if its completions need several.
 
+    @property
+    def prompt(self) -> list[int]:
+        return list(self.ids[: self.completion[0]])
+
 
 class EncodedPassage(NamedTuple):
     events: list[str]

@@ -121,10 +121,7 @@ class Generator:
                 return episode_scheduler.in_rounds(self.sample, prompts, sampling, turns, self.between_tokens)
             self.runner.expect(prompt.ids for prompt in prompts)
             decoder = PackedDecoder(self.runner, prompts, sampling, len(prompts) * sampling.copies, fixed_shapes=True)
-            # An expert's matmul has the rows that were routed to it, and int8 picks its outliers among all rows.
-            rows_interact = bool(structure.experts(model)) or any(
-                "8bit" in type(each).__name__ for each in model.modules()
-            )
+            rows_interact = _rows_interact(model)
             scheduler = EpisodeScheduler(decoder, sampling, self.stop_ids, self.between_tokens, turns, rows_interact)
             return scheduler.run(prompts)
 
@@ -195,3 +192,8 @@ class Generator:
         vocabulary = runner.model.config.get_text_config().vocab_size
         per_slot = tokens * per_layer * len(structure.blocks(runner.model)) + draws.BYTES_PER_LOGIT * vocabulary
         return max(1, min(MOST_SLOTS[runner.device.type], budget // per_slot))
+
+
+def _rows_interact(model: PreTrainedModel) -> bool:
+    """An expert's matmul has the rows that were routed to it, and int8 picks its outliers among all rows."""
+    return bool(structure.experts(model)) or any("8bit" in type(module).__name__ for module in model.modules())

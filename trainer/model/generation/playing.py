@@ -74,7 +74,7 @@ class Player:
         (outcome,) = encoder.encode([asking.as_example(chat, as_pair=False)])
         if not (isinstance(outcome, Encoded) and outcome.ids):
             raise RewardError(f"--environment: what reset returned can't be part of the prompt: {outcome}.")
-        return list(outcome.ids[: outcome.completion[0]])
+        return outcome.prompt
 
 
 def _with_observation(prompt: Any, observation: str) -> Any:

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.errors import CommandError, UsageError
 from trainer.model.generation.requests import Prompt, SampledCompletion, SamplingParams, Turns
-from trainer.respondents.connection import Connection, RequestError
+from trainer.respondents.connection import Connection, RequestError, running
 
 T = TypeVar("T")
 POLL_SECONDS = 0.002
@@ -40,7 +40,7 @@ class RemoteSampler:
             ) from None
 
     def unload(self) -> None:
-        with suppress(RequestError, UsageError):
+        with suppress(RequestError, CommandError):
             self._run(lambda server: server.post("/unload_lora_adapter", {"lora_name": self.adapter}, is_json=False))
 
     def episodes(
@@ -64,8 +64,7 @@ class RemoteSampler:
                     return episode
 
         async def play_all(server: Connection) -> list[SampledCompletion]:
-            tasks = [asyncio.create_task(play(server, *numbered)) for numbered in enumerate(seeded)]
-            try:
+            async with running(play(server, *numbered) for numbered in enumerate(seeded)) as tasks:
                 while not all(task.done() for task in tasks):
                     await asyncio.wait(tasks, timeout=POLL_SECONDS)
                     self.between_tokens()
@@ -73,10 +72,6 @@ class RemoteSampler:
                     for task in filter(asyncio.Task.done, tasks):
                         task.result()
                 return [task.result() for task in tasks]
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
 
         try:
             return self._run(play_all)

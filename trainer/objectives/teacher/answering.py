@@ -21,7 +21,7 @@ from trainer.data.tokenization.encoder import Encoded, Encoder
 from trainer.distributed.ranks import Ranks
 from trainer.errors import UsageError
 from trainer.objectives import scoring
-from trainer.objectives.teacher.asking import Answer, Teacher
+from trainer.objectives.teacher.asking import PROBE, Answer, Teacher
 from trainer.respondents.base import Reply
 from trainer.respondents.reply_log import ReplyLog
 from trainer.rewards import aggregation, functions
@@ -153,8 +153,8 @@ class _Pass:
     def _exchange(self, chat: Chat, reply: Reply) -> Chat | PromptCompletion:
         """An answer's tokens don't depend on the question's text."""
         if self.dataset.formatter.prompt_template and not (chat.tools or chat.messages[2:]):
-            return PromptCompletion("Which?", "", reply.text)
-        return Chat([{"role": "user", "content": "Which?"}, reply.message], chat.tools, chat.template_kwargs)
+            return PromptCompletion(PROBE, "", reply.text)
+        return Chat([{"role": "user", "content": PROBE}, reply.message], chat.tools, chat.template_kwargs)
 
     def _failed_rewards(self, chunk: range, answers: list[Answer]) -> dict[int, str]:
         """Why an answer fails, by its prompt's position."""

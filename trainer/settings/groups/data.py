@@ -98,7 +98,9 @@ class DataSettings(PromptSettings):
         ),
     )
     dataset_config: str | None = flag(None, "Config of a hub data set.", "dataset_name")
-    dataset_split: str | None = flag(None, "Split to read, such as train, test or all (unset: train).", "split")
+    dataset_split: str | None = flag(
+        None, "Split to read, such as train, test or all (unset: train; to score, test).", "split"
+    )
     dataset_revision: str | None = flag(None, "Branch, tag or commit of a hub data set.", replaces=("dataset_commits",))
     dataset_commits: tuple[str, ...] = flag(
         (),

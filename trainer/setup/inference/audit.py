@@ -1,11 +1,8 @@
 """Resolve an `audit` request: the run's model, and its rows as it read them."""
 
-import math
-
 import numpy as np
 
 from trainer.errors import UsageError
-from trainer.inference import answering
 from trainer.inference.answering import Answerer
 from trainer.inference.loaded_model import LoadedModel
 from trainer.inference.scoring import Scoring
@@ -18,7 +15,8 @@ from trainer.runtime import allocator
 from trainer.settings.commands.predict import AuditSettings
 from trainer.settings.request import Request
 from trainer.setup.inference import models, rows
-from trainer.setup.inference.evaluate import ROOM_FOR_COMPLETIONS
+
+SPARE_TOKENS = 8  # A share of a one-word label is no room.
 
 
 def resolve(request: Request[AuditSettings], output: OutputFile) -> tuple[Audit, LoadedModel]:
@@ -40,7 +38,7 @@ def resolve(request: Request[AuditSettings], output: OutputFile) -> tuple[Audit,
     examples = examples.select(np.append(examples.row_starts[1:], len(examples)) - 1)
     answers = model.answers(uses_classes=True)
     longest = (examples.index["completion_end"] - examples.index["completion_start"]).max()
-    most = max(math.ceil(ROOM_FOR_COMPLETIONS * longest) + 8, answering.most_tokens(answers) if answers else 0)
+    most = models.room_for_answers(longest, answers) + SPARE_TOKENS
     answerer = Answerer(Generator.of(runner, dataset.formatter), dataset.formatter, answers, SamplingParams(most))
     history = example_losses.read(model.run_folder.example_losses)
     scoring = Scoring.alone(runner, shared.settings, examples.longest)

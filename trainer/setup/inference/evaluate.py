@@ -1,6 +1,5 @@
 """Resolve an `eval` request: the model, the rows to score it on, and what to compare it with."""
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,8 +20,6 @@ from trainer.settings.groups.data import DataSettings
 from trainer.settings.request import Request
 from trainer.setup.inference import models, rows
 from trainer.setup.inference.models import InferenceSettings
-
-ROOM_FOR_COMPLETIONS = 1.5  # Times the longest reference, since a right completion may be wordier.
 
 
 def resolve_prompt(request: Request[EvalSettings], stored: StoredModel) -> PromptSpec:
@@ -117,7 +114,7 @@ def _fit_max_new_tokens(request: Request[EvalSettings], examples: Examples) -> R
         return request  # Held-out prompts keep their run's limit, so that they get the reward that it reported.
     index = kinds.preferred(examples).index
     lengths = (index["completion_end"] - index["completion_start"])[index["completion_start"] > 0]
-    needed = math.ceil(ROOM_FOR_COMPLETIONS * lengths.max(initial=0))
+    needed = models.room_for_answers(lengths.max(initial=0))
     return request.with_defaults(max_new_tokens=max(settings.max_new_tokens, needed))
 
 

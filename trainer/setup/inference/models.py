@@ -1,15 +1,18 @@
 """Open `--model` for use. Settings that the user left out are inherited from how it was trained."""
 
+import math
 from typing import TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
 from trainer.agents import toolbox
+from trainer.data.answer_format import AnswerFormat
 from trainer.data.templates import tokenizer_setup
 from trainer.data.templates.formatter import Formatter
 from trainer.distributed import machine as machines
 from trainer.distributed.machine import Machine
 from trainer.errors import UsageError
+from trainer.inference import answering
 from trainer.inference.loaded_model import LoadedModel
 from trainer.inference.prompt_format import PromptFormat
 from trainer.model.loading.source import ModelSource
@@ -26,6 +29,7 @@ from trainer.setup import data_flags, device, inputs, parents, tools, vision
 
 M = TypeVar("M", bound=ModelSettings)
 C = TypeVar("C", bound=EvalSettings | ChatSettings)
+ROOM_FOR_COMPLETIONS = 1.5  # Times the longest reference, since a right completion may be wordier.
 INHERITED = (*card.FORMAT_SETTINGS, "quantize")
 
 
@@ -43,7 +47,7 @@ def find(request: Request[M]) -> StoredModel:
 def find_base(request: Request[C], stored: StoredModel) -> ModelSource | None:
     """An adapter's base, or the one for `--compare`."""
     settings = request.settings
-    if stored.is_adapter or settings.compare or getattr(settings, "forgetting", False):
+    if stored.is_adapter or settings.compare or (isinstance(settings, EvalSettings) and settings.forgetting):
         return stored.base(settings, settings.base_model)
     request.without(("base_model",), "the model is not an adapter, and there is no --compare")
     return None
@@ -92,6 +96,11 @@ def _continues_text(settings: InferenceSettings, stored: StoredModel, tokenizer:
     if stored.provenance:
         return bool(stored.provenance.get("plain_text"))
     return not (tokenizer.chat_template or settings.prompt_template or settings.system_prompt)
+
+
+def room_for_answers(longest_reference: int, answers: AnswerFormat | None = None) -> int:
+    """In tokens."""
+    return max(math.ceil(ROOM_FOR_COMPLETIONS * longest_reference), answering.most_tokens(answers) if answers else 0)
 
 
 def require_tools(model: LoadedModel, are_offered: bool) -> None:

@@ -1,6 +1,5 @@
 """Resolve a `predict` request."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -9,7 +8,6 @@ from trainer.data.readers.sources import Source
 from trainer.data.templates import tokenizer_setup
 from trainer.data.tokenization.prompts import PromptEncoder
 from trainer.export import merging
-from trainer.inference import answering
 from trainer.inference.answering import Answerer
 from trainer.model import structure
 from trainer.model.generation.generator import Generator
@@ -22,7 +20,6 @@ from trainer.runtime import allocator, console
 from trainer.settings.commands.predict import PredictSettings
 from trainer.settings.request import Request
 from trainer.setup.inference import models
-from trainer.setup.inference.evaluate import ROOM_FOR_COMPLETIONS
 from trainer.setup.other_models import OpenModels
 from trainer.storage import files
 
@@ -60,8 +57,7 @@ def resolve(
             console.notice(
                 "No held-out rows were scored in training, so the confidence is the model's own, uncalibrated."
             )
-    longest = math.ceil(ROOM_FOR_COMPLETIONS * stored.provenance.get("longest_answer", 0))
-    most = max(DEFAULT_NEW_TOKENS, longest, answering.most_tokens(answers) if answers else 0)
+    most = max(DEFAULT_NEW_TOKENS, models.room_for_answers(stored.provenance.get("longest_answer", 0), answers))
     sampling = SamplingParams(settings.max_new_tokens or most, settings.temperature, settings.top_p)
 
     @contextmanager

@@ -9,6 +9,7 @@ from trainer.data import preparation
 from trainer.data.dataset import DataError, Dataset
 from trainer.data.dataset_record import READER_VERSION, data_kind
 from trainer.data.readers import sources
+from trainer.data.readers.splits import Use
 from trainer.data.store import held_out_rows
 from trainer.data.store.examples import Examples
 from trainer.data.templates.formatter import Formatter
@@ -58,7 +59,7 @@ def _as_trained(request: Request[InferenceSettings], model: LoadedModel) -> Data
 def _prepare(request: Request[InferenceSettings], model: LoadedModel, allows_prompts: bool) -> Dataset:
     settings = request.settings
     trained_on_prompts = model.stored.provenance.get("data_kind") == "prompts"
-    options = _model_options(model)
+    options: dict[str, Any] = _model_options(model) | {"use": Use.SCORING}
 
     def as_prompts(reading: InferenceSettings) -> Dataset:
         return preparation.prepare(model.tokenizer, reading, settings.cache_dir, kind="prompts", **options)
@@ -145,7 +146,7 @@ def _read_again(
         model.tokenizer,
         run,
         cache_dir,
-        usual_splits=sources.EVAL_SPLITS if run.eval_data else sources.TRAIN_SPLITS,
+        use=Use.HOLDING_OUT if run.eval_data else Use.TRAINING,
         kind=data_kind(record["data"]),
         keeps_originals=keeps_originals,
         **_model_options(model),
