@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.helpers import ROOT, Run
 from trainer.objectives.episode_record import EpisodeRecord
+from trainer.respondents.connection import Connection
+from trainer.respondents.reply_log import ReplyLog
 from trainer.runtime import console
 from trainer.settings import redaction
 
@@ -102,6 +104,16 @@ def test_a_teachers_answers_and_episodes_of_format_2_are_read(tunecrate, stored,
         groups = EpisodeRecord(stored / "agent/episodes").read("step-1")
         assert any(sample.given for group in groups for sample in group.samples)
         assert np.mean([group.rewards for group in groups]) == pytest.approx(Run(stored / name).series("reward")[0])
+
+
+def test_paid_replies_and_grades_of_format_2_are_read(tunecrate, stored, monkeypatch):
+    shutil.copytree(FIXTURES / "format-2-replies", stored, dirs_exist_ok=True)
+    monkeypatch.setattr(Connection, "post", lambda *_: pytest.fail("A stored answer was asked for again."))
+    command = json.loads((stored / "runs.json").read_text())["distill"]["command"]
+    tunecrate(*command.split(), model="base", output_dir="distill")
+    lines = map(json.loads, (stored / "distill/teacher/answers.jsonl").read_text().splitlines())
+    assert [line["messages"][-1]["content"] for line in lines] == ["red boat", "maps boat"]
+    assert [entry["judge"] for entry in ReplyLog(stored / "judge.grades").entries()] == ["judge"] * 2
 
 
 def test_a_finished_run_of_format_2_is_scored_without_its_data(tunecrate, tmp_path):
