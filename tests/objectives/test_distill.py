@@ -312,6 +312,7 @@ def test_what_cannot_work_is_refused(distill, flags, message):
 def test_the_counts_have_the_answers_and_a_folder_of_data_gives_none_of_them(distill, preview, tmp_path):
     run = distill(max_steps=1, output_dir=tmp_path / "project/run")
     examples = preview(run.path / "teacher/answers.jsonl", model=run.path)
-    assert run.record["data"]["counts"]["train"]["tokens"] == sum(len(each["input_ids"]) for each in examples)
+    ends = [max(place for place, label in enumerate(each["labels"], 1) if label != -100) for each in examples]
+    assert run.record["data"]["counts"]["train"]["tokens"] == sum(ends)
     tiny.write_rows(tmp_path / "project/mine.jsonl", tiny.chats(2))
     assert len(preview(tmp_path / "project")) == 2
