@@ -156,7 +156,7 @@ def test_the_models_mistakes_come_back_as_errors(play, agent_of):
     assert all(text in page for text in ("→ look(", "Turns", "unknown_tool"))
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "text"), [("raise", "lost"), ("hang", "took over 0.2"), ("crash", "look crashed")])
 def test_a_failing_tool_is_an_error_for_the_model(play, monkeypatch, fault, text):
     monkeypatch.setenv("FAULT", fault)
@@ -165,6 +165,7 @@ def test_a_failing_tool_is_an_error_for_the_model(play, monkeypatch, fault, text
     assert run.series("tool_errors/look") == run.series("tool_calls/look") != [0]
 
 
+@pytest.mark.slow
 def test_a_result_is_cut_and_stays_text(play, usual, monkeypatch):
     monkeypatch.setenv("FAULT", "control")
     run = play(max_steps=1, max_completion_length=1900, max_turns=2, global_batch_size=1)

@@ -30,7 +30,7 @@ def two_ranks(model, chats, tmp_path):
     return run
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.ci_cases(3)
 @pytest.mark.parametrize(
     ("command", "flags"),

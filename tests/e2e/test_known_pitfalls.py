@@ -28,6 +28,7 @@ def test_images_of_any_shape_or_mode_train_or_are_counted(train, sighted, tmp_pa
     assert (counts["examples"], counts["too_long"]) == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"on_policy": True}])
 def test_a_teacher_with_spare_rows_in_its_head_teaches_the_same(train, sorter_of, tmp_path, flags):
     """As Qwen2.5's sizes have."""

@@ -145,6 +145,7 @@ def test_added_tokens_survive_merge_and_reload(train, model_of, tmp_path, tied, 
     assert "## Origin" in (run.path / "merged" / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["int8", "nf4"])
 def test_an_adapter_over_a_quantized_base_merges_into_full_weights(train, tunecrate, tmp_path, monkeypatch, quantize):
     monkeypatch.setattr(weight_files, "SHARD_BYTES", 60_000)

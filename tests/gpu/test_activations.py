@@ -39,6 +39,7 @@ def restored(monkeypatch):
     return shapes
 
 
+@pytest.mark.slow
 @pytest.mark.ci_cases(3)
 @pytest.mark.parametrize(
     ("command", "rows", "flags"),

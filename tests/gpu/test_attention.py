@@ -148,6 +148,7 @@ def test_a_long_segment_gets_its_own_call(monkeypatch, kernel_calls, legacy, exp
     assert kernel_calls == {("varlen", 16): expected}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flash_calls", "sdpa_sizes"), [("Gemma 4", {256: 2}, {512}), ("gpt-oss", {64: 2}, set())]
 )
@@ -175,6 +176,7 @@ def test_only_layers_that_flash_refuses_attend_per_example(
     assert {size for kernel, size in made if kernel == "sdpa"} == sdpa_sizes
 
 
+@pytest.mark.slow
 def test_a_run_of_version_1_keeps_one_back_end_for_all_layers(train, base_of, kernel_calls):
     run = train("lora", model=base_of("Gemma 4"), max_steps=1, nproc=1, legacy="first_attention")
     assert run.record["attention"] == "sdpa"

@@ -53,6 +53,7 @@ def step_cost(model, chats, folder, command, **flags):
     return launches.total(), sum(marks[1::2]) - sum(marks[::2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "quantize"), [("lora", None), ("lora", "nf4"), pytest.param("sft", None, marks=SLOW)]
 )
@@ -135,6 +136,7 @@ def test_a_run_follows_the_cpu_and_resumes_with_its_kernel(train, cards, simulat
     resumed.assert_same_as(unbroken)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_skips_empty_groups_gives_way_and_stays_off(train, cards, simulated, model_of, monkeypatch):
     from trainer.model.kernels import grouped
 

@@ -143,6 +143,7 @@ def test_a_replay_on_the_gpu_gives_the_same_bits(train, tunecrate):
     assert tunecrate("verify", run.path, replay=True, json=True).json["ok"]
 
 
+@pytest.mark.slow
 def test_dropout_and_recomputation_change_no_bit(train, model_of):
     flags = {"model": model_of(attention_dropout=0.1, **WIDE), "lora_dropout": 0.1, "max_steps": 2, "nproc": 1}
     plain = train("lora", **flags)
@@ -150,6 +151,7 @@ def test_dropout_and_recomputation_change_no_bit(train, model_of):
     assert plain.sha == recomputed.sha != train("lora", **flags | {"lora_dropout": 0}).sha
 
 
+@pytest.mark.slow
 def test_a_model_learns_a_reply_and_generates_it(train, tunecrate, model_of, tmp_path):
     data = tmp_path / "one.jsonl"
     data.write_text(json.dumps({"prompt": "red", "completion": "old maps"}))
@@ -159,6 +161,7 @@ def test_a_model_learns_a_reply_and_generates_it(train, tunecrate, model_of, tmp
     assert tunecrate("eval", model=run.path, prompt="red", json=True).json == {"answer": "old maps", "stopped": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mamba", "bloom"])
 def test_the_padded_path_runs_on_a_gpu(train, model_of, architecture):
     flags = {"model": model_of(architecture), "max_steps": 2, "learning_rate": 1e-3, "nproc": 1}
@@ -167,6 +170,7 @@ def test_the_padded_path_runs_on_a_gpu(train, model_of, architecture):
     assert run.losses == pytest.approx(train(use_cpu=True, **flags).losses, abs=0.05)
 
 
+@pytest.mark.slow
 def test_flash_attn_gets_16_bits_from_dora_over_nf4(train, model_of, monkeypatch, simulated):
     from tests.simulated_gpu.attention import flash_attn_varlen_func
 

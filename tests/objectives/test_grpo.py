@@ -82,7 +82,7 @@ def sampled(monkeypatch):
     return calls
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -261,6 +261,7 @@ def test_a_function_that_failed_may_be_fixed_once(grpo, tmp_path, monkeypatch):
     failed.again().assert_same_as(unbroken)
 
 
+@pytest.mark.slow
 def test_a_column_named_reference_is_the_reference(grpo, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": word, "reference": 7} for word in tiny.WORDS[:8]])
     run = grpo("vowels,final_number", data=rows)

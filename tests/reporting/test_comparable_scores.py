@@ -127,6 +127,7 @@ def test_the_highest_value_of_a_user_s_main_metric_comes_first(on_pairs, tunecra
     assert "The best is first" in (tmp_path / "page/compare.html").read_text()
 
 
+@pytest.mark.slow
 def test_runs_with_different_objectives_are_not_called_comparable(on_pairs, train, objectives, tunecrate, tmp_path):
     supervised = [train(val_set_size=3, max_steps=1, objective=name) for name in (None, f"{objectives}:Halved")]
     for runs in (supervised, [on_pairs("Wins"), on_pairs("Gap")]):

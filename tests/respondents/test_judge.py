@@ -80,6 +80,7 @@ def test_compare_asks_in_both_orders(judged, tmp_path):
     assert [verdict["win"] for verdict in verdicts] == [0, 0.5, 1, None, 0]
 
 
+@pytest.mark.slow
 def test_a_local_judge_always_gives_a_grade_that_can_be_read(
     tunecrate, sorter_of, model, rubric, tmp_path, monkeypatch
 ):

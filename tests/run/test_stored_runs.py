@@ -63,6 +63,7 @@ def test_a_run_that_kept_no_hashes_still_passes_on_what_it_trained_on(tunecrate,
     assert (stored / "next/held_out.rows").read_text().splitlines() == held_out
 
 
+@pytest.mark.slow
 def test_a_secret_in_an_old_runs_prompt_is_restored_and_never_written(tunecrate, stored, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "rotated-since")
     resume(tunecrate, "secret")

@@ -205,6 +205,7 @@ def test_a_data_set_that_needs_a_config_lists_them(train, tmp_path, monkeypatch)
         assert "boats, maps" in train(data="me/rows", dataset_config=config, cache_dir=tmp_path / "cache", exits=2).err
 
 
+@pytest.mark.slow
 def test_merge_does_not_merge_again_to_finish_an_upload(train, tunecrate, hub, tmp_path):
     flags = {"adapter": train("lora").path, "output_dir": tmp_path / "boats", "push_to_hub": True}
     hub.failing = "/commit/"

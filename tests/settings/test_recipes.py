@@ -57,7 +57,7 @@ def test_the_starter_recipes_run_on_their_families(tunecrate, base_of, chats, tm
     assert Run(tmp_path).record["attention"] == "sdpa" and Run(tmp_path).series("eval_loss")
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SCRIPTS)
 def test_each_recipe_runs_with_its_scripts_flags(tunecrate, model_of, chats, tmp_path, monkeypatch, recipe):
     command, architecture, flags = SCRIPTS[recipe]

@@ -81,6 +81,7 @@ def long_rows(tmp_path):
     return tiny.write_rows(tmp_path / "long.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_a_long_example_stays_whole(train, tunecrate, preview, model_of, long_rows):
     model = model_of(max_position_embeddings=4096)
     rows = preview(long_rows, model=model)
@@ -104,6 +105,7 @@ def test_an_example_that_does_not_fit_in_memory_is_refused(train, model_of, long
     run.again(max_length=64)
 
 
+@pytest.mark.slow
 def test_dyntrain_trains_the_rows_of_added_tokens(train, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"<x> {w}", "completion": "<x>"} for w in tiny.WORDS])
     runs = [train("dyntrain", data=data, add_tokens="<x>", learning_rate=rate) for rate in (1e-2, 2e-2)]

@@ -24,7 +24,7 @@ def loss_of(tunecrate, model, chats):
     return tunecrate("eval", model, data=chats, json=True).json["loss"]
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PARENTS)
 def test_the_first_loss_equals_the_parents_eval(train, tunecrate, chats, case):
     command, flags = PARENTS[case]
@@ -80,6 +80,7 @@ def test_further_tokens_join_the_parents(train, tunecrate, preview, model_of, ch
     assert loss_of(tunecrate, child.path, chats) == pytest.approx(expected.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_what_cant_go_on_is_refused(train, model, tmp_path):
     base = shutil.copytree(model, tmp_path / "base")
     parent = train("lora", model=base)
@@ -95,6 +96,7 @@ def test_what_cant_go_on_is_refused(train, model, tmp_path):
     assert "was initialized from the weights" in stopped.again(exits=2).err
 
 
+@pytest.mark.slow
 def test_asking_a_finished_run_for_more_prints_the_command(train, tunecrate):
     run = train("lora", max_steps=None, num_train_epochs=1, lora_r=4, chat_template="chatml")
     tunecrate(*shlex.split(run.again(num_train_epochs=2.5, exits=2).err.splitlines()[-1])[1:])

@@ -63,6 +63,7 @@ def test_tables_round_trip(table, delimiter, encoding, newline, title):
     assert [(row.value, row.problem) for row in read("a.csv", data)] == [(row, None) for row in table]
 
 
+@pytest.mark.slow
 @given(TABLES, ENCODINGS, st.sampled_from([None, 2]), st.integers(1, 9), st.booleans())
 def test_json_round_trips_wherever_the_window_ends(table, encoding, indent, window, lines):
     text = as_lines(table) if lines else json.dumps(table, indent=indent)
