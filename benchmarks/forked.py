@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+
+from trainer.runtime.signals import STOP_SIGNALS
 
 PRELOADED = [
     "benchmarks.common",
@@ -20,6 +23,8 @@ PRELOADED = [
 
 
 def _main(argv: list[str], log: Path, environment: dict[str, str], prepare: Callable[[], None] | None) -> None:
+    # A signal during these preparations waits for the command, which unblocks it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     import torch
 
     from trainer import cli
