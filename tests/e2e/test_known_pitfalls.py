@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -11,6 +12,7 @@ from tests.agents.test_using_tools import format_of
 from tests.support import pictures, tickets
 from tests.support.helpers import load
 from trainer.agents.call_format import PROBE_TOOL, call_of
+from trainer.data.images import decoding, locating
 
 
 @pytest.mark.quick_cases(2)
@@ -46,10 +48,10 @@ def test_a_teacher_with_spare_rows_in_its_head_teaches_the_same(train, sorter_of
     assert wider.losses == pytest.approx(plain.losses, rel=0.02)  # These spare rows take a little of the probability.
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "mistral_medium_3_5", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm4moe", "lfm2_2_5_v3", "mistral_medium_3_5", "gemma4"])
 def test_parallel_calls_keep_arguments_that_look_like_syntax(name):
     call_format, tokenizer = format_of(name)
-    values = ['a "quoted" {brace}, [list]', "two\nlines: 007 é 中"]
+    values = ['a "quoted" {brace}, [list]', "two\nlines: 007 é 中", "    return x\n", "\n\tit's f(a), g(b) "]
     calls = [call_of("probe_call", {"word": value, "count": 7}, number) for number, value in enumerate(values)]
     ids = tokenizer.encode(call_format._turn_text(calls), add_special_tokens=False)
     assert call_format.parse(ids, [PROBE_TOOL]).calls == calls
@@ -66,3 +68,26 @@ def test_predictions_keep_their_rows_and_are_the_same_in_any_batch(tunecrate, mo
     assert outputs[0] == outputs[1]
     assert [row["id"] for row in outputs[0]] == [*range(11), 0]
     assert len({row["prediction"] for row in outputs[0]}) > 5
+
+
+def test_the_transparent_value_of_a_16_bit_png_is_white(tmp_path):
+    Image.fromarray(np.array([[15420, 30840]], np.uint16)).save(tmp_path / "scan.png", transparency=15420)
+    assert np.asarray(decoding.decode(locating.read_file(tmp_path / "scan.png")))[0, :, 0].tolist() == [255, 120]
+
+
+def test_on_policy_a_student_may_end_with_another_stop_token_than_its_teacher(train, sorter_of, tmp_path):
+    """As a base model does. This one is its teacher, with the two stop tokens' rows of the head exchanged."""
+    teacher = sorter_of().path / "model"
+    student = load(teacher)
+    stops = tiny.tokenizer().convert_tokens_to_ids(["<|end|>", "</s>"])
+    head = student.lm_head.weight.data.clone()
+    head[stops] = head[stops[::-1]]
+    student.config.tie_word_embeddings = False
+    student.lm_head.weight = torch.nn.Parameter(head)
+    student.save_pretrained(tmp_path / "student")
+    tiny.tokenizer().save_pretrained(tmp_path / "student")
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": row["message"]} for row in tickets.rows(8)])
+    flags = {"on_policy": True, "max_completion_length": 12, "max_steps": 2, "learning_rate": 1e-4}
+    run = train("distill", model=tmp_path / "student", teacher=teacher, data=data, **flags)
+    assert run.series("cut_answers")[0] < 1
+    assert run.losses[0] == pytest.approx(0, abs=1e-5)

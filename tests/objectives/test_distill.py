@@ -97,10 +97,13 @@ def test_losses_and_gradients_equal_a_plain_implementations(distill, model, sort
 def test_on_policy_over_the_whole_vocabulary_equals_trl(distill, model, model_of, monkeypatch, tmp_path, use_lora):
     from trl import DistillationConfig, DistillationTrainer
 
+    model = shutil.copytree(model, tmp_path / "one_stop_token")
+    AutoTokenizer.from_pretrained(model, eos_token="<|end|>").save_pretrained(model)
     sample, sampled = Generator.sample, []
     monkeypatch.setattr(Generator, "sample", lambda *arguments: sampled.append(sample(*arguments)) or sampled[-1])
     teacher, same = model_of(hidden_size=48), {"max_steps": 3, "learning_rate": 1e-3, "max_completion_length": 6}
-    run = distill(teacher=teacher, on_policy=True, teacher_top_k=999, use_lora=use_lora, shuffle=False, **same)
+    flags = {"on_policy": True, "teacher_top_k": 999, "use_lora": use_lora, "shuffle": False}
+    run = distill(model=model, teacher=teacher, **flags, **same)
     steps = iter(sampled)
 
     class OnOurSamples(DistillationTrainer):
@@ -126,10 +129,16 @@ def test_a_prompt_moves_into_an_adapter_without_a_second_model(distill, model, m
     run = distill(use_lora=True, shuffle=False, max_steps=2, **flags)
     base, tokenizer = load(model), AutoTokenizer.from_pretrained(model)
     answers = [completion.ids for completion in sampled[0]]
+    end, eos = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
+
+    def with_one_stop(row, ids, given):
+        values = log_probs(base, prompt_ids(tokenizer, row["message"], given), ids).detach()
+        values[:, end] = values[:, end].logaddexp(values[:, eos])
+        values[:, eos] = -torch.inf
+        return values
+
     total = sum(
-        coarse_kl(
-            *(log_probs(base, prompt_ids(tokenizer, row["message"], given), ids) for given in (system, None)), 20, True
-        )
+        coarse_kl(with_one_stop(row, ids, system), with_one_stop(row, ids, None), 20, reverse=True)
         for row, ids in zip(ROWS, answers, strict=False)
     )
     assert run.losses[0] == pytest.approx(total.item() / sum(map(len, answers)), rel=1e-3)

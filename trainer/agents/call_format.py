@@ -1,5 +1,6 @@
 """How a chat template spells tool calls and their results. Probe conversations show it."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from trainer.errors import UsageError
 from trainer.rewards import parsing
 
 Call = dict[str, Any]  # Its `function` has a `name` and `arguments`.
-PROBE_ARGUMENTS = {"word": "probe value", "count": 7}
+PROBE_VALUES = ("  a probe's \\ value\n", "probe value")  # The second is for a template that can't write the first.
 PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -45,6 +46,21 @@ MISTRAL = {
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
         },
         "content": {"close": "</s>", "content": "text"},
+    },
+}
+# TRL's pattern for LFM2 ends a string at a quote or a bracket inside it.
+LFM2 = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "reasoning_content": {"open_pattern": r"<think>(?=[\s\S]*</think>)", "close": "</think>", "content": "text"},
+        "tool_calls": {
+            "open": "<|tool_call_start|>",
+            "close": "<|tool_call_end|>",
+            "content": "python-call-list",
+            "transform_each": True,
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
     },
 }
 
@@ -99,17 +115,19 @@ class CallFormat:
     @cached_property
     def _response_template(self) -> dict[str, Any] | None:
         """The first that reads back what the chat template wrote."""
-        call = call_of(probes.CALL_NAME, PROBE_ARGUMENTS)
-        text = self._turn_text([call])
-        for candidate in self._candidates():
+        candidates = [variant for each in self._candidates() for variant in (_keeping_spaces(each), each)]
+        for value, candidate in itertools.product(PROBE_VALUES, candidates):
+            call = call_of(probes.CALL_NAME, {"word": value, "count": 7})
             with suppress(ValueError):
-                if [each["function"] for each in _parse(text, candidate, [PROBE_TOOL]).calls] == [call["function"]]:
+                calls = _parse(self._turn_text([call]), candidate, [PROBE_TOOL]).calls
+                if [each["function"] for each in calls] == [call["function"]]:
                     return candidate
         return None
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
         if of_the_model := getattr(self._tokenizer, "response_template", None):
             yield of_the_model
+        yield LFM2
         from trl import chat_template_utils
 
         for name, value in vars(chat_template_utils).items():
@@ -156,6 +174,16 @@ class CallFormat:
         except BadRowError:  # Llama 3's template has one call in a turn.
             text = self._after_calls([plain[0] | {"content": "\n".join(result["content"] for result in plain)}])
         return self._escaper.encode(text).ids.tolist()[1:]
+
+
+def _keeping_spaces(response_template: dict[str, Any]) -> dict[str, Any]:
+    """The parsers of arguments in tags strip them, and so would take the indentation off a line of code."""
+    changed = copy.deepcopy(response_template)
+    options = changed.get("fields", {}).get("tool_calls", {}).get("content_args", {})
+    if options.get("value_parser") == {"name": "text"}:
+        options["value_parser"]["args"] = {"strip": False}
+        options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+    return changed
 
 
 def as_plain_text(text: str) -> str:

@@ -5,6 +5,7 @@
     on-policy   loss = KL(q || p)       on an answer that the student has just sampled
 
 The divergences are over the teacher's k likeliest tokens, with all other tokens together as one more.
+On-policy, all stop tokens count as one. Otherwise a student that ends with another than its teacher learns not to end.
 """
 
 from collections.abc import Sequence
@@ -64,6 +65,10 @@ class Distill(Objective[DistillSettings]):
     @cached_property
     def _teacher(self) -> Teacher:
         return Teacher(self.dataset, self.settings, self.context)
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        return self.dataset.formatter.stop_ids()
 
     # Before training
 
@@ -134,9 +139,10 @@ class Distill(Objective[DistillSettings]):
                 )
             units.append(Unit((Tokens.of(prompt, np.minimum(answer, likeliest.vocabulary - 1)),)))
         width = likeliest.width * max(map(len, answers))
+        stop_ids = teacher.with_students_stop(np.array(self._stop_ids)).tolist()
 
         def score(runner: ModelRunner, micro_batch: Sequence[Unit]) -> Tensor:
-            parts = _by_unit(runner, micro_batch, lambda logits, _: likeliest(logits))
+            parts = _by_unit(runner, micro_batch, lambda logits, _: likeliest(top_k.merged(logits, stop_ids)))
             return torch.stack([functional.pad(part.flatten(), (0, width - part.numel())) for part in parts])
 
         with policy.as_started() if teacher.is_the_student else nullcontext():
@@ -150,7 +156,9 @@ class Distill(Objective[DistillSettings]):
         sequences = [unit.sequences[0] for unit in units]
         if not self.is_soft:
             return runner.summed_loss(sequences), ()
-        loss = runner.map_logits(sequences, _divergence(units, runner, reverse=self.settings.on_policy)).sum()
+        divergence = _divergence(units, runner, reverse=self.settings.on_policy)
+        stop_ids = self._stop_ids if self.settings.on_policy else ()
+        loss = runner.map_logits(sequences, lambda logits, at: divergence(top_k.merged(logits, stop_ids), at)).sum()
         return loss, (loss,)
 
     # Evaluating

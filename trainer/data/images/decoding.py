@@ -73,7 +73,10 @@ def _in_8_bits(picture: Picture) -> Picture:
         white = next((top for top in (1.0, 255.0, 65535.0) if values.max() <= top), float(values.max()))
     if 0 < values.max() <= white / 16:  # Such as a scan of 12 bits, which would be nearly black.
         white = float(values.max())
-    return Pillow.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    grey = (values.clip(0) * (255 / white)).round().astype(np.uint8)
+    if "transparency" in picture.info:  # A PNG names one value as transparent.
+        grey[values == picture.info["transparency"]] = 255
+    return Pillow.fromarray(grey)
 
 
 def size_of(image: Image) -> tuple[int, int]:

@@ -93,11 +93,11 @@ class Teacher:
         count = likeliest.shape[1] // 2
         tokens = np.zeros(len(ids), token_type(count))
         tokens["id"] = ids
-        tokens["top_ids"] = self._with_students_stop(likeliest[:, :count].astype(np.int32))
+        tokens["top_ids"] = self.with_students_stop(likeliest[:, :count].astype(np.int32))
         tokens["log_probs"] = likeliest[:, count:]
         return tokens
 
-    def _with_students_stop(self, ids: np.ndarray) -> np.ndarray:
+    def with_students_stop(self, ids: np.ndarray) -> np.ndarray:
         """If their templates end an answer differently, the two stop tokens change places."""
         theirs, ours = self._stop_ids
         return np.where(ids == theirs, ours, np.where(ids == ours, theirs, ids))
@@ -149,7 +149,7 @@ class Teacher:
         reply = Reply(**entry["reply"])
         if self.why_only_text or not reply.is_whole:
             return Answer(reply)
-        ids = self._with_students_stop(np.array(entry["ids"]))
+        ids = self.with_students_stop(np.array(entry["ids"]))
         student = self.dataset.formatter
         if ids.max() >= len(student.tokenizer):
             return Answer(Reply("failed", problem="the answer has a token that no tokenizer has"))
