@@ -85,11 +85,10 @@ RUN_ELSEWHERE = ("tutorial", "python", "extending", "development", "benchmarks",
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md") if path.stem not in RUN_ELSEWHERE))
 def test_a_page_opens_with_a_command_that_works(tunecrate, sorter_of, sighted, model, tmp_path, monkeypatch, page):
-    """With tiny models in place of the real ones, and two steps."""
+    """Without a clone, with tiny models in place of the real ones, and two steps."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TUNECRATE_OUTPUTS")
     monkeypatch.setattr("sys.stdin", open(os.devnull))  # noqa: SIM115, PTH123
-    shutil.copytree(ROOT / "recipes", "recipes")
     block = BLOCK.search((DOCS / f"{page}.md").read_text())
     assert block.start() < 400
     line = block[3].replace("\\\n", " ").splitlines()[0].replace(MODEL, str(model))

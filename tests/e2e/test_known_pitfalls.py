@@ -91,3 +91,11 @@ def test_on_policy_a_student_may_end_with_another_stop_token_than_its_teacher(tr
     run = train("distill", model=tmp_path / "student", teacher=teacher, data=data, **flags)
     assert run.series("cut_answers")[0] < 1
     assert run.losses[0] == pytest.approx(0, abs=1e-5)
+
+
+def test_predictions_tell_apart_images_of_one_name(tunecrate, sighted, tmp_path):
+    names = ["test/red/0.png", "train/red/0.png"]
+    for name in names:
+        pictures.save(tmp_path / "pictures" / name, Image.new("RGB", (8, 8)))
+    tunecrate("predict", sighted(), data=tmp_path / "pictures", output=tmp_path / "all.csv", max_new_tokens=1)
+    assert [(row["image"], row["label"]) for row in tickets.read(tmp_path / "all.csv")] == [(n, "red") for n in names]

@@ -136,7 +136,7 @@ def test_eval_scores_what_predict_writes(tunecrate, sorter_of, tmp_path):
     assert scores["classes"]["Ships"] == pytest.approx({"precision": 0.8, "recall": 1, "f1": 16 / 18, "support": 8})
     assert scores["macro_f1"] == pytest.approx((16 / 18 + 20 / 22 + 2) / 4)
     assert {"expected": "Sales", "predicted": "Ships", "count": 2} in scores["confusion_matrix"]
-    automated = [row for row in written if float(row["confidence"]) >= (scores["threshold_at_99"] or 2) - 1e-6]
+    automated = [row for row in written if float(row["confidence"]) >= (scores["threshold_at_99"] or 2)]
     assert len(automated) / 40 == scores["automated_at_99"]
     assert all(row["prediction"] == row["team"] for row in automated)
     text = tunecrate("eval", sorter_of().path, data=data, generate=True).out

@@ -1,8 +1,10 @@
 """Read rows that are to be answered. None is dropped: each has its prompt, or the reason that it has none."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -114,7 +116,14 @@ class PromptReader:
                     example = BadRowError("it has no image, and every row that the model was trained on had one")
             else:
                 example = _example(by_settings, row, source, self._lacking({}) if self.trained_with else None)
+            if source.images:
+                cells = cells | {"image": self._among_all_folders(source, cells["image"])}
             yield PromptRow(cells, row.place(source.name), example)
+
+    def _among_all_folders(self, source: Source, name: str) -> str:
+        """`train` and `test` may each have an image of this name."""
+        common = os.path.commonpath([Path(each.name).absolute() for each in self.sources if each.images])
+        return Path(source.name, name).absolute().relative_to(common).as_posix()
 
     def _parser(
         self, source: Source, columns: tuple[str, ...], prompt_columns: tuple[str, ...], image_columns: tuple[str, ...]

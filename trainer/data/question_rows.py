@@ -33,8 +33,9 @@ def read(settings: DataSettings, cache_dir: str | None) -> list[QuestionRow]:
     """The rows that a local model would be scored on."""
     located = sources.find(settings.data, settings, settings.dataset_split, Use.SCORING, cache_dir)
     rows, dropped = _read(located, settings)
-    if not rows and dropped["for_training"] and all(source.wanted >= splits.FOR_SCORING for source in located):
-        rows, dropped = _read([replace(source, wanted=splits.ANY) for source in located], settings)
+    while not rows and (wanted := splits.second_choice([source.wanted for source in located], dropped)):
+        located = [replace(source, wanted=wanted) for source in located]
+        rows, dropped = _read(located, settings)
     for event, count in dropped.items():
         console.notice(f"{count:,} row(s) are dropped: {counts.LABELS[event].strip()}.")
     return rows

@@ -16,6 +16,7 @@ from trainer.inference.answering import Answer, Answerer
 from trainer.reporting.intervals import Ratio
 from trainer.runtime import console
 
+CONFIDENCE_NOISE = 1e-5  # Of another batch, and of the six digits that `predict` writes.
 PRECISIONS = (95, 99)
 NO_ANSWER = "(no answer)"
 
@@ -119,12 +120,15 @@ def _by_class(pairs: Counter[tuple[str, str]]) -> dict[str, dict[str, float]]:
 
 
 def _automated(confidences: np.ndarray, is_right: np.ndarray, precision: float) -> tuple[float, float | None]:
-    """The largest share of rows, taken from the surest down, that has this precision; and their least confidence."""
+    """The largest share of rows, taken from the surest down, that has this precision; and a confidence just below."""
     order = np.argsort(-confidences, kind="stable")
     ranked = confidences[order]
     counts = np.arange(1, len(order) + 1)
-    can_end_here = np.append(ranked[:-1] > ranked[1:], True)
+    following = np.append(ranked[1:], ranked[-1] - 2 * CONFIDENCE_NOISE)
+    can_end_here = ranked - following > CONFIDENCE_NOISE
     fitting = counts[can_end_here & (is_right[order].cumsum() >= precision * counts - 1e-9)]
     if not len(fitting):
         return 0.0, None
-    return float(fitting[-1] / len(order)), float(ranked[fitting[-1] - 1])
+    last = fitting[-1] - 1
+    margin = min(ranked[last] - following[last], 2 * CONFIDENCE_NOISE) / 2
+    return float(fitting[-1] / len(order)), round(float(ranked[last] - margin), 6)

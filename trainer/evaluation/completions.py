@@ -136,6 +136,7 @@ def _means(predictions: list[Prediction]) -> dict[str, Ratio]:
 def _line(prediction: Prediction) -> dict[str, str | float]:
     return {
         "example": prediction.question.position + 1,
+        "row": prediction.question.place,
         "prompt": prediction.prompt_text,
         "reference": prediction.question.reference,
         "prediction": prediction.text,

@@ -69,11 +69,16 @@ def _short(label: str) -> str:
 
 def _class_lines(scores: Scores) -> list[str]:
     lines = []
+    fields = sum(name.startswith("accuracy/") for name in scores) or 1
+    rows_scored = sum(of_class["support"] for of_class in scores["classes"].values()) / fields
     for percent in (95, 99):
         if threshold := scores[f"threshold_at_{percent}"]:
             share = scores[f"automated_at_{percent}"]
+            count = round(share * rows_scored)
+            caveat = " That is too few rows to rely on." if count * (100 - percent) < 100 else ""
             lines.append(
-                f"Of the {share:.0%} of rows with a confidence of {threshold:.4f} or more, {percent}% are right."
+                f"Of the {count:,} rows ({share:.0%}) with a confidence of {threshold:.6f} or more, at least "
+                f"{percent}% are right.{caveat}"
             )
     worst_first = sorted(scores["classes"].items(), key=lambda item: item[1]["f1"])
     rows = [

@@ -185,9 +185,9 @@ class RolloutObjective(Objective[GrpoSettings]):
 
     def progress_text(self, line: Line, tokens_per_second: float) -> str:
         reward = f"{line['reward']:.3f}" if "reward" in line else "none"
-        turns = f"{line['turns']:.1f} turns  {line['tool_errors']:.1f} tool errors  " if "turns" in line else ""
+        calls = f"{line['tool_calls']:.1f} tool calls  {line['tool_errors']:.1f} failed  " if "turns" in line else ""
         return (
-            f"reward {reward}  {turns}{line['answer_tokens']:.0f} tokens an answer  {line['cut_answers']:.0%} cut  "
+            f"reward {reward}  {calls}{line['answer_tokens']:.0f} tokens an answer  {line['cut_answers']:.0%} cut  "
             f"{line['equal_groups']:.0%} equal groups"
         )
 

@@ -24,7 +24,7 @@ DETAILS = (
     *("unanswered", "usage"),
 )
 CLASS_DETAILS = ("classes", "confusion_matrix", "threshold_at_95", "threshold_at_99", "forgetting")
-IN_PREDICTIONS = ("example", "prompt", "reference", "prediction")
+IN_PREDICTIONS = ("example", "row", "prompt", "reference", "prediction")
 RESERVED = {*BUILT_IN, *COUNTS, *DETAILS, *CLASS_DETAILS, *IN_PREDICTIONS}  # No `--metric` may have these names.
 
 

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from trainer.errors import UsageError
-from trainer.settings import recipes
 from trainer.settings.commands.train import AnyTrainSettings
 from trainer.settings.fields import Role, Values
 from trainer.settings.groups.endpoints import JUDGE_PREFIX
@@ -71,7 +70,7 @@ def beside_recipe(values: Values, recipe: Path) -> Values:
 
 def _file_beside(recipe: Path, name: str) -> str:
     """A file that is found without the recipe wins, except in a bundled recipe."""
-    if address.parse(name) or (recipe.parent != recipes.BUNDLED and paths.find_input(name)):
+    if address.parse(name) or (recipe.parent != paths.BUNDLED and paths.find_input(name)):
         return name
     return str(paths.find_input(str(recipe.parent.absolute() / name)) or name)
 

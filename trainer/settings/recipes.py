@@ -9,14 +9,12 @@ from trainer.settings.fields import Values
 from trainer.storage import paths
 from trainer.storage.decoding import read_small_text
 
-PACKAGE = Path(__file__).resolve().parent.parent
-BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent / "recipes"
 PAIR_LISTS = ("columns", "data_weights")  # A mapping stands for a list of KEY=VALUE.
 YAML_TEXTS = ("chat_template_kwargs", "sweep")  # These parse a mapping themselves, so that `false` can be a bool.
 
 
 def bundled() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(paths.BUNDLED.glob("*.yaml"))}
 
 
 def summary(path: Path) -> str:

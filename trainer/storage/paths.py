@@ -10,6 +10,8 @@ from trainer.errors import UsageError
 from trainer.runtime import console
 from trainer.storage.buckets import address as addresses
 
+PACKAGE = Path(__file__).resolve().parent.parent
+BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent / "recipes"
 # pathlib turns s3://bucket into s3:/bucket.
 URL = re.compile(r"\s*([a-z][a-z0-9+.-]*(?=://)|(?:s3|gs|az|https?)(?=:/))", re.IGNORECASE)
 INSTEAD_OF_URL = {
@@ -169,4 +171,8 @@ def refuse_ambiguous(name: str, flag: str, is_model: bool = False) -> None:
 
 def find_input(name: str) -> Path | None:
     """The file or folder that a user means by `name`, if there is one."""
-    return next(iter(matches(fetched(name))), None)
+    if paths := matches(fetched(name)):
+        return paths[0]
+    # The manual's examples also work outside a clone.
+    bundled = BUNDLED / name.removeprefix("recipes/")
+    return bundled if name.startswith("recipes/demo/") and os.path.isfile(bundled) else None  # noqa: PTH113

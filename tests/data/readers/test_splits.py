@@ -67,7 +67,7 @@ def test_marked_rows_never_train(tmp_path_factory, layout):
     assert read(data, val_set_size=1) == [["red"], []]
     assert read(data, dataset_split="test") == [["maps"], []]
     assert sorted(read(data, dataset_split="all")[0]) == ["maps", "old", "red"]
-    assert sorted(read(data, use=Use.SCORING)[0]) == ["maps", "old"]
+    assert read(data, use=Use.SCORING) == [["maps"], []]
     assert sorted(read(data, legacy=VERSION_1_1)[0]) == ["maps", "old", "red"]
 
 
@@ -161,7 +161,7 @@ def test_train_holds_out_the_validation_rows_and_eval_scores_them(tunecrate, mod
     tunecrate("verify", tmp_path / "run")
 
 
-@pytest.mark.parametrize("layout", ["column", "files", "saved", "only training"])
+@pytest.mark.parametrize("layout", ["column", "files", "saved", "only training", "no test rows", "no test file"])
 def test_eval_scores_no_training_row_here_or_at_an_endpoint(tunecrate, model, tmp_path, layout):
     data = tmp_path / "rows"
     data.mkdir()
@@ -169,6 +169,11 @@ def test_eval_scores_no_training_row_here_or_at_an_endpoint(tunecrate, model, tm
         from datasets import Dataset, DatasetDict
 
         DatasetDict(train=Dataset.from_list([row("red")]), test=Dataset.from_list([row("maps")])).save_to_disk(data)
+    elif layout == "no test rows":
+        write_rows(data / "all.jsonl", [row("red", split="train"), row("maps", split="dev")])
+    elif layout == "no test file":
+        write_rows(data / "train.jsonl", [row("red")])
+        write_rows(data / "dev.jsonl", [row("maps")])
     elif layout == "only training":
         write_rows(data / "all.jsonl", [row("maps", split="train")])
     else:
@@ -179,4 +184,4 @@ def test_eval_scores_no_training_row_here_or_at_an_endpoint(tunecrate, model, tm
             tunecrate("eval", name, **flags, **more)
             lines = (tmp_path / "scores/predictions.jsonl").read_text().splitlines()
             asked = {re.search("red|old|maps", json.loads(line)["prompt"])[0] for line in lines}
-            assert asked == ({"maps", "old"} if layout in LAYOUTS else {"maps"})
+            assert asked == {"maps"}

@@ -97,13 +97,13 @@ def find(
         return sources
     if use == Use.ANSWERING:
         if split and all(source.dataset is None for source in sources):
-            raise UsageError("--dataset_split can't take effect: every row of a file is answered. Name the files.")
+            raise UsageError("--dataset_split can't take effect: every row of a file is answered. Leave it out.")
         return sources
     for entry in {source.entry for source in sources if source.images}:
         image_folders.refuse_unclear({Path(each.name): each.images for each in sources if each.entry == entry})
     if is_held_out:
         sources = [_with_held_out_sheet(source, split) for source in sources]
-    return _select_split(sources, choice, is_scored=use != Use.TRAINING)
+    return _select_split(sources, choice, use)
 
 
 def absolute(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -213,13 +213,14 @@ def _with_held_out_sheet(source: Source, split: str | None) -> Source:
     return replace(source, sheet=sheets[0], wanted=splits.FOR_SCORING)
 
 
-def _select_split(sources: list[Source], choice: SplitChoice, is_scored: bool) -> list[Source]:
+def _select_split(sources: list[Source], choice: SplitChoice, use: Use) -> list[Source]:
     """Leave out the files that are marked for another split, and say which rows to read from the rest."""
     asked = splits.of_name(choice.asked, anywhere=True) if choice.asked else None
-    wanted = _wanted_marks(asked, is_scored)
+    is_scored = use != Use.TRAINING
     marks = splits.of_files([Path(source.name) for source in sources if source.dataset is None])
     if not asked:
         marks = _trusted_marks(marks, len(sources), is_scored)
+    wanted = _wanted_marks(asked, use, set(marks.values()))
     kept = []
     for source in sources:
         mark = marks.get(Path(source.name))
@@ -247,12 +248,14 @@ def _select_split(sources: list[Source], choice: SplitChoice, is_scored: bool) -
     return kept
 
 
-def _wanted_marks(asked: str | None, is_scored: bool) -> splits.Wanted:
-    if asked == splits.TRAINING:
+def _wanted_marks(asked: str | None, use: Use, of_files: set[str | None]) -> splits.Wanted:
+    if asked == splits.TRAINING or (use == Use.TRAINING and not asked):
         return splits.FOR_TRAINING
     if asked:
         return frozenset([asked])
-    return splits.FOR_SCORING if is_scored else splits.FOR_TRAINING
+    # The validation rows may have picked the weights, so they are scored only for want of test rows.
+    needs_validation = splits.VALIDATION in of_files and splits.TEST not in of_files
+    return splits.FOR_SCORING if use == Use.HOLDING_OUT or needs_validation else splits.FOR_TESTING
 
 
 def _trusted_marks(marks: dict[Path, str | None], source_count: int, is_scored: bool) -> dict[Path, str | None]:

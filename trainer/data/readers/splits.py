@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
 
@@ -40,6 +40,7 @@ Wanted = frozenset[str | None]  # The marks to read. None stands for rows that h
 FOR_TRAINING: Wanted = frozenset((None, TRAINING))
 FOR_SCORING: Wanted = frozenset((None, VALIDATION, TEST))
 FOR_VALIDATION: Wanted = frozenset((VALIDATION,))
+FOR_TESTING: Wanted = frozenset((None, TEST))
 ANY: Wanted = FOR_TRAINING | FOR_SCORING
 
 
@@ -50,6 +51,15 @@ class Use(Enum):
     HOLDING_OUT = ("validation", "eval", "test")
     SCORING = ("test", "validation", "eval", "train")
     ANSWERING = ("test", "validation", "train")  # Of files, every row: no mark counts.
+
+
+def second_choice(tried: Collection[Wanted], dropped: Mapping[str, int]) -> Wanted | None:
+    """Where no row was left to score: the validation rows, and after those the training rows."""
+    if not all(wanted >= FOR_TESTING for wanted in tried):
+        return None
+    if dropped.get("for_validation"):
+        return FOR_SCORING
+    return ANY if dropped.get("for_training") else None
 
 
 def _words(name: str) -> list[str]:

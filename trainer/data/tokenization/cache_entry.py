@@ -144,10 +144,11 @@ class _Builder:
     def _add_split(self, split: str, sources: list[Source]) -> Tokenization:
         count_before = self.writer.count
         tokenization = self._tokenize(sources)
-        is_for_scoring = all(source.wanted >= splits.FOR_SCORING for source in sources)
-        if is_for_scoring and self.writer.count == count_before and tokenization.counter.totals["for_training"]:
-            # The only rows to score are those that are marked for training.
-            tokenization = self._tokenize([replace(source, wanted=splits.ANY) for source in sources])
+        while self.writer.count == count_before and (
+            wanted := splits.second_choice([source.wanted for source in sources], tokenization.counter.totals)
+        ):
+            sources = [replace(source, wanted=wanted) for source in sources]
+            tokenization = self._tokenize(sources)
         tokenization.parser.require_composed_columns()
         if self.writer.count == count_before:
             raise explanations.no_examples_error(tokenization, sources)

@@ -76,7 +76,10 @@ class _Pass:
         log = teacher.log_for(self.prompts)
         learned = f"its {teacher.top_k.k} likeliest tokens" if teacher.top_k else "its text"
         reason = f", since {teacher.why_only_text}" if teacher.why_only_text else ""
-        console.say(f"{teacher.name} answers {len(self.prompts):,} prompts. The student learns {learned}{reason}.")
+        if self.settings.on_policy:
+            console.say(f"{teacher.name} answers the {len(self.prompts):,} held-out prompts.")
+        else:
+            console.say(f"{teacher.name} answers {len(self.prompts):,} prompts. The student learns {learned}{reason}.")
         if teacher.is_local:
             self._fill_log(log, ranks)
         ranks.on_rank_0(lambda: self._write(folder, log))
