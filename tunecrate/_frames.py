@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,16 @@ def predicted(model: object, data: Any, flags: Mapping[str, Any]) -> Any:
     with output.open(encoding="utf-8") as file:
         rows = list(map(json.loads, file))
     output.unlink()
-    if not (hasattr(data, "iloc") or hasattr(data, "iter_rows")):
-        return rows
-    # Ours are the last columns. The frame's own stay as they are, with their types and its index.
+    # Ours are the last columns. The caller's own stay as they are, with their types and a frame's index.
     names = list(rows[0])
     added = {name: [row[name] for row in rows] for name in names[names.index("prediction") :]}
+    if isinstance(data, Sequence) and all(isinstance(row, Mapping) for row in data):
+        return [
+            answered | {name: cell for name, cell in row.items() if name not in added}
+            for row, answered in zip(data, rows, strict=True)
+        ]
+    if not (hasattr(data, "iloc") or hasattr(data, "iter_rows")):
+        return rows
     renamed = {name: f"{name} (input)" for name in added if name in data.columns}
     if hasattr(data, "iloc"):
         return data.rename(columns=renamed).assign(**added)

@@ -150,7 +150,9 @@ def test_chat_the_merged_model_and_python_see_what_training_saw(tunecrate, sorte
 @pytest.mark.slow
 def test_python_takes_pil_images(sorter, tmp_path):
     rows = [{"image": pictures.Image.new("RGB", (9, 9), colour)} for colour in pictures.COLOURS.values()]
-    assert [row["prediction"] for row in api.predict(sorter.path, rows)] == list(pictures.COLOURS)
+    answered = api.predict(sorter.path, rows)
+    assert [row["prediction"] for row in answered] == list(pictures.COLOURS)
+    assert answered[0]["image"] is rows[0]["image"]
 
 
 def test_the_report_shows_thumbnails(tunecrate, sorter):

@@ -70,3 +70,12 @@ def test_a_sweep_checks_every_points_place_first(train, tmp_path):
     flags = {"sweep": "{lora_dropout: [0.1, 0.2]}", "output_dir": tmp_path / "sweep", "overwrite": True}
     assert "is an input" in train("lora", model=point.path, exits=2, **flags).err
     assert not (tmp_path / "sweep/lora_dropout-0.1").exists()
+
+
+def test_a_run_that_is_named_after_its_data_resumes_and_can_be_named(train, tunecrate, volumes):
+    data, outputs = volumes
+    (data / "rows").mkdir()
+    tiny.write_rows(data / "rows/chats.jsonl", tiny.chats(5))
+    finished = train(data="rows", output_dir="rows", max_steps=2, stop_at_step=1, exits=75).again()
+    assert f"tunecrate chat {outputs / 'rows'}" in finished.outcome.out
+    assert tunecrate("eval", "outputs/rows", data="rows", json=True).json["examples"] == 5

@@ -25,6 +25,7 @@ from trainer.settings.commands.finetune import TrainSettings
 from trainer.settings.commands.grpo import ScoringSettings
 from trainer.settings.request import Request
 from trainer.setup import preflight
+from trainer.storage import paths
 from trainer.user_code import loading
 
 
@@ -145,7 +146,7 @@ def as_text(result: Run | Plan | Comparison | Plans, settings: TrainSettings) ->
     rows.append(("Report", str(folder.report)))
     if "hub_url" in result:
         rows.append(("Hub", result.hub_url))
-    return console.table(rows + _next_commands(result.output_dir, settings))
+    return console.table(rows + _next_commands(paths.for_a_command(result.output_dir), settings))
 
 
 def _next_commands(output_dir: str, settings: TrainSettings) -> list[tuple[str, str]]:

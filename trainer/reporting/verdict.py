@@ -45,7 +45,8 @@ def of(record: Record, scores: HeldOutScores) -> Verdict:
 
     before, after = values
     rows = scores.scored_examples
-    evidence = f"On {rows:,} held-out rows, the {scores.metric.title} went from {before:.3f} to {after:.3f}."
+    scored = "one held-out row" if rows == 1 else f"{rows:,} held-out rows"
+    evidence = f"On {scored}, the {scores.metric.title} went from {before:.3f} to {after:.3f}."
     if chosen := record.get("class_scores"):
         low, high = chosen["interval"]
         evidence += (

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainer.errors import UsageError
 from trainer.runtime import console
+from trainer.storage import run_files
 from trainer.storage.buckets import address as addresses
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -163,10 +164,21 @@ def refuse_ambiguous(name: str, flag: str, is_model: bool = False) -> None:
 
     candidates = [(root / name).absolute() for root in roots if is_under(root)]
     for other in candidates[1:]:
-        if other.resolve() != candidates[0].resolve():
+        if other.resolve() != candidates[0].resolve() and (is_model or not _is_a_run(other)):
             raise UsageError(
                 f"{flag} {name} could be {candidates[0]} or {other}. Give the whole path of the one you mean."
             )
+
+
+def _is_a_run(path: Path) -> bool:
+    """Or the empty start of one. A run that is named after its data must still resume."""
+    markers = {run_files.RECORD, run_files.SWEEP_RECORD, run_files.LOCK}
+    return path.is_dir() and (not any(path.iterdir()) or any((path / name).exists() for name in markers))
+
+
+def for_a_command(output: str) -> str:
+    """An output's name as the next command's input, which would look on the data volume first."""
+    return str(Path(output).absolute()) if os.environ.get("TUNECRATE_DATA") and not is_in_bucket(output) else output
 
 
 def find_input(name: str) -> Path | None:

@@ -203,6 +203,8 @@ def _commit_of(unpinned: ModelSource, marker: str) -> str:
 
 def local_folder(name: str) -> Path | None:
     path = paths.find_input(name) or paths.outputs() / name
+    if name.startswith("outputs/") and not os.path.isdir(path):  # noqa: PTH112 (the manual's names work in the image)
+        path = paths.outputs() / name.removeprefix("outputs/")
     return Path(os.path.abspath(path)) if os.path.isdir(path) else None  # noqa: PTH100, PTH112
 
 
