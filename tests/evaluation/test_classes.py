@@ -178,3 +178,21 @@ def test_the_report_opens_with_a_verdict_and_shows_the_users_cells(sorter_of):
     assert page.index("Better than its start") < page.index("<svg")
     assert "tickets.csv, line" in page
     assert "Ships and water → Ships and water" in page
+
+
+def test_values_that_go_on_past_the_list_are_text(train, tmp_path):
+    def classes_of(prompt, held_out=()):
+        def rows(names):
+            answers = [{"name": name, "team": "ab"[number % 2]} for number, name in enumerate(names)]
+            return [{"prompt": prompt.format(**answer), "completion": json.dumps(answer)} for answer in answers]
+
+        flags = {"data": tiny.write_rows(tmp_path / "rows.jsonl", rows(["Ada", "Ben", "Mei"] * 4))}
+        if held_out:
+            flags["eval_data"] = tiny.write_rows(tmp_path / "other.jsonl", rows(held_out))
+        result = train(max_steps=1, **flags).path / "model/tunecrate.json"
+        return sorted(json.loads(result.read_text())["answers"]["classes"])
+
+    assert classes_of("{name} is here") == ["team"]
+    assert classes_of("Ada, Ben or Mei? {name}") == ["name", "team"]
+    assert classes_of("{name}s", ["Ada", "Ben", "Mei", "Zoe"]) == ["name", "team"]
+    assert classes_of("{name}s", ["Ada", "Ivo", "Uma", "Zoe"]) == ["team"]

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from trainer.data.formats.cell_text import as_text_or_json
@@ -22,6 +23,9 @@ MOST_NUMBERS = 11  # More are results, such as sums, and not a scale.
 LONGEST_LABEL = 80
 FEWEST_ROWS_PER_CLASS = 3  # On average.
 MOST_UNSEEN = 0.05  # The share of rows whose label occurs once estimates how often a new row has an unknown one.
+MOST_COPIED = 0.5  # Values that the prompts spell out, such as names, go on past any list.
+MOST_UNKNOWN = 0.25  # Of the held-out rows, if that makes at least `FEWEST_UNKNOWN` labels.
+FEWEST_UNKNOWN = 3
 MOST_FIELDS = 50
 SHOWN_CLASSES = 12
 NUMBER = re.compile(r"[-+$€£]?[\d.,/%]+")
@@ -97,8 +101,10 @@ class _Values:
         self.counts: Counter[str] | None = Counter()  # None once they can't be classes.
         self.first: dict[str, _FirstRow] = {}  # By label.
         self.rows_by_source: Counter[str] = Counter()
+        self.is_open = False  # The held-out rows have other labels.
+        self._copied = 0
 
-    def add(self, value: object, source: str, place: str) -> None:
+    def add(self, value: object, prompt: str, source: str, place: str) -> None:
         label = label_of(value)
         self.rows += 1
         self.rows_by_source[source] += 1
@@ -112,12 +118,22 @@ class _Values:
         if not is_label or len(self.counts) > 4 * MOST_CLASSES:
             self.counts = None
             self.first.clear()
+        elif _spells(prompt, label):
+            # A prompt that lists the classes has the others too.
+            self._copied += not any(_spells(prompt, other) for other in islice(self.first, 3) if other != label)
+
+    def check_against(self, held_out: "_Values") -> None:
+        known = set(map(folded, self.labels()))
+        unknown = [rows for label, rows in held_out.labels().items() if folded(label) not in known]
+        self.is_open = len(unknown) >= FEWEST_UNKNOWN and sum(unknown) > MOST_UNKNOWN * held_out.rows
 
     def labels(self) -> dict[str, int]:
         return dict(self.counts.most_common()) if self.counts else {}
 
     def classes(self) -> dict[str, int]:
         if self.counts is None or self._has_source_of_free_text():
+            return {}
+        if self.is_open or self._copied > MOST_COPIED * self.rows:
             return {}
         distinct: Counter[str] = Counter()
         for label, rows in self.counts.items():
@@ -148,13 +164,19 @@ class AnswerSurvey:
         answer = originals.reference_of(example)
         if not answer.strip():  # The row is dropped.
             return
-        self._whole.add(answer, source, place)
+        prompt = _prompt_text(example)
+        self._whole.add(answer, prompt, source, place)
         values = None if self._fields is None else as_object(answer)
         if not values or self._fields is None or len(self._fields.keys() | values.keys()) > MOST_FIELDS:
             self._fields = None
             return
         for name, value in values.items():
-            self._fields.setdefault(name, _Values()).add(value, source, place)
+            self._fields.setdefault(name, _Values()).add(value, prompt, source, place)
+
+    def check_against(self, held_out: "AnswerSurvey") -> None:
+        """A list that often lacks a held-out row's label is no list of classes."""
+        for name in self._surveyed.keys() & held_out._surveyed.keys():
+            self._surveyed[name].check_against(held_out._surveyed[name])
 
     def result(self, takes_any_labels: bool = False) -> AnswerFormat | None:
         """None for free text. With `takes_any_labels`, a list counts even if these rows are too few to show one."""
@@ -188,6 +210,18 @@ class AnswerSurvey:
     @property
     def _surveyed(self) -> dict[str, _Values]:
         return self._fields or {WHOLE: self._whole}
+
+
+def _prompt_text(example: object) -> str:
+    if isinstance(example, Chat):
+        return "\n".join(message["content"] for message in example.messages[:-1])
+    assert isinstance(example, PromptCompletion)
+    return example.question
+
+
+def _spells(prompt: str, label: str) -> bool:
+    """As whole words."""
+    return label in prompt and bool(label.strip() and re.search(rf"(?<!\w){re.escape(label)}(?!\w)", prompt))
 
 
 def _has_plain_answer(example: object) -> bool:

@@ -110,19 +110,22 @@ class _Builder:
         train = self._add_split("train", spec.train_sources)
         self.meta.formats = sorted(train.parser.formats_found)
         train.parser.require_mapped_columns()
+        if eval_sources := self._eval_sources(train):
+            if spec.uses_validation_rows and not self.originals_file:  # A run keeps a copy of its held-out rows.
+                self.originals_file = self._open(originals.FILE)
+                self.originals_file.write(b"\n" * self.writer.count)
+            train.survey.check_against(self._add_split("eval", eval_sources).survey)
         self._describe_task(train)
+        return self.meta
+
+    def _eval_sources(self, train: Tokenization) -> list[Source]:
+        spec = self.spec
         eval_sources = list(spec.eval_sources)
         if spec.uses_validation_rows:
             for source in spec.train_sources:
                 if source.name in train.parser.screen.with_validation_rows:
                     eval_sources.append(replace(source, wanted=splits.FOR_VALIDATION))
-        if not eval_sources:
-            return self.meta
-        if spec.uses_validation_rows and not self.originals_file:  # A run keeps a copy of its held-out rows.
-            self.originals_file = self._open(originals.FILE)
-            self.originals_file.write(b"\n" * self.writer.count)
-        self._add_split("eval", eval_sources)
-        return self.meta
+        return eval_sources
 
     def _describe_task(self, train: Tokenization) -> None:
         settings = self.spec.settings
