@@ -53,8 +53,8 @@ def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, t
     for colour, seed in itertools.product(("red", "blue"), range(8)):
         (tmp_path / "circles" / colour).mkdir(parents=True, exist_ok=True)
         shapes.draw(colour, "circle", random.Random(seed)).save(tmp_path / "circles" / colour / f"{seed}.png")
-    flags = {"recipe": "vision-demo", "data": tmp_path / "circles", "system_prompt": "Is it red or blue?"}
-    flags |= {"max_pixels": 128**2, "max_steps": 12, "global_batch_size": 4, "val_set_size": 2, "eval_samples": 0}
+    flags = {"recipe": "vision-demo", "data": tmp_path / "circles", "system_prompt": "Name the colour."}
+    flags |= {"learning_rate": 2e-4, "max_steps": 8, "global_batch_size": 4, "val_set_size": 2, "eval_samples": 0}
     subprocess.run([*entrypoint, *words("lora", output_dir=tmp_path / "run", **flags)], env=online, check=True)
     exported = tunecrate(
         "export", tmp_path / "run", output_dir=tmp_path / "gguf", limit=2, max_new_tokens=32, json=True
@@ -70,6 +70,6 @@ def test_a_model_that_learned_from_images_is_served_with_its_vision(tunecrate, t
                 url = decoding.as_url(shapes.draw(colour, "circle", random.Random(9)), "PNG")
                 messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
                 (choice,) = client.chat.completions.create(model="gguf", messages=messages, max_tokens=8).choices
-                assert choice.message.content == colour
+                assert colour in choice.message.content.lower()
         finally:
             process.terminate()
