@@ -115,13 +115,13 @@ class CallFormat:
     @cached_property
     def _response_template(self) -> dict[str, Any] | None:
         """The first that reads back what the chat template wrote."""
-        candidates = [variant for each in self._candidates() for variant in (_keeping_spaces(each), each)]
-        for value, candidate in itertools.product(PROBE_VALUES, candidates):
+        for value in PROBE_VALUES:
             call = call_of(probes.CALL_NAME, {"word": value, "count": 7})
-            with suppress(ValueError):
-                calls = _parse(self._turn_text([call]), candidate, [PROBE_TOOL]).calls
-                if [each["function"] for each in calls] == [call["function"]]:
-                    return candidate
+            text = self._turn_text([call])
+            for candidate in (variant for each in self._candidates() for variant in (_keeping_spaces(each), each)):
+                with suppress(ValueError):
+                    if [each["function"] for each in _parse(text, candidate, [PROBE_TOOL]).calls] == [call["function"]]:
+                        return candidate
         return None
 
     def _candidates(self) -> Iterator[dict[str, Any]]:

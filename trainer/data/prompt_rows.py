@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -117,13 +118,14 @@ class PromptReader:
             else:
                 example = _example(by_settings, row, source, self._lacking({}) if self.trained_with else None)
             if source.images:
-                cells = cells | {"image": self._among_all_folders(source, cells["image"])}
+                path = Path(source.name, cells["image"]).absolute()
+                cells = cells | {"image": path.relative_to(self._image_root).as_posix()}
             yield PromptRow(cells, row.place(source.name), example)
 
-    def _among_all_folders(self, source: Source, name: str) -> str:
-        """`train` and `test` may each have an image of this name."""
-        common = os.path.commonpath([Path(each.name).absolute() for each in self.sources if each.images])
-        return Path(source.name, name).absolute().relative_to(common).as_posix()
+    @cached_property
+    def _image_root(self) -> str:
+        """Images are named from here, since `train` and `test` may each have one of the same name."""
+        return os.path.commonpath([Path(source.name).absolute() for source in self.sources if source.images])
 
     def _parser(
         self, source: Source, columns: tuple[str, ...], prompt_columns: tuple[str, ...], image_columns: tuple[str, ...]
